@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmarks
+
+demo: .venv/.demo-installed
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: .venv/.dev-installed
+	$(BIN)/python -m benchmarks.pgd_speed
+	$(BIN)/python -m benchmarks.pgd_evaluation
+	$(BIN)/python -m benchmarks.pgd_memory
+	$(BIN)/python -m benchmarks.training_cost
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo-installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[examples]"
+	touch $@
+
+# torchattacks pins an old `requests` that it never imports, so it comes without its dependencies.
+.venv/.dev-installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --no-deps "torchattacks>=3.5.1"
+	touch $@

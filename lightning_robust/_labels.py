@@ -1,0 +1,47 @@
+"""Reading labels in the forms that data loaders give them."""
+
+import torch
+from torch import Tensor
+
+
+def read_labels(y: Tensor, batch_size: int, num_classes: int) -> Tensor:
+    """Class indices as int64 of shape `(B,)`, or soft labels as floats of shape `(B, K)`."""
+    if not isinstance(y, Tensor):
+        raise TypeError(f"Labels must be a tensor, got a {type(y).__name__}. Convert them with torch.as_tensor.")
+    if y.shape == (batch_size, num_classes):
+        return _read_distributions(y)
+    if y.shape not in ((batch_size,), (batch_size, 1)):
+        raise ValueError(
+            f"Labels have shape {tuple(y.shape)}. For {batch_size} inputs and {num_classes} classes, give "
+            f"({batch_size},), ({batch_size}, 1) or soft labels of shape ({batch_size}, {num_classes})."
+        )
+    y = y.reshape(batch_size)
+    if y.is_floating_point() and not torch.equal(y, y.round()):
+        if num_classes != 2:
+            raise ValueError(f"Labels must be whole class numbers, or soft labels with {num_classes} columns.")
+        return _read_distributions(torch.stack([1 - y, y], dim=1))
+    classes = y.long()
+    if ((classes < 0) | (classes >= num_classes)).any():
+        raise ValueError(
+            f"Labels span {int(classes.min())} to {int(classes.max())}, out of range for a model with {num_classes} "
+            f"classes. Number the classes from 0 to {num_classes - 1}, or give the model one logit for each class."
+        )
+    return classes
+
+
+def _read_distributions(y: Tensor) -> Tensor:
+    y = y if y.dtype == torch.float64 else y.float()
+    if not ((y >= 0).all() and ((y.sum(dim=1) - 1).abs() < 0.02).all()):
+        raise ValueError(
+            "Soft labels must be at least 0 and sum to 1 for each sample. Multi-label targets are not supported."
+        )
+    return y.argmax(dim=1) if (y.amax(dim=1) == 1).all() else y
+
+
+def is_soft(labels: Tensor) -> bool:
+    return labels.ndim == 2
+
+
+def main_classes(labels: Tensor) -> Tensor:
+    """The class of each hard label, or the heaviest class of each soft one."""
+    return labels.argmax(dim=1) if is_soft(labels) else labels

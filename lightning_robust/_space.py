@@ -1,0 +1,111 @@
+"""Where inputs live: their range in pixel units, and how batches were normalised."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+PerChannel = float | Sequence[float]
+
+
+@dataclass(frozen=True)
+class InputSpace:
+    """The range of valid inputs, and the normalisation that batches arrive with.
+
+    `bounds` and an attack's `eps` are always in pixel units. With `mean` and `std`, a batch holds
+    `(pixels - mean) / std`, with its channels on axis 1.
+
+    Args:
+        bounds: The lowest and highest pixel value, or `None` for unbounded inputs.
+        mean: One number, or one for each channel.
+        std: One number, or one for each channel.
+
+    Example:
+        >>> space = InputSpace(mean=0.5, std=0.25)
+        >>> space.to_pixels(torch.tensor([[-2.0, 2.0]]))
+        tensor([[0., 1.]])
+    """
+
+    bounds: tuple[float, float] | None = (0.0, 1.0)
+    mean: PerChannel | None = None
+    std: PerChannel | None = None
+
+    def __post_init__(self) -> None:
+        if self.bounds is not None:
+            bounds = tuple(torch.as_tensor(self.bounds, dtype=torch.float64).flatten().tolist())
+            if len(bounds) != 2 or not bounds[0] < bounds[1]:
+                raise ValueError(f"bounds must be (lowest, highest) with lowest < highest, or None; got {self.bounds}.")
+            object.__setattr__(self, "bounds", bounds)
+        mean, std = check_statistics(self.mean, self.std)
+        object.__setattr__(self, "mean", mean)
+        object.__setattr__(self, "std", std)
+
+    def to_pixels(self, x: Tensor) -> Tensor:
+        """Undo the normalisation of a batch."""
+        if self.mean is None or self.std is None:
+            return x
+        return x * along_channels(self.std, x) + along_channels(self.mean, x)
+
+    def from_pixels(self, pixels: Tensor) -> Tensor:
+        """Normalise a batch of pixels."""
+        if self.mean is None or self.std is None:
+            return pixels
+        return (pixels - along_channels(self.mean, pixels)) / along_channels(self.std, pixels)
+
+    def check(self, x: Tensor) -> None:
+        """Raise unless `x` is a batch of finite floats that lies within the bounds, up to rounding."""
+        if not x.is_floating_point():
+            raise TypeError(f"Inputs must be floating point, got {x.dtype}. For 8-bit images, use x.float() / 255.")
+        if x.numel() == 0:
+            return
+        pixels = self.to_pixels(at_least_float32(x))
+        lowest, highest = (value.item() for value in torch.aminmax(pixels))
+        if not (math.isfinite(lowest) and math.isfinite(highest)):
+            raise ValueError("The inputs contain NaN or infinity. Replace or drop those samples.")
+        if self.bounds is None:
+            return
+        low, high = self.bounds
+        scale = max((abs(bound) for bound in self.bounds if math.isfinite(bound)), default=0.0) or 1.0
+        slack = scale * max(1e-5, torch.finfo(x.dtype).eps)
+        if lowest < low - slack or highest > high + slack:
+            raise ValueError(
+                f"Inputs span [{lowest:.4g}, {highest:.4g}] in pixel units, outside the bounds [{low:g}, {high:g}]. "
+                "If batches arrive normalised, give the attack space=InputSpace(mean=..., std=...) with the values "
+                "that the data loader uses. For another range, give it space=InputSpace(bounds=...), where None "
+                "means unbounded."
+            )
+
+
+def check_statistics(
+    mean: PerChannel | None, std: PerChannel | None
+) -> tuple[tuple[float, ...], tuple[float, ...]] | tuple[None, None]:
+    """Return a normalisation's mean and standard deviation as tuples of plain floats."""
+    if mean is None and std is None:
+        return None, None
+    if mean is None or std is None:
+        raise ValueError("Give both mean and std, or neither. Use mean=0 or std=1 for the one that does nothing.")
+    means, stds = (tuple(torch.as_tensor(values, dtype=torch.float64).flatten().tolist()) for values in (mean, std))
+    if not means or not stds or not all(map(math.isfinite, means + stds)) or min(stds) <= 0:
+        raise ValueError(f"mean must be finite and std above 0, got mean={mean} and std={std}.")
+    if len(means) != len(stds) and 1 not in (len(means), len(stds)):
+        raise ValueError(f"mean has {len(means)} values and std has {len(stds)}. Give one for each channel.")
+    return means, stds
+
+
+def along_channels(values: PerChannel | Tensor, x: Tensor) -> Tensor:
+    """Shape per-channel values so that they broadcast over the batch `x`."""
+    vector = torch.as_tensor(values, dtype=x.dtype, device=x.device).flatten()
+    if len(vector) == 1:
+        return vector[0]
+    if x.ndim < 2 or x.shape[1] != len(vector):
+        raise ValueError(
+            f"The normalisation has {len(vector)} channels, but inputs have shape {tuple(x.shape)}, with channels "
+            "on axis 1. Give mean and std one value for each channel."
+        )
+    return vector.view(-1, *[1] * (x.ndim - 2))
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
