@@ -1,0 +1,7 @@
+"""Attacks hold settings only. `attack(model, x, y)` returns adversarial inputs shaped like `x`."""
+
+from lightning_robust.attacks._base import Attack
+from lightning_robust.attacks._fgsm import FGSM
+from lightning_robust.attacks._pgd import PGD
+
+__all__ = ["FGSM", "PGD", "Attack"]

@@ -1,0 +1,103 @@
+"""What all attacks share: the call, the guard around it, and their use in training."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_robust._discovery import Model, find_model
+from lightning_robust._errors import check_count, check_number
+from lightning_robust._guard import evaluation_guard
+from lightning_robust.attacks._noise import derive_seed
+
+AttackFunction = Callable[[Model, Tensor, Tensor], Tensor]
+_Attack = TypeVar("_Attack", bound="Attack")
+
+
+class Attack(ABC):
+    """The base of all attacks. An attack holds settings only; the model comes with each call."""
+
+    seed: int = 0
+    targeted: bool = False
+
+    @torch.compiler.disable
+    def __call__(self, model: Model, x: Tensor, y: Tensor) -> Tensor:
+        """Attack `model` in eval mode, leaving no trace on it.
+
+        Args:
+            model: Maps inputs to logits.
+            x: `(B, ...)` inputs.
+            y: The true labels, or the wanted classes if the attack is targeted.
+
+        Returns:
+            A new tensor with the shape, dtype and device of `x`.
+        """
+        model = find_model(model)
+        check_batch(x, y)
+        with evaluation_guard(model, x, y.to(x.device)) as (x, y):
+            return self._perturb(model, x, y).detach() if len(x) else x
+
+    @abstractmethod
+    def _perturb(self, model: Model, x: Tensor, y: Tensor) -> Tensor:
+        """Runs inside the guard, on copies of a batch that is not empty."""
+
+    def for_training(self: _Attack, epoch: int, batch_idx: int, *, member: int = 0, strength: float = 1.0) -> _Attack:
+        """The copy of this attack that the training callbacks use on one batch.
+
+        It never stops early, and its random start is new for each epoch, batch and member, yet the same after a resume.
+
+        Args:
+            epoch: The current epoch.
+            batch_idx: The batch's index in the epoch.
+            member: The index of the ensemble member that is attacked.
+            strength: A factor between 0 and 1 on eps and on the step size.
+        """
+        attack = copy.copy(self)
+        position = {"epoch": epoch, "batch_idx": batch_idx, "member": member}
+        attack.seed = derive_seed(self.seed, *(check_count(name, n, at_least=0) for name, n in position.items()))
+        attack._prepare_for_training(check_number("strength", strength, at_most=1))
+        return attack
+
+    def _prepare_for_training(self, strength: float) -> None:
+        if strength != 1:
+            raise ValueError(f"{self!r} has no eps to warm up. Use PGD or FGSM, or leave out the warm-up.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+class _FunctionAttack(Attack):
+    """A user's function, run inside the guard. Its budget is its own business."""
+
+    def __init__(self, function: AttackFunction) -> None:
+        self.function = function
+
+    def _perturb(self, model: Model, x: Tensor, y: Tensor) -> Tensor:
+        result = self.function(model, x, y)
+        if not isinstance(result, Tensor) or result.shape != x.shape:
+            raise ValueError(f"The attack {self.function!r} must return a tensor shaped like x, {tuple(x.shape)}.")
+        return result.to(x.device, x.dtype)
+
+
+def untargeted_attack(attack: Attack | AttackFunction, user: str) -> Attack:
+    """Check the `attack` argument of a callback or metric, which will call it with the true labels."""
+    if isinstance(attack, type) or not callable(attack):
+        raise TypeError(
+            f"{user} needs an attack such as PGD(eps=8 / 255), or a function (model, x, y); got {attack!r}."
+        )
+    if getattr(attack, "targeted", False):
+        raise ValueError(
+            f"{user} passes the true labels to its attack, and a targeted attack would move inputs towards them. "
+            "Use targeted=False."
+        )
+    return attack if isinstance(attack, Attack) else _FunctionAttack(attack)
+
+
+def check_batch(x: Tensor, y: Tensor) -> None:
+    if not isinstance(x, Tensor) or not isinstance(y, Tensor):
+        raise TypeError(f"x and y must be tensors, got {type(x).__name__} and {type(y).__name__}.")
+    if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
+        raise ValueError(f"x and y need the same batch axis, got the shapes {tuple(x.shape)} and {tuple(y.shape)}.")

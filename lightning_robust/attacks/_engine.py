@@ -1,0 +1,127 @@
+"""Logits and input gradients for an attack's inner loop, by the plain path or by a faster one that checks itself."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_robust._errors import warn
+from lightning_robust._space import at_least_float32
+from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._rewrites import NotTunable, Rewrites
+from lightning_robust.attacks._subject import Subject, agree
+from lightning_robust.attacks._tape import Tape
+
+_log = logging.getLogger("lightning_robust.attacks")
+_Result = TypeVar("_Result")
+
+# Rounding can flip a ReLU or a max-pool's choice, so gradients agree less closely than logits do.
+_GRADIENT_TOLERANCE = 0.02
+_BFLOAT16_GRADIENT_TOLERANCE = 0.5
+
+
+class Engine:
+    """Starts on the plain path: the user's model as it is, with gradients for the input only."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._rewrites: Rewrites | None = None
+        self._bfloat16 = False
+        self.was_sped_up = False
+        """If so, its logits only steer the search, and the user's model has to confirm them."""
+
+    def tune(self, probe: Tensor, goal: Goal) -> None:
+        """Take the tuned path if it gives the model's own logits and gradients on `probe`."""
+        tape = Tape()
+
+        def taped(x: Tensor) -> Tensor:
+            with tape:
+                return self._subject.forward(x)
+
+        try:
+            logits, gradient = self._differentiate(taped, probe, goal)
+            self._rewrites = Rewrites(tape)
+            tuned_logits, tuned_gradient = self._differentiate(self._forward, probe, goal)
+            if not (agree(tuned_logits, logits) and _relative_error(tuned_gradient, gradient) <= _GRADIENT_TOLERANCE):
+                raise NotTunable("the tuned path gives other logits or gradients than the model")
+        except Exception as reason:  # a fault of the model itself comes up again on the plain path
+            self._fall_back(reason)
+        else:
+            self.was_sped_up = True
+            _log.debug("The attack takes the tuned path.")
+
+    def use_bfloat16(self, probe: Tensor, goal: Goal) -> None:
+        """Run under bfloat16 autocast if that keeps the direction of the gradient on `probe`."""
+        _, gradient = self._differentiate(self._forward, probe, goal)
+        self._bfloat16 = self.was_sped_up = True
+        _, rough = self._or_plain(lambda: self._differentiate(self._forward, probe, goal))
+        if not self._bfloat16 or _relative_error(rough, gradient) > _BFLOAT16_GRADIENT_TOLERANCE:
+            self._bfloat16 = False
+            warn("This model's bfloat16 gradients are not close to its real ones, so the attack uses the real ones.")
+
+    @torch.no_grad()
+    def logits(self, x: Tensor) -> Tensor:
+        chunks = self._subject.chunks(len(x))
+        return self._or_plain(lambda: torch.cat([self._as_logits(self._forward(x[chunk])) for chunk in chunks]))
+
+    def logits_and_gradient(self, x: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+        """The gradient is that of each sample's own loss, and is finite."""
+        chunks = self._subject.chunks(len(x))
+        parts = self._or_plain(lambda: [self._differentiate(self._forward, x[chunk], goal[chunk]) for chunk in chunks])
+        logits, gradient = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
+        return logits, _vetted(gradient)
+
+    def _forward(self, x: Tensor) -> Tensor:
+        precision = torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False) if self._bfloat16 else None
+        with precision or nullcontext(), self._rewrites or nullcontext():
+            return self._subject.forward(x)
+
+    def _differentiate(self, forward: Callable[[Tensor], Tensor], x: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+        x = x.detach().requires_grad_()
+        logits = self._as_logits(forward(x))
+        if not logits.requires_grad:
+            return logits, torch.zeros_like(x)
+        (gradient,) = torch.autograd.grad(goal.loss(logits).sum(), x, materialize_grads=True)
+        return logits.detach(), gradient.detach()
+
+    def _as_logits(self, outputs: Tensor) -> Tensor:
+        outputs = at_least_float32(outputs)
+        if self._subject.gives_probabilities:
+            return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
+        return outputs
+
+    def _or_plain(self, compute: Callable[[], _Result]) -> _Result:
+        if self._rewrites is not None or self._bfloat16:
+            try:
+                return compute()
+            except Exception as reason:
+                self._fall_back(reason)
+        return compute()
+
+    def _fall_back(self, reason: Exception) -> None:
+        self._rewrites, self._bfloat16 = None, False
+        _log.debug("The attack takes the plain path: %s.", str(reason))
+
+
+def _vetted(gradient: Tensor) -> Tensor:
+    largest = gradient.reshape(len(gradient), -1).abs().amax(dim=1)
+    if (largest == 0).any():
+        warn(
+            "The input gradients are all zero for some samples, so the attack cannot move them and the figure may be "
+            "too good. Look for rounding, detach(), no_grad or saturated activations in the model."
+        )
+    if largest.isfinite().all():
+        return gradient
+    warn(
+        "The input gradients contain NaN or infinity, so the attack is partly blind and the figure may be too good. "
+        "Look for a sqrt, log or division at zero in the model."
+    )
+    return gradient.nan_to_num()
+
+
+def _relative_error(value: Tensor, reference: Tensor) -> float:
+    value, reference = at_least_float32(value), at_least_float32(reference)
+    return ((value - reference).norm() / reference.norm().clamp(min=torch.finfo(reference.dtype).tiny)).item()

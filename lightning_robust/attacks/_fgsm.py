@@ -1,0 +1,40 @@
+"""The fast gradient sign method (Goodfellow et al., 2015), in any norm."""
+
+from torch import Tensor
+
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._gradient_attack import GradientAttack
+from lightning_robust.attacks._region import Region
+from lightning_robust.attacks._subject import Subject, warn_if_invalid
+
+
+class FGSM(GradientAttack):
+    """One step of length `eps` in the steepest direction of the cross-entropy.
+
+    It is cheap and weak: use `PGD` for figures. The arguments mean what they do there.
+
+    Example:
+        >>> import torch
+        >>> x, y = torch.full((1, 2), 0.5), torch.tensor([0])
+        >>> FGSM(eps=0.25)(lambda x: 2 * x, x, y)
+        tensor([[0.2500, 0.7500]])
+    """
+
+    def __init__(
+        self,
+        eps: float,
+        norm: str = "linf",
+        *,
+        targeted: bool = False,
+        space: InputSpace | None = None,
+        seed: int = 0,
+        tuned: bool = True,
+        precision: str = "float32",
+    ) -> None:
+        super().__init__(eps, norm, targeted, space, seed, tuned, precision)
+
+    def _search(self, subject: Subject, region: Region, goal: Goal) -> Tensor:
+        logits, gradient = self._fastest_engine(subject, region, goal, passes=1).logits_and_gradient(region.x, goal)
+        warn_if_invalid(logits)
+        return region.inputs(region.step(region.centre(), gradient, self.eps))

@@ -1,0 +1,81 @@
+"""The common part of attacks that follow gradients inside an eps-ball."""
+
+from abc import abstractmethod
+
+import torch
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust._errors import check_choice, check_count, check_number
+from lightning_robust._labels import read_labels
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._base import Attack
+from lightning_robust.attacks._engine import Engine
+from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._norms import NORMS, norm_name
+from lightning_robust.attacks._region import Region
+from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+
+# Input values times passes. Below this, planning and checking the tuned path takes longer than it saves.
+_TUNING_THRESHOLD = 2**17
+_DTYPE_NAMES = {"float32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16"}
+
+
+class GradientAttack(Attack):
+    def __init__(
+        self, eps: float, norm: str, targeted: bool, space: InputSpace | None, seed: int, tuned: bool, precision: str
+    ) -> None:
+        if space is not None and not isinstance(space, InputSpace):
+            raise TypeError(f"space must be an InputSpace, such as InputSpace(bounds=(0, 255)); got {space!r}.")
+        self.eps = check_number("eps", eps)
+        self.norm = norm_name(norm)
+        self.targeted = targeted
+        self.space = space or InputSpace()
+        self.seed = check_count("seed", seed, at_least=0)
+        self.tuned = tuned
+        self.precision = _DTYPE_NAMES[check_choice("precision", str(precision).removeprefix("torch."), _DTYPE_NAMES)]
+        if self.norm == "linf":
+            self._check_eps_fits(dimensions=1)
+
+    @abstractmethod
+    def _search(self, subject: Subject, region: Region, goal: Goal) -> Tensor:
+        """Adversarial inputs from `region.inputs`."""
+
+    def _perturb(self, model: Model, x: Tensor, y: Tensor) -> Tensor:
+        self.space.check(x)
+        self._check_eps_fits(x[0].numel())
+        subject = Subject(model, x)
+        goal = Goal(read_labels(y, len(x), subject.num_classes), self.targeted)
+        if self.eps == 0:
+            return x
+        region = Region.around(x, self.eps, NORMS[self.norm], self.space)
+        adversarial = self._search(subject, region, goal)
+        region.check(adversarial)
+        return adversarial
+
+    def _fastest_engine(self, subject: Subject, region: Region, goal: Goal, passes: int) -> Engine:
+        engine = Engine(subject)
+        tune = self.tuned and region.x.numel() * passes >= _TUNING_THRESHOLD
+        if subject.divisible and (tune or self.precision == "bfloat16"):
+            first = torch.arange(min(PROBE_SIZE, len(region.x)), device=region.x.device)
+            # Noise breaks the ties that flat backgrounds cause in max-pooling, where either gradient is right.
+            probe = region[first].inputs(region[first].random_start(self.seed))
+            if tune:
+                engine.tune(probe, goal[first])
+            if self.precision == "bfloat16":
+                engine.use_bfloat16(probe, goal[first])
+        return engine
+
+    def _prepare_for_training(self, strength: float) -> None:
+        self.eps *= strength
+
+    def _check_eps_fits(self, dimensions: int) -> None:
+        if self.space.bounds is None:
+            return
+        low, high = self.space.bounds
+        diameter = (high - low) * dimensions ** (1 / NORMS[self.norm].order)
+        if self.eps > diameter:
+            raise ValueError(
+                f"eps={self.eps:g} exceeds the {self.norm} distance between any two inputs in [{low:g}, {high:g}]. "
+                f"Did you mean {self.eps:g}/255? For inputs in another range, pass space=InputSpace(bounds=...)."
+            )

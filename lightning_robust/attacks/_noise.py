@@ -1,0 +1,40 @@
+"""Random numbers that belong to a sample, whatever its batch, position or rank.
+
+Each sample's bytes key a counter-based generator (the SplitMix64 mixing function), all in tensor operations. No global
+random state is read or changed.
+"""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+_BITS = 23  # with the half added below, the most that float32 keeps strictly between 0 and 1
+
+
+def derive_seed(*parts: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "big")
+
+
+def uniform_per_sample(x: Tensor, count: int, seed: int) -> Tensor:
+    """`(B, count)` float32 numbers, uniform on (0, 1). Row `i` depends only on `x[i]` and `seed`."""
+    words = x.reshape(len(x), -1).float().contiguous().view(torch.int32).long()
+    keys = _mix(words.add_(_counter(words.shape[1], x.device))).sum(dim=1, keepdim=True)
+    bits = _mix(_mix(keys + seed) + _counter(count, x.device))
+    return _top_bits(bits, _BITS).float().add_(0.5).div_(2**_BITS)
+
+
+def _counter(count: int, device: torch.device) -> Tensor:
+    return torch.arange(1, count + 1, device=device) * _GOLDEN
+
+
+def _mix(state: Tensor) -> Tensor:
+    for shift, multiplier in _ROUNDS:
+        state.bitwise_xor_(_top_bits(state, 64 - shift)).mul_(multiplier)
+    return state.bitwise_xor_(_top_bits(state, 33))
+
+
+def _top_bits(state: Tensor, count: int) -> Tensor:
+    return (state >> (64 - count)).bitwise_and_(2**count - 1)  # the mask undoes sign extension

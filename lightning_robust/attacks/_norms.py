@@ -1,0 +1,129 @@
+"""The geometry of each norm: random points, steepest steps and projections.
+
+Perturbations here have shape `(B, D)` and are in pixel units. `lower <= 0 <= upper` is the box that the input bounds
+leave for them.
+"""
+
+import math
+import re
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+_NEWTON_STEPS = 4
+_BISECTION_STEPS = 30
+
+
+class Norm(ABC):
+    order: float
+
+    @abstractmethod
+    def random_point(self, uniform: Tensor) -> Tensor:
+        """A point drawn uniformly from the unit ball, made from `(B, D + 1)` uniform numbers."""
+
+    @abstractmethod
+    def step(self, gradient: Tensor, length: float, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        """Where a step of the given length from `delta` gains most. The result still has to be projected."""
+
+    @abstractmethod
+    def project(self, delta: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
+        """The nearest point that is in both the ball and the box. Any error of the search is towards the inside."""
+
+
+class _Linf(Norm):
+    order = math.inf
+
+    def random_point(self, uniform: Tensor) -> Tensor:
+        return 2 * uniform[:, 1:] - 1
+
+    def step(self, gradient: Tensor, length: float, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        return torch.add(delta, gradient.sign(), alpha=length)
+
+    def project(self, delta: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
+        return delta.clamp(lower, upper).clamp_(-eps, eps)
+
+
+class _L2(Norm):
+    order = 2.0
+
+    def random_point(self, uniform: Tensor) -> Tensor:
+        return _unit_length(torch.special.ndtri(uniform[:, 1:]), 2) * _random_radius(uniform)
+
+    def step(self, gradient: Tensor, length: float, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        # Pixels that sit on a bound and are pushed against it would only waste the step.
+        free = _room(gradient, lower - delta, upper - delta) > 0
+        return delta + length * _unit_length(gradient * free, 2)
+
+    def project(self, delta: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
+        # The answer is clamp(delta * sqrt(t)). Its squared length is concave in t, so Newton's method, started
+        # inside the ball, stays inside.
+        squares, caps = (delta / eps).square(), (_room(delta, lower, upper) / eps).square()
+        t = squares.sum(dim=1, keepdim=True).clamp(min=1).reciprocal()
+        for _ in range(_NEWTON_STEPS):
+            missing = 1 - torch.minimum(t * squares, caps).sum(dim=1, keepdim=True)
+            slope = (squares * (t * squares < caps)).sum(dim=1, keepdim=True)
+            t = (t + missing.clamp(min=0) / slope.clamp(min=torch.finfo(slope.dtype).tiny)).clamp(max=1)
+        return (delta * t.sqrt()).clamp(lower, upper)
+
+
+class _L1(Norm):
+    order = 1.0
+
+    def random_point(self, uniform: Tensor) -> Tensor:
+        centred = 2 * uniform[:, 1:] - 1
+        laplace = centred.sign() * -torch.log1p(-centred.abs())
+        return _unit_length(laplace, 1) * _random_radius(uniform)
+
+    def step(self, gradient: Tensor, length: float, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        # The length goes to the steepest coordinates in turn, and each takes what its bounds leave room for.
+        order = gradient.abs().argsort(dim=1, descending=True, stable=True)
+        room = _room(gradient, lower - delta, upper - delta).clamp(0, length).gather(1, order)
+        taken = torch.minimum(room, length - (room.cumsum(dim=1) - room)).clamp(min=0)
+        return delta + gradient.sign() * torch.zeros_like(delta).scatter_(1, order, taken)
+
+    def project(self, delta: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
+        # Every magnitude shrinks by the same amount, found by bisection.
+        magnitudes, caps = delta.abs(), _room(delta, lower, upper)
+
+        def shrunk(amount: Tensor) -> Tensor:
+            return torch.minimum((magnitudes - amount).clamp_(min=0), caps)
+
+        def fits(amount: Tensor) -> Tensor:
+            return shrunk(amount).sum(dim=1, keepdim=True) <= eps
+
+        too_little = torch.zeros_like(magnitudes[:, :1])
+        enough = torch.where(fits(too_little), too_little, magnitudes.amax(dim=1, keepdim=True))
+        for _ in range(_BISECTION_STEPS):
+            middle = (too_little + enough) / 2
+            inside = fits(middle)
+            too_little, enough = torch.where(inside, too_little, middle), torch.where(inside, middle, enough)
+        return delta.sign() * shrunk(enough)
+
+
+NORMS: dict[str, Norm] = {"linf": _Linf(), "l2": _L2(), "l1": _L1()}
+
+
+def norm_name(norm: str | float) -> str:
+    """The canonical name of a norm, from the ways people type it: `"Linf"`, `"L_2"`, `"inf"`, `1`."""
+    order = re.sub(r"[\s_-]|\.0$", "", str(norm).lower()).removeprefix("l")
+    name = "l" + {"infinity": "inf", "infty": "inf", "∞": "inf"}.get(order, order)
+    if name not in NORMS or str(norm).startswith("-"):
+        raise ValueError(f'norm must be "linf", "l2" or "l1", got {norm!r}.')
+    return name
+
+
+def _room(direction: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """How far each coordinate may move along the sign of `direction`."""
+    return torch.where(direction > 0, upper, -lower)
+
+
+def _unit_length(vectors: Tensor, order: int) -> Tensor:
+    tiny = torch.finfo(vectors.dtype).tiny
+    # Dividing by the largest entry first keeps the squares of very small gradients from vanishing.
+    vectors = vectors / vectors.abs().amax(dim=1, keepdim=True).clamp(min=tiny)
+    return vectors / torch.linalg.vector_norm(vectors, order, dim=1, keepdim=True).clamp(min=tiny)
+
+
+def _random_radius(uniform: Tensor) -> Tensor:
+    return uniform[:, :1] ** (1 / (uniform.shape[1] - 1))

@@ -1,0 +1,165 @@
+"""Projected gradient descent (Madry et al., 2018)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_robust._errors import check_count, check_number
+from lightning_robust._progress import report_progress
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._engine import Engine
+from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._gradient_attack import GradientAttack
+from lightning_robust.attacks._noise import derive_seed
+from lightning_robust.attacks._region import Region
+from lightning_robust.attacks._subject import Subject, warn_if_invalid
+
+
+class PGD(GradientAttack):
+    """Steps of steepest ascent on the cross-entropy, each projected onto the eps-ball and the input bounds.
+
+    Args:
+        eps: The radius of the ball, in pixel units.
+        steps: Steps in each run.
+        step_size: The length of a step in the attack's norm. By default `eps * max(1 / 4, 2.5 / steps)`.
+        norm: `"linf"`, `"l2"` or `"l1"`.
+        restarts: Runs from different random starts. Each sample gets the strongest result.
+        early_stop: Give each sample its first misclassified input, which may be the clean one, and spend no more on
+            it. Otherwise every step is run and the last one counts.
+        random_start: Start anywhere in the ball. Otherwise the first run starts at the input.
+        targeted: Move towards the classes `y` instead of away from them.
+        space: The input bounds and normalisation. By default, pixels in [0, 1].
+        seed: Together with a sample's own bytes, it fixes that sample's random start.
+        tuned: Allow the tuned path, which checks itself against the model.
+        precision: `"bfloat16"` searches with gradients under autocast. The model itself still gives the verdict.
+
+    Example:
+        >>> model = torch.nn.Linear(8, 3)
+        >>> x, y = torch.rand(5, 8), torch.tensor([0, 1, 2, 0, 1])
+        >>> adversarial = PGD(eps=8 / 255)(model, x, y)
+        >>> bool((adversarial - x).abs().max() <= 8 / 255)
+        True
+    """
+
+    def __init__(
+        self,
+        eps: float,
+        steps: int = 20,
+        step_size: float | None = None,
+        norm: str = "linf",
+        restarts: int = 1,
+        early_stop: bool = True,
+        *,
+        random_start: bool = True,
+        targeted: bool = False,
+        space: InputSpace | None = None,
+        seed: int = 0,
+        tuned: bool = True,
+        precision: str = "float32",
+    ) -> None:
+        super().__init__(eps, norm, targeted, space, seed, tuned, precision)
+        self.steps = check_count("steps", steps)
+        self.step_size = None if step_size is None else check_number("step_size", step_size, positive=self.eps > 0)
+        self.restarts = check_count("restarts", restarts)
+        self.early_stop = early_stop
+        self.random_start = random_start
+
+    def _prepare_for_training(self, strength: float) -> None:
+        super()._prepare_for_training(strength)
+        self.early_stop = False
+        if self.step_size is not None:
+            self.step_size *= strength
+
+    def _search(self, subject: Subject, region: Region, goal: Goal) -> Tensor:
+        engine = self._fastest_engine(subject, region, goal, passes=self.steps * self.restarts)
+        # A model that is not repeatable may be wrong once by luck, which is no reason to stop.
+        if not (self.early_stop and subject.repeatable):
+            return self._run_every_step(engine, region, goal)
+        adversarial, won = self._run_until_won(engine, region, goal, drop=subject.divisible)
+        if engine.was_sped_up and won.any():
+            claimed = won.nonzero().squeeze(1)
+            disputed = claimed[~goal[claimed].reached(subject.logits(adversarial[claimed]))]
+            if len(disputed):
+                adversarial[disputed], _ = self._run_until_won(
+                    Engine(subject), region[disputed], goal[disputed], drop=True
+                )
+        return adversarial
+
+    def _run_every_step(self, engine: Engine, region: Region, goal: Goal) -> Tensor:
+        strongest = _Strongest(region.x)
+        for restart in range(self.restarts):
+            delta = self._start(region, restart)
+            for step in range(self.steps):
+                logits, gradient = engine.logits_and_gradient(region.rough_inputs(delta), goal)
+                warn_if_invalid(logits)
+                delta = self._advance(region, delta, gradient, restart, step)
+            inputs = region.inputs(delta)
+            if self.restarts == 1:
+                return inputs
+            strongest.offer(strongest.everyone, inputs, goal.merit(engine.logits(inputs)))
+        return strongest.inputs
+
+    def _run_until_won(self, engine: Engine, region: Region, goal: Goal, drop: bool) -> tuple[Tensor, Tensor]:
+        """The inputs, and which of them reach the goal. Without `drop` every pass is run, for the same result."""
+        strongest = _Strongest(region.x)
+
+        def note_wins(index: Tensor, inputs: Tensor, logits: Tensor) -> Tensor:
+            warn_if_invalid(logits)
+            wins = goal[index].reached(logits)
+            strongest.offer(index[wins], inputs[wins], math.inf)
+            return wins
+
+        note_wins(strongest.everyone, region.x, engine.logits(region.x))
+        for restart in range(self.restarts):
+            index = strongest.everyone[~strongest.final] if drop else strongest.everyone
+            if not len(index):
+                break
+            part = region[index]
+            delta = self._start(part, restart)
+            for step in range(self.steps):
+                inputs = part.inputs(delta)
+                logits, gradient = engine.logits_and_gradient(inputs, goal[index])
+                standing = ~note_wins(index, inputs, logits)
+                if drop and not standing.all():
+                    index, part, delta, gradient = index[standing], part[standing], delta[standing], gradient[standing]
+                    if not len(index):
+                        break
+                delta = self._advance(part, delta, gradient, restart, step)
+            else:
+                inputs = part.inputs(delta)
+                logits = engine.logits(inputs)
+                note_wins(index, inputs, logits)
+                strongest.offer(index, inputs, goal[index].merit(logits))
+        return strongest.inputs, strongest.final
+
+    def _start(self, region: Region, restart: int) -> Tensor:
+        if restart == 0 and not self.random_start:
+            return region.centre()
+        return region.random_start(derive_seed(self.seed, restart))
+
+    def _advance(self, region: Region, delta: Tensor, gradient: Tensor, restart: int, step: int) -> Tensor:
+        report_progress((restart * self.steps + step + 1) / (self.restarts * self.steps))
+        length = self.step_size or self.eps * max(0.25, 2.5 / self.steps)
+        return region.step(delta, gradient, length)
+
+
+class _Strongest:
+    """The best input found so far for each sample. One offered with infinite merit is final."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.inputs = x.clone()
+        self.everyone = torch.arange(len(x), device=x.device)
+        self._merit = torch.full(
+            (len(x),), -math.inf, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device
+        )
+
+    @property
+    def final(self) -> Tensor:
+        return self._merit == math.inf
+
+    def offer(self, index: Tensor, inputs: Tensor, merit: Tensor | float) -> None:
+        merit = torch.as_tensor(merit).to(self._merit).expand(len(index))
+        better = merit > self._merit[index]
+        self.inputs[index[better]] = inputs[better]
+        self._merit[index[better]] = merit[better]

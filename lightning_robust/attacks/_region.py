@@ -1,0 +1,74 @@
+"""The inputs that an attack may return: the eps-ball around each sample, cut by the input bounds."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lightning_robust._space import InputSpace, along_channels, at_least_float32
+from lightning_robust.attacks._noise import uniform_per_sample
+from lightning_robust.attacks._norms import Norm
+
+
+@dataclass(frozen=True)
+class Region:
+    """Converts between the model's inputs and perturbations: `(B, D)`, in pixel units, float32 or wider."""
+
+    x: Tensor
+    eps: float
+    norm: Norm
+    lower: Tensor
+    upper: Tensor
+    std: Tensor | None
+
+    @classmethod
+    def around(cls, x: Tensor, eps: float, norm: Norm, space: InputSpace) -> "Region":
+        wide = at_least_float32(x)
+        pixels = space.to_pixels(wide).reshape(len(x), -1)
+        low, high = space.bounds or (-math.inf, math.inf)
+        # An input that rounding has put just outside the bounds may stay where it is.
+        lower, upper = (low - pixels).clamp_(max=0), (high - pixels).clamp_(min=0)
+        std = None if space.std is None else along_channels(space.std, wide).expand(x.shape[1:]).flatten()
+        return cls(x, eps, norm, lower, upper, std)
+
+    def __getitem__(self, index: Tensor) -> "Region":
+        return replace(self, x=self.x[index], lower=self.lower[index], upper=self.upper[index])
+
+    def centre(self) -> Tensor:
+        return torch.zeros_like(self.lower)
+
+    def random_start(self, seed: int) -> Tensor:
+        uniform = uniform_per_sample(self.x, self.lower.shape[1] + 1, seed).to(self.lower.dtype)
+        return (self.eps * self.norm.random_point(uniform)).clamp_(self.lower, self.upper)
+
+    def step(self, delta: Tensor, gradient: Tensor, length: float) -> Tensor:
+        """One projected step of steepest ascent. `gradient` is with respect to the model's inputs."""
+        gradient = gradient.reshape(delta.shape).to(delta.dtype)
+        if self.std is not None:
+            gradient = gradient / self.std
+        moved = self.norm.step(gradient, length, delta, self.lower, self.upper)
+        return self.norm.project(moved, self.eps, self.lower, self.upper)
+
+    def rough_inputs(self, delta: Tensor) -> Tensor:
+        """`x + delta` for the model, where rounding may overstep the budget. Never hand these out."""
+        return (self.x + self._in_input_units(delta)).to(self.x.dtype)
+
+    def inputs(self, delta: Tensor) -> Tensor:
+        """`x + delta` in the dtype of `x`, rounded towards `x` so that it stays within the budget."""
+        moved, wanted = self.rough_inputs(delta), self._in_input_units(delta)
+        too_far = (moved.to(wanted.dtype) - self.x).abs_() > wanted.abs()
+        return torch.where(too_far, torch.nextafter(moved, self.x), moved)
+
+    def check(self, inputs: Tensor) -> None:
+        """Raise if `inputs` left the region: a figure measured on them would mean nothing."""
+        delta = (at_least_float32(inputs) - self.x).reshape(self.lower.shape)
+        if self.std is not None:
+            delta = delta * self.std
+        slack = 1e-4 * self.eps
+        in_ball = torch.linalg.vector_norm(delta, self.norm.order, dim=1) <= self.eps + slack
+        if not (in_ball.all() and (delta >= self.lower - slack).all() and (delta <= self.upper + slack).all()):
+            raise RuntimeError("An attack left its eps-ball or the input bounds. This is a bug: please report it.")
+
+    def _in_input_units(self, delta: Tensor) -> Tensor:
+        return (delta if self.std is None else delta / self.std).view(self.x.shape)

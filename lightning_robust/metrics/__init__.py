@@ -1,0 +1,5 @@
+"""Metrics whose `update` takes `(model, x, y)`. The model is never stored."""
+
+from lightning_robust.metrics._accuracy import AdversarialAccuracy, CleanAccuracy
+
+__all__ = ["AdversarialAccuracy", "CleanAccuracy"]

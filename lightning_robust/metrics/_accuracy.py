@@ -1,0 +1,75 @@
+"""Accuracy on clean inputs, and under attack."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust._labels import is_soft, read_labels
+from lightning_robust._logits import is_correct
+from lightning_robust.attacks._base import Attack, AttackFunction, untargeted_attack
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.metrics._base import ModelMetric
+
+
+class _Accuracy(ModelMetric):
+    higher_is_better = True
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+
+    correct: Tensor
+    total: Tensor
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__("correct", "total", **kwargs)
+
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        subject = Subject(model, x)
+        classes = read_labels(y, len(x), subject.num_classes)
+        if is_soft(classes):
+            raise ValueError("Accuracy needs one class for each sample, but the labels are soft. Mix only in training.")
+        return {"correct": self._judge(subject, x, classes).sum(), "total": len(x)}
+
+    def _judge(self, subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
+        return is_correct(subject.logits(x), classes)
+
+    def compute(self) -> Tensor:
+        """The share of correct samples, or NaN if there were none."""
+        return self.correct / self.total
+
+
+class CleanAccuracy(_Accuracy):
+    """The share of samples that the model classifies correctly. NaN outputs count as wrong."""
+
+
+class AdversarialAccuracy(_Accuracy):
+    """The share of samples that the model classifies correctly both as they are and after an attack.
+
+    It is an estimate from above: a stronger attack may find more errors.
+
+    Args:
+        attack: An untargeted attack, or any function `(model, x, y) -> inputs`.
+        kwargs: For `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> from lightning_robust.attacks import PGD
+        >>> metric = AdversarialAccuracy(PGD(eps=0.1))
+        >>> x = torch.tensor([[0.9, 0.1], [0.55, 0.45]])  # only the second is within 0.1 of the boundary
+        >>> metric(lambda x: 5 * x, x, torch.tensor([0, 0]))
+        tensor(0.5000)
+    """
+
+    def __init__(self, attack: Attack | AttackFunction, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.attack = untargeted_attack(attack, type(self).__name__)
+
+    def _judge(self, subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
+        correct = is_correct(subject.logits(self.attack(subject.model, x, classes)), classes)
+        # An attack can turn a wrong answer into a right one, but the clean input is in the ball too.
+        if not subject.divisible:
+            return correct & is_correct(subject.logits(x), classes)
+        survivors = correct.nonzero().squeeze(1)
+        if len(survivors):
+            correct[survivors] = is_correct(subject.logits(x[survivors]), classes[survivors])
+        return correct

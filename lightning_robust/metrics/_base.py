@@ -1,0 +1,50 @@
+"""What all metrics of a model share."""
+
+import uuid
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_robust._discovery import Model, find_model
+from lightning_robust._guard import evaluation_guard
+from lightning_robust.attacks._base import check_batch
+
+
+class ModelMetric(Metric):
+    """Adds up counts that `_count` takes inside the evaluation guard."""
+
+    is_differentiable = False
+    full_state_update = False  # otherwise calling the metric would attack each batch twice
+
+    def __init__(self, *counts: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # A MetricCollection merges metrics whose states are equal after one batch, such as two radii that happen to
+        # tie. A state with a name of its own prevents that.
+        for name in (*counts, f"_identity_{uuid.uuid4().hex}"):
+            self.add_state(name, torch.tensor(0), dist_reduce_fx="sum")
+        self._counts = counts
+
+    @abstractmethod
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        """What a batch, never an empty one, adds to each count."""
+
+    @torch.compiler.disable
+    def update(self, model: Model, x: Tensor, y: Tensor) -> None:
+        """Measure `model` on the inputs `x` with the labels `y`."""
+        model = find_model(model)
+        check_batch(x, y)
+        if not len(x):
+            return
+        with evaluation_guard(model, x, y.to(x.device)) as (x, y):
+            counts = self._count(model, x, y)
+        for name, count in counts.items():
+            # Not in place: a state that was reset in inference mode cannot be changed outside it.
+            setattr(self, name, getattr(self, name) + torch.as_tensor(count, device=self.device))
+
+    def persistent(self, mode: bool = False) -> None:
+        """Choose whether the counts are saved in the `state_dict`."""
+        # The identity state stays out, since no other instance could load it.
+        self._persistent.update(dict.fromkeys(self._counts, mode))

@@ -1,0 +1,106 @@
+"""Residual networks for small images: a 3x3 first convolution and no pooling before the first stage."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lightning_robust._errors import check_count
+from lightning_robust._space import PerChannel
+from lightning_robust.nets._normalize import input_layer
+
+
+class _Layout(NamedTuple):
+    width: int
+    blocks: tuple[int, ...]
+    bottleneck: bool = False
+
+
+_LAYOUTS = {
+    18: _Layout(64, (2, 2, 2, 2)),
+    20: _Layout(16, (3, 3, 3)),
+    34: _Layout(64, (3, 4, 6, 3)),
+    50: _Layout(64, (3, 4, 6, 3), bottleneck=True),
+}
+
+
+def _conv_bn(in_channels: int, out_channels: int, size: int, stride: int = 1) -> list[nn.Module]:
+    conv = nn.Conv2d(in_channels, out_channels, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return [conv, nn.BatchNorm2d(out_channels)]
+
+
+class _ResidualBlock(nn.Module):
+    def __init__(self, in_channels: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        self.out_channels = 4 * width if bottleneck else width
+        if bottleneck:
+            self.branch = nn.Sequential(
+                *_conv_bn(in_channels, width, 1),
+                nn.ReLU(),
+                *_conv_bn(width, width, 3, stride),
+                nn.ReLU(),
+                *_conv_bn(width, self.out_channels, 1),
+            )
+        else:
+            self.branch = nn.Sequential(*_conv_bn(in_channels, width, 3, stride), nn.ReLU(), *_conv_bn(width, width, 3))
+        reshapes = stride != 1 or in_channels != self.out_channels
+        self.shortcut = nn.Sequential(*(_conv_bn(in_channels, self.out_channels, 1, stride) if reshapes else ()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.relu(self.branch(x) + self.shortcut(x))
+
+
+def resnet(
+    depth: int, num_classes: int, in_channels: int, mean: PerChannel | None, std: PerChannel | None
+) -> nn.Module:
+    if depth not in _LAYOUTS:
+        raise ValueError(f"depth must be one of {list(_LAYOUTS)}, got {depth!r}.")
+    layout = _LAYOUTS[depth]
+    channels = layout.width
+    stem = nn.Sequential(*_conv_bn(check_count("in_channels", in_channels), channels, 3), nn.ReLU())
+    blocks = nn.Sequential()
+    for stage, count in enumerate(layout.blocks):
+        for position in range(count):
+            stride = 2 if stage > 0 and position == 0 else 1
+            block = _ResidualBlock(channels, layout.width * 2**stage, stride, layout.bottleneck)
+            blocks.append(block)
+            channels = block.out_channels
+    return nn.Sequential(
+        OrderedDict(
+            normalize=input_layer(mean, std),
+            stem=stem,
+            blocks=blocks,
+            pool=nn.AdaptiveAvgPool2d(1),
+            flatten=nn.Flatten(),
+            head=nn.Linear(channels, check_count("num_classes", num_classes)),
+        )
+    )
+
+
+def resnet18(
+    num_classes: int = 10, in_channels: int = 3, *, mean: PerChannel | None = None, std: PerChannel | None = None
+) -> nn.Module:
+    """Four stages of 64 to 512 channels, with two basic blocks each."""
+    return resnet(18, num_classes, in_channels, mean, std)
+
+
+def resnet20(
+    num_classes: int = 10, in_channels: int = 3, *, mean: PerChannel | None = None, std: PerChannel | None = None
+) -> nn.Module:
+    """Three stages of 16 to 64 channels, with three basic blocks each."""
+    return resnet(20, num_classes, in_channels, mean, std)
+
+
+def resnet34(
+    num_classes: int = 10, in_channels: int = 3, *, mean: PerChannel | None = None, std: PerChannel | None = None
+) -> nn.Module:
+    """Four stages of 64 to 512 channels, with 3, 4, 6 and 3 basic blocks."""
+    return resnet(34, num_classes, in_channels, mean, std)
+
+
+def resnet50(
+    num_classes: int = 10, in_channels: int = 3, *, mean: PerChannel | None = None, std: PerChannel | None = None
+) -> nn.Module:
+    """Four stages of 256 to 2048 channels, with 3, 4, 6 and 3 bottleneck blocks."""
+    return resnet(50, num_classes, in_channels, mean, std)
