@@ -1,0 +1,94 @@
+"""Adversarial training (Madry et al., 2018)."""
+
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_robust._batches import BatchReader
+from lightning_robust._discovery import find_model
+from lightning_robust._errors import check_count, check_number
+from lightning_robust.attacks._base import Attack, AttackFunction, untargeted_attack
+from lightning_robust.callbacks._collapse import CollapseCheck
+from lightning_robust.callbacks._step_wrapper import StepChange
+from lightning_robust.callbacks._training import TrainingCallback
+
+
+class AdversarialTraining(TrainingCallback):
+    """Gives the module's own `training_step` adversarial inputs in place of the clean ones.
+
+    Args:
+        attack: An untargeted attack, or a function `(model, x, y) -> inputs`. It runs without early stopping.
+        warmup_epochs: eps rises linearly, batch by batch, to its full value over this many epochs.
+        warmup_steps: The same over this many optimiser steps, for data of unknown length.
+        clean_share: The share of each batch, counted from its first sample, that stays clean.
+        model: The dotted path of the classifier, if it is not the module's `forward`.
+        input_key: Where the inputs are in a batch.
+        target_key: Where the labels are in a batch.
+    """
+
+    _changes_batch = True
+    _log_prefix = "adversarial"
+
+    def __init__(
+        self,
+        attack: Attack | AttackFunction,
+        *,
+        warmup_epochs: float = 0.0,
+        warmup_steps: int = 0,
+        clean_share: float = 0.0,
+        model: str | None = None,
+        input_key: str | int | None = None,
+        target_key: str | int | None = None,
+    ) -> None:
+        super().__init__()
+        self.attack = untargeted_attack(attack, type(self).__name__)
+        self.warmup_epochs = check_number("warmup_epochs", warmup_epochs)
+        self.warmup_steps = check_count("warmup_steps", warmup_steps, at_least=0)
+        self.clean_share = check_number("clean_share", clean_share, at_most=1)
+        if warmup_epochs and warmup_steps:
+            raise ValueError("Give warmup_epochs or warmup_steps, not both.")
+        if warmup_epochs or warmup_steps:
+            self.attack.for_training(0, 0, strength=0.5)  # fails now if the attack has no eps to scale
+        self._model_path = model
+        self._reader = BatchReader(input_key, target_key)
+        self._collapse = CollapseCheck()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        if self.warmup_epochs and math.isinf(trainer.num_training_batches):
+            raise ValueError("warmup_epochs needs training data of known length. Use warmup_steps instead.")
+
+    def _plan_step(self, pl_module: LightningModule, batch_idx: int, batch: Any) -> StepChange:
+        x, y = self._reader.read(batch)
+        attack = self.attack.for_training(
+            pl_module.current_epoch, batch_idx, strength=self._strength(pl_module.trainer, batch_idx)
+        )
+        # Rounding the running total keeps the share right on average, even with one sample in a batch.
+        per_batch = self.clean_share * len(x)
+        clean = round(per_batch * (batch_idx + 1)) - round(per_batch * batch_idx)
+        adversarial = attack(find_model(pl_module, self._model_path), x[clean:], y[clean:])
+        self._collapse.keep(x, y)
+        if hasattr(attack, "eps"):
+            self._log(pl_module, len(x), eps=attack.eps)
+
+        def log_loss(loss: Tensor) -> None:
+            self._log(pl_module, len(x), loss=loss.mean())
+
+        return StepChange(self._reader.with_inputs(batch, torch.cat([x[:clean], adversarial])), observe=log_loss)
+
+    def _strength(self, trainer: Trainer, batch_idx: int) -> float:
+        if self.warmup_steps:
+            return min(1.0, (self._steps_taken + 1) / self.warmup_steps)
+        if self.warmup_epochs:
+            epochs_done = trainer.current_epoch + (batch_idx + 1) / trainer.num_training_batches
+            return min(1.0, epochs_done / self.warmup_epochs)
+        return 1.0
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        share = self._collapse.run(find_model(pl_module, self._model_path))
+        if share is not None:
+            pl_module.log(f"train/{self._log_prefix}/top_class_share", share, sync_dist=True)

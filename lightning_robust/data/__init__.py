@@ -1,0 +1,15 @@
+"""Data modules. Batches are `(pixels in [0, 1], labels)`, and validation uses a split of the training set."""
+
+from lightning_robust.data._cifar import CIFAR10DataModule, CIFAR100DataModule
+from lightning_robust.data._digits import DigitsDataModule
+from lightning_robust.data._folder import ImageFolderDataModule
+from lightning_robust.data._mnist import FashionMNISTDataModule, MNISTDataModule
+
+__all__ = [
+    "CIFAR10DataModule",
+    "CIFAR100DataModule",
+    "DigitsDataModule",
+    "FashionMNISTDataModule",
+    "ImageFolderDataModule",
+    "MNISTDataModule",
+]

@@ -1,0 +1,147 @@
+"""LightningModules that train any classifier, or any ensemble, with cross-entropy."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from lightning_robust._batches import BatchReader
+from lightning_robust._ensemble import Ensemble
+from lightning_robust._labels import main_classes, read_labels
+from lightning_robust._logits import class_logits, find_logits, is_correct
+from lightning_robust._space import PerChannel, at_least_float32
+from lightning_robust.modules._optimization import (
+    OptimizerFactory,
+    SchedulerFactory,
+    check_scheduler,
+    optimizer_factory,
+    scheduler_config,
+)
+from lightning_robust.nets._normalize import normalised
+
+
+class Classifier(LightningModule):
+    """Trains `model` with cross-entropy, and logs `loss` and `accuracy` under `train/`, `val/` and `test/`.
+
+    Args:
+        model: Maps inputs to logits. It is kept as `.model`.
+        mean: With `std`, a normalisation to put in front of the model, so that batches stay in pixel units.
+        std: See `mean`.
+        optimizer: `"adam"`, `"adamw"`, `"sgd"` (with momentum 0.9), or a function from parameters to an optimiser.
+        lr: By default 0.1 for `"sgd"`, and otherwise the optimiser's own.
+        weight_decay: By default the optimiser's own.
+        scheduler: `"cosine"`, which falls to 0 step by step, or a function from the optimiser to a scheduler or to
+            one of Lightning's scheduler dicts.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
+        optimizer: str | OptimizerFactory = "adam",
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        scheduler: str | SchedulerFactory | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, got {model!r}.")
+        self.model = normalised(model, mean, std)
+        self.lr = lr  # where Lightning's learning-rate finder looks
+        self._optimizer, self._weight_decay = optimizer, weight_decay
+        self._scheduler = check_scheduler(scheduler)
+        optimizer_factory(optimizer, lr, weight_decay)  # a wrong setting fails here rather than in fit
+        self._remember(mean=mean, std=std, optimizer=optimizer, lr=lr, weight_decay=weight_decay, scheduler=scheduler)
+
+    def _remember(self, **settings: Any) -> None:
+        """Save settings for `load_from_checkpoint`, as plain values so that it works with `weights_only=True`."""
+        plain = {name: _plain(value) for name, value in settings.items() if not callable(value)}
+        self.save_hyperparameters(plain)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return find_logits(self.model(x))
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self._step(batch, "train")
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._step(batch, "val")
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._step(batch, "test")
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self(batch if isinstance(batch, Tensor) else BatchReader().inputs(batch))
+
+    def configure_optimizers(self) -> Any:
+        optimizer = optimizer_factory(self._optimizer, self.lr, self._weight_decay)(self.parameters())
+        if self._scheduler is None:
+            return optimizer
+        return {"optimizer": optimizer, "lr_scheduler": scheduler_config(self._scheduler, optimizer, self.trainer)}
+
+    def _step(self, batch: Any, stage: str) -> Tensor:
+        x, y = BatchReader().read(batch)
+        output, trained_outputs = self._outputs(x)
+        logits = class_logits(output, len(x))
+        labels = read_labels(y, len(x), logits.shape[1])
+        losses = [
+            nn.functional.cross_entropy(at_least_float32(class_logits(trained, len(x))), labels)
+            for trained in trained_outputs
+        ]
+        loss = torch.stack(losses).sum()
+        accuracy = is_correct(logits, main_classes(labels)).float().mean()
+        values = {f"{stage}/loss": loss, f"{stage}/accuracy": accuracy}
+        self.log_dict(values, batch_size=len(x), sync_dist=stage != "train")
+        return loss
+
+    def _outputs(self, x: Tensor) -> tuple[Tensor, Iterable[Tensor]]:
+        """The prediction, and the logits whose cross-entropies add up to the loss."""
+        output = self(x)
+        return output, [output]
+
+
+class EnsembleClassifier(Classifier):
+    """Trains each member on its own cross-entropy, and predicts with their `Ensemble`, which is kept as `.model`.
+
+    Args:
+        members: The classifiers.
+        combine: As for `Ensemble`.
+        mean: With `std`, a normalisation to put in front of each member.
+        std: See `mean`.
+        training: `optimizer`, `lr`, `weight_decay` and `scheduler`, as for `Classifier`.
+    """
+
+    model: Ensemble
+
+    def __init__(
+        self,
+        members: Iterable[nn.Module],
+        combine: str = "logits",
+        *,
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
+        **training: Any,
+    ) -> None:
+        members = list(members)
+        if len(set(members)) < len(members):
+            raise ValueError("members holds one network several times. Build each member by a call of its own.")
+        super().__init__(Ensemble([normalised(member, mean, std) for member in members], combine), **training)
+        self._remember(combine=combine, mean=mean, std=std)
+
+    @property
+    def members(self) -> nn.ModuleList:
+        return self.model.members
+
+    def _outputs(self, x: Tensor) -> tuple[Tensor, Iterable[Tensor]]:
+        outputs = self.model.member_logits(x)
+        return self.model.combine_logits(outputs.detach()), outputs
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
