@@ -19,7 +19,6 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.pgd_speed
 	$(BIN)/python -m benchmarks.pgd_evaluation
 	$(BIN)/python -m benchmarks.pgd_memory
-	$(BIN)/python -m benchmarks.training_cost
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from lightning_robust.attacks._tape import Call, Tape, is_metadata
+from lightning_robust.attacks._winograd import WinogradConvolution
 
 Function = Callable[..., Any]
 
@@ -38,7 +39,7 @@ class Rewrites(TorchFunctionMode):
         swaps = _convolution_swaps(tape.calls)
         if not swaps:
             raise NotTunable("it has no convolution with fixed weights")
-        swaps |= _in_place_swaps(tape.calls)
+        swaps = _in_place_swaps(tape.calls) | swaps
         # Channels-last strides rule out some views that the model counts on.
         swaps |= {call: _view_or_reshape for call in tape.calls if call.func is Tensor.view}
         self._plan = [(call.func, swaps.get(call, call.func)) for call in tape.calls]
@@ -60,14 +61,13 @@ class Rewrites(TorchFunctionMode):
 
 
 class _FrozenConvolution:
-    """A convolution with channels-last weights and, if one follows it, a batch norm folded in."""
+    """A convolution with channels-last weights, which also does the batch norm and the ReLU that follow it."""
 
-    def __init__(self, convolution: Call, batch_norm: Call | None) -> None:
-        self._func = convolution.func
+    def __init__(self, convolution: Call, batch_norm: Call | None, relu: bool) -> None:
+        self._func, self._relu = convolution.func, relu
         self._settings = _named(convolution, _CONVOLUTION_ARGUMENTS)
-        del self._settings["input"]
-        self._original = self._settings.pop("weight")
-        weight, bias = self._original.detach(), self._settings.pop("bias", None)
+        example, self._original = self._settings.pop("input"), self._settings.pop("weight")
+        weight, bias = self._original, self._settings.pop("bias", None)
         if batch_norm is not None:
             norm = _named(batch_norm, _BATCH_NORM_ARGUMENTS)
             weight, bias = nn.utils.fuse_conv_bn_weights(
@@ -75,22 +75,29 @@ class _FrozenConvolution:
             )
         self._weight = weight.detach().to(memory_format=torch.channels_last) if weight.ndim == 4 else weight.detach()
         self._bias = None if bias is None else bias.detach()
+        self._winograd = None
+        if WinogradConvolution.suits(example, self._weight, **self._settings):
+            self._winograd = WinogradConvolution(self._weight, self._bias, relu)
 
     def __call__(self, x: Tensor, weight: Tensor, *_: Any, **__: Any) -> Tensor:
         if weight is not self._original:
             raise NotTunable("its forward pass does not always use the same weights")
-        return self._func(x, self._weight, self._bias, **self._settings)
+        if self._winograd is not None and not torch.is_autocast_enabled("cpu"):
+            return self._winograd(x)
+        output = self._func(x, self._weight, self._bias, **self._settings)
+        return output.relu_() if self._relu else output
 
 
 def _convolution_swaps(calls: list[Call]) -> dict[Call, Function]:
-    convolutions = [call for call in calls if call.func in _CONVOLUTIONS and _has_fixed_weights(call)]
-    followers = {call.sole_source: call for call in calls if call.func is F.batch_norm and _is_foldable(call)}
+    batch_norms = {call.sole_source: call for call in calls if call.func is F.batch_norm and _is_foldable(call)}
+    relus = {call.sole_source: call for call in calls if call.func in _RELUS}
     swaps: dict[Call, Function] = {}
-    for convolution in convolutions:
-        batch_norm = followers.get(convolution)
-        swaps[convolution] = _FrozenConvolution(convolution, batch_norm)
-        if batch_norm is not None:
-            swaps[batch_norm] = _pass_through
+    for convolution in calls:
+        if convolution.func in _CONVOLUTIONS and _has_fixed_weights(convolution):
+            batch_norm = batch_norms.get(convolution)
+            relu = relus.get(batch_norm or convolution)
+            swaps[convolution] = _FrozenConvolution(convolution, batch_norm, relu is not None)
+            swaps |= {absorbed: _pass_through for absorbed in (batch_norm, relu) if absorbed is not None}
     return swaps
 
 

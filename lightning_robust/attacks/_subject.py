@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -50,12 +51,17 @@ class Subject:
                 "The model's outputs are probabilities, not logits. Saturated probabilities hide gradients, and a "
                 "single output is read as a logit, so the figure is unreliable. Remove the final softmax or sigmoid."
             )
-        self.repeatable = self._check_repeatable(probe, reference, _REPEATS_WHEN_DRAWING if draws else 1)
-        self.divisible = self.repeatable and not is_sharded(model)
+        sharded = is_sharded(model)
+        tape = Tape() if x.is_cpu and x.numel() >= _CHUNKING_THRESHOLD and not sharded else None
+        # All passes run whatever the earlier ones showed, which keeps the ranks of a sharded model in step.
+        with torch.no_grad():
+            again = [self.forward(probe) for _ in range(_REPEATS_WHEN_DRAWING if draws else 1)]
+            with tape or nullcontext():
+                alone = self.forward(probe[:1].expand_as(probe).contiguous())
+        self.repeatable = _check_repeatable(reference, again, alone)
+        self.divisible = self.repeatable and not sharded
         self.chunk_size = len(x)
-        if self.divisible and x.device.type == "cpu" and x.numel() >= _CHUNKING_THRESHOLD:
-            with torch.no_grad(), Tape() as tape:
-                self.forward(probe)
+        if self.divisible and tape is not None:
             per_sample = max(tape.largest_activation(len(probe)), probe.nbytes) // len(probe)
             self.chunk_size = max(_CHUNK_BYTES // per_sample, _SMALLEST_CHUNK)
 
@@ -75,24 +81,22 @@ class Subject:
         warn_if_invalid(logits)
         return logits
 
-    @torch.no_grad()
-    def _check_repeatable(self, probe: Tensor, reference: Tensor, repeats: int) -> bool:
-        # All passes run whatever the earlier ones showed, which keeps the ranks of a sharded model in step.
-        again = [self.forward(probe) for _ in range(repeats)]
-        alone = self.forward(probe[:1].expand_as(probe).contiguous())
-        if not all(agree(logits, reference) for logits in again):
-            warn(
-                "The model's outputs are random in eval mode. Noise misleads gradient attacks, so the figure may be "
-                "too good. Switch the randomness off in eval mode, or attack the average of many passes."
-            )
-            return False
-        if not agree(alone[:1], reference[:1]):
-            warn(
-                "A sample's output depends on the rest of its batch in eval mode, so the figure depends on the batch "
-                "size. Give batch norm layers running statistics (track_running_stats=True)."
-            )
-            return False
-        return True
+
+def _check_repeatable(reference: Tensor, again: list[Tensor], alone: Tensor) -> bool:
+    """`again` repeats the probe, and `alone` is a batch of nothing but its first sample."""
+    if not all(agree(logits, reference) for logits in again):
+        warn(
+            "The model's outputs are random in eval mode. Noise misleads gradient attacks, so the figure may be "
+            "too good. Switch the randomness off in eval mode, or attack the average of many passes."
+        )
+        return False
+    if not agree(alone[:1], reference[:1]):
+        warn(
+            "A sample's output depends on the rest of its batch in eval mode, so the figure depends on the batch "
+            "size. Give batch norm layers running statistics (track_running_stats=True)."
+        )
+        return False
+    return True
 
 
 def warn_if_invalid(logits: Tensor) -> None:
