@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,9 +12,16 @@ from lightning_robust._discovery import Model, find_model
 from lightning_robust._errors import check_count, check_number
 from lightning_robust._guard import evaluation_guard
 from lightning_robust.attacks._noise import derive_seed
+from lightning_robust.attacks._subject import Subject
 
 AttackFunction = Callable[[Model, Tensor, Tensor], Tensor]
 _Attack = TypeVar("_Attack", bound="Attack")
+
+
+class Outcome(NamedTuple):
+    inputs: Tensor
+    logits: Tensor | None = None
+    """The user's own model's logits on `inputs`, if the attack needed them anyway."""
 
 
 class Attack(ABC):
@@ -37,12 +44,16 @@ class Attack(ABC):
         """
         model = find_model(model)
         check_batch(x, y)
+        self._check_inputs(x)
         with evaluation_guard(model, x, y.to(x.device)) as (x, y):
-            return self._perturb(model, x, y).detach() if len(x) else x
+            return self._perturb(Subject(model, x), x, y).inputs if len(x) else x
+
+    def _check_inputs(self, x: Tensor) -> None:  # noqa: B027  # optional for subclasses
+        """Raise if the attack cannot work on this batch. Runs before the model sees it."""
 
     @abstractmethod
-    def _perturb(self, model: Model, x: Tensor, y: Tensor) -> Tensor:
-        """Runs inside the guard, on copies of a batch that is not empty."""
+    def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
+        """Runs inside the guard, on a batch that is not empty and that it must not change."""
 
     def for_training(self: _Attack, epoch: int, batch_idx: int, *, member: int = 0, strength: float = 1.0) -> _Attack:
         """The copy of this attack that the training callbacks use on one batch.
@@ -75,11 +86,13 @@ class _FunctionAttack(Attack):
     def __init__(self, function: AttackFunction) -> None:
         self.function = function
 
-    def _perturb(self, model: Model, x: Tensor, y: Tensor) -> Tensor:
-        result = self.function(model, x, y)
+    def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
+        # A guard of its own, so that nothing it does to the model or the batch reaches the verdict.
+        with evaluation_guard(subject.model, x, y) as copies:
+            result = self.function(subject.model, *copies)
         if not isinstance(result, Tensor) or result.shape != x.shape:
             raise ValueError(f"The attack {self.function!r} must return a tensor shaped like x, {tuple(x.shape)}.")
-        return result.to(x.device, x.dtype)
+        return Outcome(result.detach().to(x.device, x.dtype))
 
 
 def untargeted_attack(attack: Attack | AttackFunction, user: str) -> Attack:
@@ -94,6 +107,12 @@ def untargeted_attack(attack: Attack | AttackFunction, user: str) -> Attack:
             "Use targeted=False."
         )
     return attack if isinstance(attack, Attack) else _FunctionAttack(attack)
+
+
+def run_attack(attack: Attack, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
+    """For a caller that is inside the guard already, and has checked the inputs and probed the model."""
+    overrides_call = type(attack).__call__ is not Attack.__call__
+    return (_FunctionAttack(attack) if overrides_call else attack)._perturb(subject, x, y)
 
 
 def check_batch(x: Tensor, y: Tensor) -> None:

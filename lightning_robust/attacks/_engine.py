@@ -33,7 +33,7 @@ class Engine:
         self.was_sped_up = False
         """If so, its logits only steer the search, and the user's model has to confirm them."""
 
-    def tune(self, probe: Tensor, goal: Goal) -> None:
+    def tune(self, probe: Tensor, goal: Goal, winograd: bool) -> None:
         """Take the tuned path if it gives the model's own logits and gradients on `probe`."""
         tape = Tape()
 
@@ -43,7 +43,7 @@ class Engine:
 
         try:
             logits, gradient = self._differentiate(taped, probe, goal)
-            self._rewrites = Rewrites(tape)
+            self._rewrites = Rewrites(tape, winograd)
             tuned_logits, tuned_gradient = self._differentiate(self._forward, probe, goal)
             if not (agree(tuned_logits, logits) and _relative_error(tuned_gradient, gradient) <= _GRADIENT_TOLERANCE):
                 raise NotTunable("the tuned path gives other logits or gradients than the model")

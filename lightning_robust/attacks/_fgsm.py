@@ -1,8 +1,7 @@
 """The fast gradient sign method (Goodfellow et al., 2015), in any norm."""
 
-from torch import Tensor
-
 from lightning_robust._space import InputSpace
+from lightning_robust.attacks._base import Outcome
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._gradient_attack import GradientAttack
 from lightning_robust.attacks._region import Region
@@ -34,7 +33,7 @@ class FGSM(GradientAttack):
     ) -> None:
         super().__init__(eps, norm, targeted, space, seed, tuned, precision)
 
-    def _search(self, subject: Subject, region: Region, goal: Goal) -> Tensor:
+    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
         logits, gradient = self._fastest_engine(subject, region, goal, passes=1).logits_and_gradient(region.x, goal)
         warn_if_invalid(logits)
-        return region.inputs(region.step(region.centre(), gradient, self.eps))
+        return Outcome(region.inputs(region.step(region.centre(), gradient, self.eps)))

@@ -5,11 +5,10 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from lightning_robust._discovery import Model
 from lightning_robust._errors import check_choice, check_count, check_number
 from lightning_robust._labels import read_labels
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._base import Attack
+from lightning_robust.attacks._base import Attack, Outcome
 from lightning_robust.attacks._engine import Engine
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._norms import NORMS, norm_name
@@ -38,20 +37,21 @@ class GradientAttack(Attack):
             self._check_eps_fits(dimensions=1)
 
     @abstractmethod
-    def _search(self, subject: Subject, region: Region, goal: Goal) -> Tensor:
+    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
         """Adversarial inputs from `region.inputs`."""
 
-    def _perturb(self, model: Model, x: Tensor, y: Tensor) -> Tensor:
+    def _check_inputs(self, x: Tensor) -> None:
         self.space.check(x)
-        self._check_eps_fits(x[0].numel())
-        subject = Subject(model, x)
+        self._check_eps_fits(x.shape[1:].numel())
+
+    def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
         goal = Goal(read_labels(y, len(x), subject.num_classes), self.targeted)
         if self.eps == 0:
-            return x
+            return Outcome(x)
         region = Region.around(x, self.eps, NORMS[self.norm], self.space)
-        adversarial = self._search(subject, region, goal)
-        region.check(adversarial)
-        return adversarial
+        outcome = self._search(subject, region, goal)
+        region.check(outcome.inputs)
+        return outcome
 
     def _fastest_engine(self, subject: Subject, region: Region, goal: Goal, passes: int) -> Engine:
         engine = Engine(subject)
@@ -61,7 +61,7 @@ class GradientAttack(Attack):
             # Noise breaks the ties that flat backgrounds cause in max-pooling, where either gradient is right.
             probe = region[first].inputs(region[first].random_start(self.seed))
             if tune:
-                engine.tune(probe, goal[first])
+                engine.tune(probe, goal[first], winograd=self.precision == "float32")
             if self.precision == "bfloat16":
                 engine.use_bfloat16(probe, goal[first])
         return engine

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_robust._errors import check_count, check_number
 from lightning_robust._progress import report_progress
 from lightning_robust._space import InputSpace
+from lightning_robust.attacks._base import Outcome
 from lightning_robust.attacks._engine import Engine
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._gradient_attack import GradientAttack
@@ -71,20 +72,20 @@ class PGD(GradientAttack):
         if self.step_size is not None:
             self.step_size *= strength
 
-    def _search(self, subject: Subject, region: Region, goal: Goal) -> Tensor:
+    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
         engine = self._fastest_engine(subject, region, goal, passes=self.steps * self.restarts)
         # A model that is not repeatable may be wrong once by luck, which is no reason to stop.
         if not (self.early_stop and subject.repeatable):
-            return self._run_every_step(engine, region, goal)
-        adversarial, won = self._run_until_won(engine, region, goal, drop=subject.divisible)
-        if engine.was_sped_up and won.any():
-            claimed = won.nonzero().squeeze(1)
-            disputed = claimed[~goal[claimed].reached(subject.logits(adversarial[claimed]))]
-            if len(disputed):
-                adversarial[disputed], _ = self._run_until_won(
-                    Engine(subject), region[disputed], goal[disputed], drop=True
-                )
-        return adversarial
+            return Outcome(self._run_every_step(engine, region, goal))
+        inputs, won = self._run_until_won(engine, region, goal, drop=subject.divisible)
+        if not engine.was_sped_up:
+            return Outcome(inputs)
+        logits = subject.logits(inputs)
+        disputed = won & ~goal.reached(logits)
+        if not disputed.any():
+            return Outcome(inputs, logits)
+        inputs[disputed], _ = self._run_until_won(Engine(subject), region[disputed], goal[disputed], drop=True)
+        return Outcome(inputs)
 
     def _run_every_step(self, engine: Engine, region: Region, goal: Goal) -> Tensor:
         strongest = _Strongest(region.x)

@@ -32,11 +32,11 @@ class NotTunable(Exception):
 class Rewrites(TorchFunctionMode):
     """Inside its `with` block, a forward pass that makes the same calls as the taped one gets the cheaper ones."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, winograd: bool) -> None:
         super().__init__()
         if any(call.func in _VALUE_READS and call.args[0].requires_grad for call in tape.calls):
             raise NotTunable("its forward pass reads activations into Python, so it may branch on them")
-        swaps = _convolution_swaps(tape.calls)
+        swaps = _convolution_swaps(tape.calls, winograd)
         if not swaps:
             raise NotTunable("it has no convolution with fixed weights")
         swaps = _in_place_swaps(tape.calls) | swaps
@@ -61,43 +61,85 @@ class Rewrites(TorchFunctionMode):
 
 
 class _FrozenConvolution:
-    """A convolution with channels-last weights, which also does the batch norm and the ReLU that follow it."""
+    """A convolution's weights, channels-last and with the batch norm that follows it folded in."""
 
-    def __init__(self, convolution: Call, batch_norm: Call | None, relu: bool) -> None:
-        self._func, self._relu = convolution.func, relu
-        self._settings = _named(convolution, _CONVOLUTION_ARGUMENTS)
+    def __init__(self, convolution: Call, batch_norm: Call | None) -> None:
+        self._func = convolution.func
+        self._settings = convolution.named(_CONVOLUTION_ARGUMENTS)
         example, self._original = self._settings.pop("input"), self._settings.pop("weight")
         weight, bias = self._original, self._settings.pop("bias", None)
         if batch_norm is not None:
-            norm = _named(batch_norm, _BATCH_NORM_ARGUMENTS)
+            norm = batch_norm.named(_BATCH_NORM_ARGUMENTS)
             weight, bias = nn.utils.fuse_conv_bn_weights(
                 weight, bias, norm["running_mean"], norm["running_var"], norm["eps"], norm["weight"], norm["bias"]
             )
-        self._weight = weight.detach().to(memory_format=torch.channels_last) if weight.ndim == 4 else weight.detach()
-        self._bias = None if bias is None else bias.detach()
-        self._winograd = None
-        if WinogradConvolution.suits(example, self._weight, **self._settings):
-            self._winograd = WinogradConvolution(self._weight, self._bias, relu)
+        self.weight = weight.detach().to(memory_format=torch.channels_last) if weight.ndim == 4 else weight.detach()
+        self.bias = None if bias is None else bias.detach()
+        self._example = example[:0].detach().clone()
 
-    def __call__(self, x: Tensor, weight: Tensor, *_: Any, **__: Any) -> Tensor:
-        if weight is not self._original:
-            raise NotTunable("its forward pass does not always use the same weights")
-        if self._winograd is not None and not torch.is_autocast_enabled("cpu"):
-            return self._winograd(x)
-        output = self._func(x, self._weight, self._bias, **self._settings)
-        return output.relu_() if self._relu else output
+    def suits_winograd(self) -> bool:
+        return WinogradConvolution.suits(self._example, self.weight, **self._settings)
+
+    def convolve(self, x: Tensor) -> Tensor:
+        return self._func(x, self.weight, self.bias, **self._settings)
+
+    def swap_for(self, compute: Callable[[Tensor], Tensor]) -> Function:
+        def swap(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> Tensor:
+            if weight is not self._original:
+                raise NotTunable("its forward pass does not always use the same weights")
+            return compute(x)
+
+        return swap
 
 
-def _convolution_swaps(calls: list[Call]) -> dict[Call, Function]:
-    batch_norms = {call.sole_source: call for call in calls if call.func is F.batch_norm and _is_foldable(call)}
-    relus = {call.sole_source: call for call in calls if call.func in _RELUS}
+class _DeferredConvolution:
+    """Puts a convolution off until the sum that its result goes into, so that one pass over memory does both."""
+
+    def __init__(self, layer: WinogradConvolution, position: int) -> None:
+        self._layer, self._position = layer, position
+        self._waiting: list[tuple[Tensor, int]] = []
+
+    def begin(self, x: Tensor) -> Tensor:
+        self._waiting = [(x, x._version)]
+        return self._layer.empty_output(x)
+
+    def finish(self, *operands: Tensor) -> Tensor:
+        x, version = self._waiting.pop()
+        if x._version != version:
+            raise NotTunable("it changes a convolution's input in place")
+        return self._layer(x, residual=operands[1 - self._position], output=operands[self._position])
+
+
+def _convolution_swaps(calls: list[Call], winograd: bool) -> dict[Call, Function]:
+    """For each chain of convolution, batch norm, sum and ReLU, in which any but the first may be missing."""
+    batch_norms = {call.sole_source(): call for call in calls if call.func is F.batch_norm and _is_foldable(call)}
+    relus = {call.sole_source(): call for call in calls if call.func in _RELUS}
+    sums = {
+        call.sole_source(position): (call, position)
+        for call in calls
+        if call.func in _ADDS + _IN_PLACE_ADDS and _is_plain_sum(call)
+        for position in ((0, 1) if call.func in _ADDS else (0,))
+    }
     swaps: dict[Call, Function] = {}
     for convolution in calls:
-        if convolution.func in _CONVOLUTIONS and _has_fixed_weights(convolution):
-            batch_norm = batch_norms.get(convolution)
-            relu = relus.get(batch_norm or convolution)
-            swaps[convolution] = _FrozenConvolution(convolution, batch_norm, relu is not None)
-            swaps |= {absorbed: _pass_through for absorbed in (batch_norm, relu) if absorbed is not None}
+        if convolution.func not in _CONVOLUTIONS or not _has_fixed_weights(convolution):
+            continue
+        last = batch_norms.get(convolution, convolution)
+        frozen = _FrozenConvolution(convolution, batch_norms.get(convolution))
+        compute: Callable[[Tensor], Tensor] = frozen.convolve
+        swaps[last] = _pass_through
+        if winograd and frozen.suits_winograd():
+            total, position = sums.get(last, (None, 0))
+            if total in swaps:  # its other operand has claimed it
+                total = None
+            relu = relus.get(total or last)
+            compute = layer = WinogradConvolution(frozen.weight, frozen.bias, relu is not None)
+            if relu is not None:
+                swaps[relu] = _pass_through
+            if total is not None:
+                deferred = _DeferredConvolution(layer, position)
+                compute, swaps[total] = deferred.begin, deferred.finish
+        swaps[convolution] = frozen.swap_for(compute)
     return swaps
 
 
@@ -106,7 +148,7 @@ def _in_place_swaps(calls: list[Call]) -> dict[Call, Function]:
     swaps: dict[Call, Function] = {}
     disposable: set[Call] = set()
     for call in calls:
-        may_overwrite = call.sole_source in disposable
+        may_overwrite = call.sole_source() in disposable
         if may_overwrite and call.func in _RELUS:
             swaps[call] = _relu_in_place
         elif may_overwrite and call.func in _ADDS and _is_plain_sum(call):
@@ -116,18 +158,14 @@ def _in_place_swaps(calls: list[Call]) -> dict[Call, Function]:
     return swaps
 
 
-def _named(call: Call, names: tuple[str, ...]) -> dict[str, Any]:
-    return dict(zip(names, call.args, strict=False)) | call.kwargs
-
-
 def _has_fixed_weights(convolution: Call) -> bool:
     """Weights that the forward pass computes, as under a parametrisation, are left alone."""
-    named = _named(convolution, _CONVOLUTION_ARGUMENTS)
+    named = convolution.named(_CONVOLUTION_ARGUMENTS)
     return len(convolution.args) >= 2 and _are_fixed(named["weight"], named.get("bias"))
 
 
 def _is_foldable(batch_norm: Call) -> bool:
-    named = _named(batch_norm, _BATCH_NORM_ARGUMENTS)
+    named = batch_norm.named(_BATCH_NORM_ARGUMENTS)
     return not named["training"] and _are_fixed(named["weight"], named["bias"])
 
 

@@ -1,5 +1,6 @@
 """The user's own model under attack, and what a few probing passes reveal about it."""
 
+import functools
 import pickle
 import random
 from contextlib import nullcontext
@@ -19,7 +20,7 @@ PROBE_SIZE = 4
 
 # Chunks keep the largest activation near this size, so that a layer's input and output stay in the CPU's cache and
 # the allocator reuses memory instead of mapping fresh pages.
-_CHUNK_BYTES = 4 * 2**20
+_CHUNK_BYTES = 5 * 2**20
 _SMALLEST_CHUNK = 4
 # Below this many input values a pass is too short for chunks to pay for measuring the model.
 _CHUNKING_THRESHOLD = 2**15
@@ -64,6 +65,7 @@ class Subject:
         if self.divisible and tape is not None:
             per_sample = max(tape.largest_activation(len(probe)), probe.nbytes) // len(probe)
             self.chunk_size = max(_CHUNK_BYTES // per_sample, _SMALLEST_CHUNK)
+            _encourage_memory_reuse()
 
     def forward(self, x: Tensor) -> Tensor:
         # The copy protects x from models that work in place.
@@ -80,6 +82,15 @@ class Subject:
         logits = torch.cat([self.forward(x[chunk]) for chunk in self.chunks(len(x))])
         warn_if_invalid(logits)
         return logits
+
+
+@functools.cache
+def _encourage_memory_reuse() -> None:
+    """glibc returns freed memory to the system past twice the largest block it has seen, up to a limit of 32 MiB.
+
+    Showing it one such block, which is never touched, saves faulting every chunk's pages in again at every step.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _check_repeatable(reference: Tensor, again: list[Tensor], alone: Tensor) -> bool:

@@ -4,7 +4,7 @@ Watching the real `forward` run, rather than tracing it with proxies, works on a
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -26,14 +26,17 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any
-    source: "Call | None"
-    """The call that made the first argument."""
-    readers: int = field(default=0)
+    sources: list["Call | None"]
+    """The call that made each positional argument."""
+    readers: int = 0
 
-    @property
-    def sole_source(self) -> "Call | None":
-        """`source`, if nothing else reads its result."""
-        return self.source if self.source is not None and self.source.readers == 1 else None
+    def sole_source(self, position: int = 0) -> "Call | None":
+        """The call that made an argument, if nothing else reads its result."""
+        source = self.sources[position] if position < len(self.sources) else None
+        return source if source is not None and source.readers == 1 else None
+
+    def named(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
 
 
 class Tape(TorchFunctionMode):
@@ -55,14 +58,14 @@ class Tape(TorchFunctionMode):
             if id(tensor) in self._makers:
                 self._makers[id(tensor)].readers += 1
         if not is_metadata(func):
-            call = Call(func, args, kwargs, output, self._makers.get(id(args[0])) if args else None)
+            call = Call(func, args, kwargs, output, [self._makers.get(id(arg)) for arg in args])
             self.calls.append(call)
             self._makers.update({id(tensor): call for tensor in tensors_in(output)})
         return output
 
     def largest_activation(self, batch_size: int) -> int:
         """In bytes, among the results whose first axis can be the batch."""
-        results = tensors_in([call.output for call in self.calls if call.source is not None])
+        results = tensors_in([call.output for call in self.calls if any(call.sources)])
         return max((t.nbytes for t in results if t.ndim > 0 and len(t) == batch_size), default=0)
 
 

@@ -3,6 +3,9 @@
  * Each 4x4 tile of the output is A' [sum over channels of U * (B' d B)] A, where d is the 6x6 input patch and U the
  * transformed kernel (Lavin and Gray, 2016). That takes 36 multiplications where the direct form takes 144. Tiles go
  * through all three stages in small blocks, so the transformed data never leaves the cache.
+ *
+ * A "gate" records which outputs a ReLU let through, as one word of bits for each vector. It is all that the backward
+ * pass needs, so activations do not pile up in memory.
  */
 #include <stdint.h>
 #include <stdlib.h>
@@ -17,27 +20,48 @@
 #endif
 
 enum {
-    POINTS = 36,             /* values in a transformed patch */
-    GROUP = 16,              /* output channels computed together; both channel counts are multiples of it */
+    POINTS = 36,         /* values in a transformed patch */
+    GROUP = 16,          /* output channels computed together; both channel counts are multiples of it */
     VECTORS = GROUP / LANES,
-    ROWS = 12 / VECTORS,     /* tiles multiplied together: 12 sums fit in the registers */
-    BLOCK = 24,              /* tiles transformed together */
+    ROWS = 12 / VECTORS, /* tiles multiplied together: 12 sums fit in the registers */
+    BLOCK = 24,          /* tiles transformed together */
 };
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t mask __attribute__((vector_size(4 * LANES), aligned(4)));
-typedef struct { int64_t height, width, in_channels, out_channels; } Shape;
+typedef int32_t mask __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float eight __attribute__((vector_size(32)));
+
+/* Mirrored by _Job in _winograd.py. Only input, kernel and output are required. */
+typedef struct {
+    const vec *input;
+    const int32_t *input_gate; /* inputs count only where it is open */
+    vec *gated_input;          /* receives the input after that gate */
+    const vec *kernel;         /* [out_channels / GROUP][POINTS][in_channels][GROUP] */
+    const vec *bias;
+    const vec *residual;       /* added to the output */
+    int32_t *output_gate;      /* asks for a final ReLU, and receives its gate */
+    vec *output;
+    int64_t images, height, width, in_channels, out_channels, threads;
+} Job;
+
 typedef struct { int64_t image, top, left; } Tile;
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 12")
 
-INLINE Tile locate(Shape shape, int64_t index) {
-    int64_t down = (shape.height + 3) / 4, across = (shape.width + 3) / 4;
-    return (Tile){index / (down * across), index / across % down * 4, index % across * 4};
+static const int32_t LANE_BITS[16] = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+
+INLINE vec through_gate(int32_t gate, vec value) {
+    mask bits = *(const mask *)LANE_BITS;
+    return (vec)(((gate & bits) == bits) & (mask)value);
 }
 
-INLINE vec where_positive(vec test, vec value) { return (vec)((test > 0) & (mask)value); }
+INLINE int32_t as_gate(mask open) {
+    union { mask whole; eight parts[LANES / 8]; } lanes = {open};
+    int32_t gate = 0;
+    UNROLLED for (int part = 0; part < LANES / 8; part++) gate |= __builtin_ia32_movmskps256(lanes.parts[part]) << 8 * part;
+    return gate;
+}
 
 INLINE void times_b(const vec d[6], vec *out, int64_t stride) {
     vec even4 = d[4] - 4 * d[2], odd4 = d[3] - 4 * d[1], even1 = d[4] - d[2], odd1 = d[3] - d[1];
@@ -58,31 +82,36 @@ INLINE void times_a(const vec *m, int64_t stride, vec out[4]) {
     out[3] = gap1 + 8 * gap2 + m[5 * stride];
 }
 
-/* Fills patch[POINTS][in_channels]. With a gate, inputs count only where the gate is positive. */
-INLINE void transform_input(Shape shape, Tile tile, const float *input, const float *gate, const float *zero_row,
-                            float *patch) {
-    const int64_t vectors = shape.in_channels / LANES;
-    const vec *rows[6], *gates[6];
-    UNROLLED for (int row = 0; row < 6; row++) {
-        int64_t y = tile.top + row - 1, start = (tile.image * shape.height + y) * shape.width * shape.in_channels;
-        int inside = y >= 0 && y < shape.height;
-        rows[row] = (const vec *)(inside ? input + start : zero_row);
-        gates[row] = (const vec *)(inside && gate ? gate + start : zero_row);
+/* The vertical half of B' d B for a whole row of tiles, into strip[column + 1][in_channels][6]. */
+INLINE void transform_strip(const Job job, Tile tile, const vec *zeros, vec *strip) {
+    const int64_t vectors = job.in_channels / LANES, length = job.width * vectors;
+    const vec *rows[6];
+    const int32_t *gates[6];
+    for (int row = 0; row < 6; row++) {
+        const int64_t y = tile.top + row - 1, start = (tile.image * job.height + y) * length;
+        const int inside = y >= 0 && y < job.height;
+        rows[row] = inside ? job.input + start : zeros;
+        gates[row] = inside && job.input_gate ? job.input_gate + start : (const int32_t *)zeros;
+        if (inside && job.gated_input && tile.left == 0 && row >= 1 && row <= 4)
+            for (int64_t at = 0; at < length; at++) job.gated_input[start + at] = through_gate(gates[row][at], rows[row][at]);
     }
-    for (int64_t v = 0; v < vectors; v++) {
-        vec half[6][6], line[6];
-        for (int column = 0; column < 6; column++) {
-            int64_t x = tile.left + column - 1, at = x * vectors + v;
-            if (x < 0 || x >= shape.width) {
-                UNROLLED for (int row = 0; row < 6; row++) half[row][column] = (vec){0};
-                continue;
-            }
-            UNROLLED for (int row = 0; row < 6; row++)
-                line[row] = gate ? where_positive(gates[row][at], rows[row][at]) : rows[row][at];
-            times_b(line, &half[0][column], 6);
+    for (int64_t at = 0; at < length; at++) {
+        vec line[6];
+        UNROLLED for (int row = 0; row < 6; row++) line[row] = rows[row][at];
+        if (job.input_gate) UNROLLED for (int row = 0; row < 6; row++) line[row] = through_gate(gates[row][at], line[row]);
+        times_b(line, strip + 6 * (vectors + at), 1);
+    }
+}
+
+/* The horizontal half for one tile, into patch[POINTS][in_channels]. */
+INLINE void transform_patch(const Job job, Tile tile, const vec *strip, vec *patch) {
+    const int64_t vectors = job.in_channels / LANES;
+    for (int64_t v = 0; v < vectors; v++)
+        for (int row = 0; row < 6; row++) {
+            vec line[6];
+            UNROLLED for (int column = 0; column < 6; column++) line[column] = strip[6 * ((tile.left + column) * vectors + v) + row];
+            times_b(line, patch + 6 * row * vectors + v, vectors);
         }
-        for (int row = 0; row < 6; row++) times_b(half[row], (vec *)patch + row * 6 * vectors + v, vectors);
-    }
 }
 
 /* One point of ROWS patches times kernel[channels][GROUP], into products[ROWS][POINTS][GROUP]. */
@@ -96,63 +125,69 @@ INLINE void multiply(int64_t channels, const float *patches, const vec *kernel, 
         UNROLLED for (int v = 0; v < VECTORS; v++) products[row * POINTS * VECTORS + v] = sums[row][v];
 }
 
-/* Writes one group of a tile's channels. `bias` and `output` point at that group. */
-INLINE void transform_output(Shape shape, Tile tile, const vec *products, const float *bias, int relu, float *output) {
-    const int64_t rows = shape.height - tile.top, columns = shape.width - tile.left, step = shape.out_channels / LANES;
-    vec *corner = (vec *)output + ((tile.image * shape.height + tile.top) * shape.width + tile.left) * step;
+/* Writes one group of a tile's output channels. */
+INLINE void transform_output(const Job job, Tile tile, int64_t group, const vec *products) {
+    const int64_t rows = job.height - tile.top, columns = job.width - tile.left, vectors = job.out_channels / LANES;
+    const int64_t corner = ((tile.image * job.height + tile.top) * job.width + tile.left) * vectors + group * VECTORS;
     for (int v = 0; v < VECTORS; v++) {
-        vec half[6][4], line[4], shift = bias ? ((const vec *)bias)[v] : (vec){0};
+        vec half[6][4], line[4], bias = job.bias ? job.bias[group * VECTORS + v] : (vec){0};
         for (int column = 0; column < 6; column++) times_a(products + column * VECTORS + v, 6 * VECTORS, half[column]);
         for (int row = 0; row < 4 && row < rows; row++) {
             times_a(&half[0][row], 4, line);
             UNROLLED for (int column = 0; column < 4; column++) {
-                vec value = line[column] + shift;
-                /* Cleared where negative rather than kept where positive, so that a NaN stays a NaN. */
-                if (relu) value = (vec)(~(value < 0) & (mask)value);
-                if (column < columns) corner[(row * shape.width + column) * step + v] = value;
+                if (column >= columns) continue;
+                const int64_t at = corner + (row * job.width + column) * vectors + v;
+                vec value = line[column] + bias;
+                if (job.residual) value += job.residual[at];
+                if (job.output_gate) {
+                    const mask open = ~(value <= 0); /* so that a NaN stays a NaN */
+                    job.output_gate[at] = as_gate(open);
+                    value = (vec)(open & (mask)value);
+                }
+                job.output[at] = value;
             }
         }
     }
 }
 
-/* kernel is [out_channels / GROUP][POINTS][in_channels][GROUP]. gate and bias may be null. Returns 0 on success. */
-int convolve(const float *input, const float *gate, const float *kernel, const float *bias, float *output,
-             int64_t images, int64_t height, int64_t width, int64_t in_channels, int64_t out_channels,
-             int64_t relu, int64_t threads) {
-    const Shape shape = {height, width, in_channels, out_channels};
-    const int64_t tiles = images * ((height + 3) / 4) * ((width + 3) / 4), patch_size = POINTS * in_channels;
-    float *zero_row = calloc(width * in_channels, sizeof(float));
-    if (!zero_row) return 1;
+/* Returns 0 on success. */
+int convolve(const Job *request) {
     int failed = 0;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
+#pragma omp parallel num_threads(request->threads) reduction(| : failed)
     {
-        float *patches = aligned_alloc(64, sizeof(float) * BLOCK * (patch_size + POINTS * GROUP));
-        failed = !patches;
+        const Job job = *request;
+        const int64_t down = (job.height + 3) / 4, across = (job.width + 3) / 4, tiles = job.images * down * across;
+        const int64_t patch_size = POINTS * job.in_channels;
+        const int64_t row_size = (4 * across + 2) * job.in_channels;
+        float *zeros = aligned_alloc(64, sizeof(float) * (7 * row_size + BLOCK * (patch_size + POINTS * GROUP)));
+        failed = !zeros;
+        if (zeros) memset(zeros, 0, sizeof(float) * 7 * row_size); /* the strip's margins stay zero too */
+        int64_t current_strip = -1;
 #pragma omp for schedule(static)
         for (int64_t first = 0; first < tiles; first += BLOCK) {
-            if (!patches) continue;
-            vec *products = (vec *)(patches + BLOCK * patch_size);
+            if (!zeros) continue;
+            float *patches = zeros + 7 * row_size;
+            vec *strip = (vec *)(zeros + row_size), *products = (vec *)(patches + BLOCK * patch_size);
             const int count = tiles - first < BLOCK ? tiles - first : BLOCK;
             Tile places[BLOCK];
             for (int t = 0; t < count; t++) {
-                places[t] = locate(shape, first + t);
-                if (gate) transform_input(shape, places[t], input, gate, zero_row, patches + t * patch_size);
-                else transform_input(shape, places[t], input, NULL, zero_row, patches + t * patch_size);
+                const int64_t index = first + t;
+                places[t] = (Tile){index / (down * across), index / across % down * 4, index % across * 4};
+                if (index / across != current_strip) transform_strip(job, places[t], (const vec *)zeros, strip);
+                current_strip = index / across;
+                transform_patch(job, places[t], strip, (vec *)(patches + t * patch_size));
             }
             memset(patches + count * patch_size, 0, sizeof(float) * (BLOCK - count) * patch_size);
-            for (int64_t group = 0; group < out_channels; group += GROUP) {
+            for (int64_t group = 0; group < job.out_channels / GROUP; group++) {
                 for (int point = 0; point < POINTS; point++)
                     for (int t = 0; t < count; t += ROWS)
-                        multiply(in_channels, patches + t * patch_size + point * in_channels,
-                                 (const vec *)(kernel + group * patch_size + point * in_channels * GROUP),
+                        multiply(job.in_channels, patches + t * patch_size + point * job.in_channels,
+                                 job.kernel + (group * POINTS + point) * job.in_channels * VECTORS,
                                  products + (t * POINTS + point) * VECTORS);
-                for (int t = 0; t < count; t++)
-                    transform_output(shape, places[t], products + t * POINTS * VECTORS, bias ? bias + group : NULL,
-                                     relu, output + group);
+                for (int t = 0; t < count; t++) transform_output(job, places[t], group, products + t * POINTS * VECTORS);
             }
         }
-        free(patches);
+        free(zeros);
     }
-    free(zero_row);
     return failed;
 }

@@ -25,13 +25,13 @@ _CHANNEL_GROUP = 16
 # Transformed weights take eight times the room of the originals, and past this size no longer fit in the cache.
 _MOST_CHANNEL_PAIRS = 256 * 256
 _TILE = 4
-_KERNEL_TRANSFORM = torch.tensor(
-    [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]], dtype=torch.float64, device="cpu"
-).div(24)
+_FEWEST_LANES = 8
+_G = torch.tensor([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]], device="cpu")
+_KERNEL_TRANSFORM = torch.kron(_G, _G).float() / 24**2
 
 
 class WinogradConvolution:
-    """`conv2d(x, weight, bias, padding=1)`, and a ReLU if asked, with a gradient for `x` only."""
+    """`conv2d(x, weight, bias, padding=1)`, plus an optional residual, then an optional ReLU. The weights are fixed."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, relu: bool) -> None:
         self.forward_kernel = _transform(weight)
@@ -52,49 +52,76 @@ class WinogradConvolution:
             and load_kernel() is not None
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return _Convolve.apply(x, self)
+    def empty_output(self, x: Tensor) -> Tensor:
+        return _empty_images(x, len(self.forward_kernel) * _CHANNEL_GROUP)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, output: Tensor | None = None) -> Tensor:
+        """`output`, if given, comes from `empty_output` and is filled in place."""
+        return _Convolve.apply(self.empty_output(x) if output is None else output, x, residual, self)
 
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: WinogradConvolution) -> Tensor:
-        output = _convolve(x, None, layer.forward_kernel, layer.bias, layer.relu)
-        ctx.layer = layer
-        ctx.save_for_backward(output if layer.relu else None)
+    def forward(ctx: Any, output: Tensor, x: Tensor, residual: Tensor | None, layer: WinogradConvolution) -> Tensor:
+        gate = output.new_empty(output.numel() // _FEWEST_LANES, dtype=torch.int32) if layer.relu else None
+        _convolve(x, layer.forward_kernel, output, bias=layer.bias, residual=residual, output_gate=gate)
+        ctx.mark_dirty(output)
+        ctx.kernel, ctx.gate = layer.backward_kernel, gate
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _convolve(gradient, ctx.saved_tensors[0], ctx.layer.backward_kernel, None, relu=False), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor | None, None]:
+        has_residual = ctx.needs_input_grad[2]
+        gated = _empty_images(gradient, gradient.shape[1]) if has_residual and ctx.gate is not None else None
+        output = _empty_images(gradient, len(ctx.kernel) * _CHANNEL_GROUP)
+        _convolve(gradient, ctx.kernel, output, input_gate=ctx.gate, gated_input=gated)
+        return None, output, gradient if has_residual and gated is None else gated, None
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("input", "input_gate", "gated_input", "kernel")),
+        *((name, ctypes.c_void_p) for name in ("bias", "residual", "output_gate", "output")),
+        *((name, ctypes.c_int64) for name in ("images", "height", "width", "in_channels", "out_channels", "threads")),
+    )
+
+
+def _convolve(x: Tensor, kernel: Tensor, output: Tensor, residual: Tensor | None = None, **own: Tensor | None) -> None:
+    """The C code trusts its arguments, so those that come from the model are checked on every call."""
+    convolve, in_channels, out_channels = load_kernel(), kernel.shape[2], len(kernel) * _CHANNEL_GROUP
+    if (
+        convolve is None
+        or not _is_image_batch(x, in_channels)
+        or not output.is_contiguous(memory_format=torch.channels_last)
+        or not all(
+            _is_image_batch(tensor, out_channels) and (tensor.shape[0], tensor.shape[2:]) == (x.shape[0], x.shape[2:])
+            for tensor in (output, residual)
+            if tensor is not None
+        )
+    ):
+        raise ValueError(f"The Winograd kernel cannot take {x.dtype} inputs of shape {tuple(x.shape)} here.")
+    x, residual = (t if t is None else t.contiguous(memory_format=torch.channels_last) for t in (x, residual))
+    tensors = {"input": x, "kernel": kernel, "output": output, "residual": residual, **own}
+    job = _Job(**{name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None})
+    job.images, job.in_channels, job.height, job.width = x.shape
+    job.out_channels, job.threads = out_channels, torch.get_num_threads()
+    if convolve(ctypes.byref(job)):
+        raise MemoryError("The Winograd kernel could not allocate its working memory.")
 
 
 def _is_image_batch(x: Tensor, channels: int) -> bool:
     return type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and x.ndim == 4 and x.shape[1] == channels
 
 
+def _empty_images(like: Tensor, channels: int) -> Tensor:
+    shape = (like.shape[0], channels, *like.shape[2:])
+    return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=torch.channels_last)
+
+
 def _transform(weight: Tensor) -> Tensor:
     """`G w Gᵀ` for each pair of channels, laid out as `(groups, 36, in_channels, 16)`."""
     taps = weight.float().reshape(-1, _CHANNEL_GROUP, weight.shape[1], 9).permute(0, 3, 2, 1)
-    points = torch.kron(_KERNEL_TRANSFORM, _KERNEL_TRANSFORM).float() @ taps.flatten(2)
-    return points.unflatten(2, (-1, _CHANNEL_GROUP)).contiguous()
-
-
-def _convolve(x: Tensor, gate: Tensor | None, kernel: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
-    convolve, in_channels, out_channels = load_kernel(), kernel.shape[2], len(kernel) * _CHANNEL_GROUP
-    # The C code trusts its arguments, so they are checked on every call.
-    if convolve is None or not _is_image_batch(x, in_channels) or (gate is not None and gate.shape != x.shape):
-        raise ValueError(f"The Winograd kernel cannot take {x.dtype} inputs of shape {tuple(x.shape)}.")
-    x, gate = (t if t is None else t.contiguous(memory_format=torch.channels_last) for t in (x, gate))
-    images, _, height, width = x.shape
-    output = torch.empty(
-        (images, out_channels, height, width), dtype=x.dtype, device=x.device, memory_format=torch.channels_last
-    )
-    pointers = [None if tensor is None else tensor.data_ptr() for tensor in (x, gate, kernel, bias, output)]
-    if convolve(*pointers, images, height, width, in_channels, out_channels, relu, torch.get_num_threads()):
-        raise MemoryError("The Winograd kernel could not allocate its working memory.")
-    return output
+    return (_KERNEL_TRANSFORM @ taps.flatten(2)).unflatten(2, (-1, _CHANNEL_GROUP)).contiguous()
 
 
 @functools.cache
@@ -113,5 +140,4 @@ def load_kernel(*extra_flags: str) -> Callable[..., int] | None:
     except (OSError, subprocess.SubprocessError) as error:
         _log.debug("The Winograd kernel is not available: %s", error)
         return None
-    convolve.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_int64] * 7
     return convolve

@@ -7,7 +7,7 @@ from torch import Tensor
 from lightning_robust._discovery import Model
 from lightning_robust._labels import is_soft, read_labels
 from lightning_robust._logits import is_correct
-from lightning_robust.attacks._base import Attack, AttackFunction, untargeted_attack
+from lightning_robust.attacks._base import Attack, AttackFunction, run_attack, untargeted_attack
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics._base import ModelMetric
 
@@ -64,8 +64,13 @@ class AdversarialAccuracy(_Accuracy):
         super().__init__(**kwargs)
         self.attack = untargeted_attack(attack, type(self).__name__)
 
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        self.attack._check_inputs(x)
+        return super()._count(model, x, y)
+
     def _judge(self, subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
-        correct = is_correct(subject.logits(self.attack(subject.model, x, classes)), classes)
+        inputs, logits = run_attack(self.attack, subject, x, classes)
+        correct = is_correct(subject.logits(inputs) if logits is None else logits, classes)
         # An attack can turn a wrong answer into a right one, but the clean input is in the ball too.
         if not subject.divisible:
             return correct & is_correct(subject.logits(x), classes)
