@@ -36,4 +36,4 @@ class FGSM(GradientAttack):
     def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
         logits, gradient = self._fastest_engine(subject, region, goal, passes=1).logits_and_gradient(region.x, goal)
         warn_if_invalid(logits)
-        return Outcome(region.inputs(region.step(region.centre(), gradient, self.eps)))
+        return Outcome(region.inputs(region.steepest(gradient)))

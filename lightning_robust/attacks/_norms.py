@@ -23,8 +23,13 @@ class Norm(ABC):
         """A point drawn uniformly from the unit ball, made from `(B, D + 1)` uniform numbers."""
 
     @abstractmethod
-    def step(self, gradient: Tensor, length: float, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        """Where a step of the given length from `delta` gains most. The result still has to be projected."""
+    def steepest(self, gradient: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
+        """The single step of length `eps` that gains most. It may still have to be cut to the box."""
+
+    def direction(self, gradient: Tensor, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        """The direction of one of many steps from `delta`: the gradient, scaled to Euclidean length 1."""
+        # Pixels that sit on a bound and are pushed against it would only waste the step.
+        return _unit_length(gradient * (_room(gradient, lower - delta, upper - delta) > 0), 2)
 
     @abstractmethod
     def project(self, delta: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
@@ -37,8 +42,11 @@ class _Linf(Norm):
     def random_point(self, uniform: Tensor) -> Tensor:
         return 2 * uniform[:, 1:] - 1
 
-    def step(self, gradient: Tensor, length: float, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        return torch.add(delta, gradient.sign(), alpha=length)
+    def steepest(self, gradient: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
+        return eps * gradient.sign()
+
+    def direction(self, gradient: Tensor, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        return gradient.sign()
 
     def project(self, delta: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
         return delta.clamp(lower, upper).clamp_(-eps, eps)
@@ -50,10 +58,8 @@ class _L2(Norm):
     def random_point(self, uniform: Tensor) -> Tensor:
         return _unit_length(torch.special.ndtri(uniform[:, 1:]), 2) * _random_radius(uniform)
 
-    def step(self, gradient: Tensor, length: float, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        # Pixels that sit on a bound and are pushed against it would only waste the step.
-        free = _room(gradient, lower - delta, upper - delta) > 0
-        return delta + length * _unit_length(gradient * free, 2)
+    def steepest(self, gradient: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
+        return eps * _unit_length(gradient, 2)
 
     def project(self, delta: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
         # The answer is clamp(delta * sqrt(t)). Its squared length is concave in t, so Newton's method, started
@@ -75,12 +81,12 @@ class _L1(Norm):
         laplace = centred.sign() * -torch.log1p(-centred.abs())
         return _unit_length(laplace, 1) * _random_radius(uniform)
 
-    def step(self, gradient: Tensor, length: float, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        # The length goes to the steepest coordinates in turn, and each takes what its bounds leave room for.
+    def steepest(self, gradient: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
+        # The budget goes to the steepest coordinates in turn, and each takes what its bounds leave room for.
         order = gradient.abs().argsort(dim=1, descending=True, stable=True)
-        room = _room(gradient, lower - delta, upper - delta).clamp(0, length).gather(1, order)
-        taken = torch.minimum(room, length - (room.cumsum(dim=1) - room)).clamp(min=0)
-        return delta + gradient.sign() * torch.zeros_like(delta).scatter_(1, order, taken)
+        room = _room(gradient, lower, upper).clamp(0, eps).gather(1, order)
+        taken = torch.minimum(room, eps - (room.cumsum(dim=1) - room)).clamp(min=0)
+        return gradient.sign() * torch.zeros_like(gradient).scatter_(1, order, taken)
 
     def project(self, delta: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
         # Every magnitude shrinks by the same amount, found by bisection.

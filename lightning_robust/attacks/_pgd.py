@@ -23,7 +23,8 @@ class PGD(GradientAttack):
     Args:
         eps: The radius of the ball, in pixel units.
         steps: Steps in each run.
-        step_size: The length of a step in the attack's norm. By default `eps * max(1 / 4, 2.5 / steps)`.
+        step_size: How far each pixel moves in a step for linf, and a step's Euclidean length for l2 and l1. By default
+            `eps * max(1 / 4, 2.5 / steps)`; for l1 it falls geometrically from `eps` to `eps / 30`.
         norm: `"linf"`, `"l2"` or `"l1"`.
         restarts: Runs from different random starts. Each sample gets the strongest result.
         early_stop: Give each sample its first misclassified input, which may be the clean one, and spend no more on
@@ -141,8 +142,12 @@ class PGD(GradientAttack):
 
     def _advance(self, region: Region, delta: Tensor, gradient: Tensor, restart: int, step: int) -> Tensor:
         report_progress((restart * self.steps + step + 1) / (self.restarts * self.steps))
-        length = self.step_size or self.eps * max(0.25, 2.5 / self.steps)
-        return region.step(delta, gradient, length)
+        return region.step(delta, gradient, self.step_size or self._default_step_size(step))
+
+    def _default_step_size(self, step: int) -> float:
+        if self.norm == "l1":  # long steps find the few pixels that matter, and short ones share the budget out
+            return self.eps / 30 ** (step / max(self.steps - 1, 1))
+        return self.eps * max(0.25, 2.5 / self.steps)
 
 
 class _Strongest:

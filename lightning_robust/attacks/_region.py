@@ -42,13 +42,13 @@ class Region:
         uniform = uniform_per_sample(self.x, self.lower.shape[1] + 1, seed).to(self.lower.dtype)
         return (self.eps * self.norm.random_point(uniform)).clamp_(self.lower, self.upper)
 
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """The whole budget spent in one step. Here and below, `gradient` is with respect to the model's inputs."""
+        return self._project(self.norm.steepest(self._per_pixel(gradient), self.eps, self.lower, self.upper))
+
     def step(self, delta: Tensor, gradient: Tensor, length: float) -> Tensor:
-        """One projected step of steepest ascent. `gradient` is with respect to the model's inputs."""
-        gradient = gradient.reshape(delta.shape).to(delta.dtype)
-        if self.std is not None:
-            gradient = gradient / self.std
-        moved = self.norm.step(gradient, length, delta, self.lower, self.upper)
-        return self.norm.project(moved, self.eps, self.lower, self.upper)
+        direction = self.norm.direction(self._per_pixel(gradient), delta, self.lower, self.upper)
+        return self._project(torch.add(delta, direction, alpha=length))
 
     def rough_inputs(self, delta: Tensor) -> Tensor:
         """`x + delta` for the model, where rounding may overstep the budget. Never hand these out."""
@@ -72,3 +72,10 @@ class Region:
 
     def _in_input_units(self, delta: Tensor) -> Tensor:
         return (delta if self.std is None else delta / self.std).view(self.x.shape)
+
+    def _per_pixel(self, gradient: Tensor) -> Tensor:
+        gradient = gradient.reshape(self.lower.shape).to(self.lower.dtype)
+        return gradient if self.std is None else gradient / self.std
+
+    def _project(self, delta: Tensor) -> Tensor:
+        return self.norm.project(delta, self.eps, self.lower, self.upper)
