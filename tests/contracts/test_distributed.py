@@ -1,0 +1,75 @@
+"""Contracts 1 and 4 on two gloo ranks: DDP, ddp_spawn and FSDP2."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.contracts.rows import CALLBACKS
+from tests.contracts.two_ranks import EVALUATIONS, SETTINGS, evaluate
+from tests.support import ROOT, Plain, assert_same, largest_gap, loader, make_trainer, weights
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, *launch, "-m", "tests.contracts.two_ranks", str(folder)]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert run.returncode == 0, run.stderr[-6000:]
+    return [torch.load(folder / f"rank{rank}.pt", weights_only=True) for rank in (0, 1)]
+
+
+def parameters_of(state):
+    return {name: value for name, value in state.items() if name.endswith(("weight", "bias"))}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_same_weights_as_by_hand_and_on_both_ranks(ranks, name, setting):
+    for results in ranks:
+        assert_same(*results[setting, name])
+    first, second = (parameters_of(results[setting, name][0]) for results in ranks)
+    assert_same(first, second)
+    assert largest_gap(first, weights(Plain())) > 1e-3
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_fsdp2_gives_the_weights_of_ddp(ranks, name):
+    assert_same(ranks[0]["fsdp2", name][0], ranks[0]["ddp, own buffers", name][1], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_ddp_spawn_gives_the_weights_written_by_hand_under_ddp(ranks, name):
+    module = Plain()
+    trainer = make_trainer(*CALLBACKS[name].build(), devices=2, strategy="ddp_spawn", max_epochs=2)
+    trainer.fit(module, loader(64), loader(11, seed=1))
+    assert_same(weights(module), ranks[0]["ddp", name][1], atol=1e-5)
+
+
+@pytest.mark.parametrize("setting", ["ddp", "fsdp2"])
+@pytest.mark.parametrize(("case", "total"), list(zip(EVALUATIONS, [101, 101, 1, 21], strict=True)))
+def test_two_ranks_count_each_sample_once_and_give_the_figure_of_one(ranks, setting, case, total):
+    expected = evaluate(case, Plain())
+    assert expected["test/counted/total"] == total
+    assert total == 1 or 0 < expected["test/pgd"] < expected["test/clean"]
+    for results in ranks:
+        assert results[setting, case] == expected
+
+
+def test_a_loader_whose_padding_cannot_be_seen_warns(ranks):
+    assert any("would count twice" in message for message in ranks[0]["stream warnings"])
+
+
+def test_members_inside_one_shard_unit_are_refused(ranks):
+    assert "Apply fully_shard to each" in ranks[0]["sharded as one"]
+
+
+def test_data_modules_share_the_training_set_between_ranks(ranks):
+    first, second = (set(results["digits"]) for results in ranks)
+    assert len(first | second) == 1293
+    assert len(first & second) == 1  # the padding

@@ -1,0 +1,165 @@
+"""Contract 1, on one device: a callback gives the weights of a module with the method written by hand."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import lightning.pytorch as pl
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.optim.swa_utils import get_ema_avg_fn
+
+from tests.contracts.rows import CALLBACKS, module_class
+from tests.support import EvaluationSteps, Plain, Steps, assert_same, largest_gap, loader, make_trainer, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed")
+
+
+class ReturnsDict:
+    def training_step(self, batch, batch_idx):
+        return {"loss": self.loss(batch, batch_idx), "extra": batch_idx}
+
+
+class SkipsSomeBatches:
+    def training_step(self, batch, batch_idx):
+        return None if batch_idx % 3 == 1 else self.loss(batch, batch_idx)
+
+
+class NoBatchIndex:
+    def training_step(self, batch):
+        return self.loss(batch, self.trainer.fit_loop.epoch_loop.batch_idx)
+
+
+class Manual:
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch, batch_idx))
+        self.optimizers().step()
+
+
+class WithLBFGS(Steps):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=2, line_search_fn="strong_wolfe")
+
+
+def scaler(**settings):
+    # The first steps overflow at this scale, and are skipped.
+    return lambda: {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**19)), **settings}
+
+
+def compile_module(module):
+    return torch.compile(module, backend="aot_eager")
+
+
+def compile_members(module):
+    for net in module.nets:
+        net.compile(backend="aot_eager")
+    return module
+
+
+class Setting(NamedTuple):
+    trainer: Callable[[], dict] = dict
+    step: tuple[type, ...] = ()
+    base: type = Steps
+    package: object = pl
+    prepare: Callable = lambda module: module
+    others: Callable[[], list] = list
+    atol: float = 0.0
+
+
+SETTINGS = {
+    "plain": Setting(),
+    "pytorch_lightning": Setting(package=pytorch_lightning),
+    "accumulation": Setting(lambda: {"accumulate_grad_batches": 3}),
+    "clipping": Setting(lambda: {"gradient_clip_val": 0.1}),
+    "bf16-mixed": Setting(lambda: {"precision": "bf16-mixed"}),
+    "bf16-true": Setting(lambda: {"precision": "bf16-true"}),
+    "float64": Setting(lambda: {"precision": "64-true"}),
+    "scaler": Setting(scaler()),
+    "scaler, accumulation, clipping": Setting(scaler(accumulate_grad_batches=2, gradient_clip_val=0.5)),
+    "compiled module": Setting(prepare=compile_module, atol=1e-5),
+    "compiled members": Setting(prepare=compile_members, atol=1e-5),
+    "compiled, no batch_idx": Setting(step=(NoBatchIndex,), prepare=compile_module, atol=1e-5),
+    "weight averaging": Setting(others=lambda: [WeightAveraging(avg_fn=get_ema_avg_fn(0.7))]),
+    "dict result": Setting(step=(ReturnsDict,)),
+    "None result": Setting(step=(SkipsSomeBatches,)),
+    "no batch_idx": Setting(step=(NoBatchIndex,)),
+    "manual optimisation": Setting(step=(Manual,)),
+    "manual optimisation, scaler": Setting(scaler(), step=(Manual,)),
+    "LBFGS": Setting(lambda: {"limit_train_batches": 2}, base=WithLBFGS),
+}
+
+
+def train(setting, callbacks=(), by_hand=(), prepare=True):
+    module = module_class(*setting.step, *by_hand, EvaluationSteps, setting.base, setting.package.LightningModule)()
+    trainer = make_trainer(*setting.others(), *callbacks, package=setting.package, max_epochs=2, **setting.trainer())
+    trainer.fit(setting.prepare(module) if prepare else module, loader(), loader(10, seed=1))
+    return weights(module)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_same_weights_as_by_hand(name, setting):
+    torch.compiler.reset()
+    row, setting = CALLBACKS[name], SETTINGS[setting]
+    expected = train(setting, by_hand=row.by_hand, prepare=False)
+    assert_same(train(setting, row.build()), expected, setting.atol)
+    assert largest_gap(expected, weights(Plain())) > 1e-3
+    if row.by_hand:
+        without = train(setting, prepare=False)
+        assert largest_gap(*({k: v for k, v in w.items() if "weight" in k} for w in (expected, without))) > 1e-3
+
+
+def test_callbacks_combine_in_any_order():
+    expected = train(Setting(), CALLBACKS["stacked"].build())
+    for order in itertools.islice(itertools.permutations(range(4)), 3, None, 4):
+        callbacks = CALLBACKS["stacked"].build()
+        assert_same(train(Setting(), [callbacks[index] for index in order]), expected)
+
+
+@pytest.mark.parametrize("strategy", ["FSDPStrategy", "DeepSpeedStrategy"])
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_strategies_that_cannot_be_right_are_refused_before_the_first_step(name, strategy):
+    assert hasattr(pl.strategies, strategy)
+    # The real ones need a GPU, so this stand-in carries their name.
+    trainer = make_trainer(*CALLBACKS[name].build(), strategy=type(strategy, (SingleDeviceStrategy,), {})())
+    with pytest.raises(ValueError, match=f"cannot run under {strategy}.*ModelParallelStrategy"):
+        trainer.fit(Plain(), loader(), loader())
+    assert trainer.global_step == 0
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_steps_that_fetch_their_own_batches_are_refused(name):
+    class Fetches(Plain):
+        def training_step(self, dataloader_iter):
+            raise AssertionError
+
+        validation_step = training_step
+
+    with pytest.raises(ValueError, match="dataloader_iter"):
+        make_trainer(*CALLBACKS[name].build()).fit(Fetches(), loader(), loader())
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_nothing_stays_on_the_module_or_the_optimiser(name, fails):
+    class MayFail(Steps, pl.LightningModule):
+        def training_step(self, batch, batch_idx):
+            if fails and batch_idx == 2:
+                raise ArithmeticError
+            return self.loss(batch, batch_idx)
+
+    module, trainer = MayFail(), make_trainer(*CALLBACKS[name].build())
+    if fails:
+        with pytest.raises(ArithmeticError):
+            trainer.fit(module, loader(), loader())
+    else:
+        trainer.fit(module, loader(), loader())
+    assert not {"training_step", "validation_step", "manual_backward"} & vars(module).keys()
+    assert not trainer.optimizers[0]._optimizer_step_post_hooks

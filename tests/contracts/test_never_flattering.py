@@ -1,0 +1,100 @@
+"""Contract 6: whatever could make a figure too good counts against the model, or is named in a warning."""
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_robust import RobustnessWarning
+from lightning_robust.attacks import PGD
+from lightning_robust.metrics import AdversarialAccuracy
+from tests.contracts.rows import ATTACKS, METRICS
+from tests.support import Function, fitted, samples, small_cnn
+
+every_metric = pytest.mark.parametrize("name", METRICS)
+every_attack = pytest.mark.parametrize("name", ATTACKS)
+
+
+@every_metric
+@pytest.mark.filterwarnings("ignore:The input gradients")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_outputs_that_are_not_finite_count_as_wrong(name, value):
+    x, y = samples(6)[0], torch.zeros(6, dtype=torch.long)  # the class that argmax gives such a row
+    model = Function(small_cnn(), lambda net, x: net(x) + torch.tensor([value, 0, 0, 0]))
+    with pytest.warns(RobustnessWarning, match="NaN"):
+        assert METRICS[name]()(model, x, y) == 0
+
+
+@every_metric
+@pytest.mark.filterwarnings("ignore:The ``compute`` method")
+def test_no_samples_give_nan(name):
+    metric = METRICS[name]()
+    assert metric.compute().isnan()
+    metric.update(small_cnn(), *samples(0))
+    assert metric.compute().isnan()
+
+
+@every_metric
+@pytest.mark.filterwarnings("ignore:The input gradients")
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda net, x: net(x).softmax(dim=1), "probabilities"),
+        (lambda net, x: net(x)[:, :1].sigmoid().squeeze(1), "probabilities"),
+        (lambda net, x: net(x + 0.1 * torch.randn_like(x)), "random"),
+        (lambda net, x: net(x - x.mean(dim=0)), "rest of its batch"),
+    ],
+)
+def test_unreliable_outputs_are_named(name, function, message):
+    x, y = samples(8)
+    with pytest.warns(RobustnessWarning, match=message):
+        METRICS[name]().update(Function(small_cnn(), function), x, y % 2)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_choice_between_two_members_is_noticed(seed):
+    torch.manual_seed(seed)
+    model = Function(nn.ModuleList([small_cnn(), small_cnn()]), lambda nets, x: nets[torch.randint(2, ())](x))
+    with pytest.warns(RobustnessWarning, match="random"):
+        PGD(0.1, steps=1)(model, *samples(4))
+
+
+@every_attack
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda net, x: net((8 * x).round() / 8), "all zero"),
+        (lambda net, x: net(x.detach()), "all zero"),
+        (lambda net, x: net(x + (x - x).sqrt()), "gradients contain NaN"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The input gradients are all zero")
+def test_useless_gradients_are_named(name, function, message):
+    with pytest.warns(RobustnessWarning, match=message):
+        result = ATTACKS[name]()(Function(fitted(small_cnn()), function), *samples(8))
+    assert result.isfinite().all()
+
+
+def test_confident_logits_do_not_look_robust():
+    net, (x, y) = fitted(small_cnn()).eval(), samples(100, seed=3)
+    sharp = Function(net, lambda net, x: 1e4 * net(x))
+    (plain_gradient,) = torch.autograd.grad(nn.functional.cross_entropy(sharp(x.requires_grad_()), y), x)
+    assert (plain_gradient.flatten(1) == 0).all(dim=1).float().mean() > 0.9  # the cross-entropy has nothing to follow
+    metric = AdversarialAccuracy(PGD(0.1))
+    assert metric(sharp, x, y) <= metric(net, x, y) + 0.02 < 0.7
+
+
+def test_probabilities_are_attacked_as_hard_as_their_logits():
+    net, (x, y) = fitted(small_cnn()), samples(100, seed=3)
+    metric = AdversarialAccuracy(PGD(0.1))
+    with pytest.warns(RobustnessWarning, match="probabilities"):
+        assert metric(Function(net, lambda net, x: net(x).softmax(dim=1)), x, y) == metric(net, x, y)
+
+
+def test_an_attack_that_repairs_a_wrong_answer_earns_nothing():
+    x, y = torch.tensor([[0.4, 0.6], [0.6, 0.4]]), torch.tensor([0, 0])
+    assert AdversarialAccuracy(lambda model, x, y: x + torch.tensor([0.3, 0.0]))(lambda x: 3 * x, x, y) == 0.5
+
+
+def test_a_targeted_attack_is_refused_where_it_would_aim_at_the_truth():
+    with pytest.raises(ValueError, match="targeted=False"):
+        AdversarialAccuracy(PGD(0.1, targeted=True))

@@ -1,0 +1,116 @@
+"""What test_distributed.py runs under torchrun. One launch does every case, since each start takes seconds."""
+
+import sys
+import warnings
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from lightning_robust.callbacks import RobustnessMonitor
+from lightning_robust.data import DigitsDataModule
+from lightning_robust.metrics import AdversarialAccuracy
+from lightning_robust.modules import StandardCNN
+from tests.contracts.rows import CALLBACKS, METRICS, adveoap, module_class
+from tests.contracts.test_drop_in import Manual
+from tests.support import Plain, fitted, loader, make_trainer, samples
+
+
+class Sharded:
+    def configure_model(self):
+        for net in self.nets:
+            if not hasattr(net, "unshard"):
+                fully_shard(net, mesh=self.device_mesh["data_parallel"])
+
+
+class ShardedAsOne(Plain):
+    def configure_model(self):
+        fully_shard(self, mesh=self.device_mesh["data_parallel"])
+
+
+def fsdp2():
+    return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+
+
+SETTINGS = {
+    "ddp": (lambda: {"strategy": "ddp"}, ()),
+    "ddp, accumulation, bf16": (
+        lambda: {"strategy": "ddp", "accumulate_grad_batches": 3, "precision": "bf16-mixed"},
+        (),
+    ),
+    "ddp, static graph": (lambda: {"strategy": DDPStrategy(static_graph=True, gradient_as_bucket_view=True)}, ()),
+    "ddp, manual optimisation": (lambda: {"strategy": "ddp"}, (Manual,)),
+    "ddp, own buffers": (lambda: {"strategy": DDPStrategy(broadcast_buffers=False)}, ()),
+    "fsdp2": (lambda: {"strategy": fsdp2()}, (Sharded,)),
+    "fsdp2, accumulation": (lambda: {"strategy": fsdp2(), "accumulate_grad_batches": 3}, (Sharded,)),
+}
+
+
+class Counted(AdversarialAccuracy):
+    def compute(self):
+        return {"correct": self.correct, "total": self.total}
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(*samples(8), strict=True)
+
+
+# Samples, batch size, whether shuffled, and the monitor's limit on batches.
+EVALUATIONS = {
+    "101 samples": (101, 10, False, None),
+    "101 samples, shuffled": (101, 7, True, None),
+    "1 sample": (1, 4, False, None),
+    "3 batches": (101, 7, False, 3),
+}
+
+
+def evaluate(case, module, **settings):
+    count, batch_size, shuffled, limit = EVALUATIONS[case]
+    metrics = {"counted": Counted(METRICS["pgd"]().attack), **{name: build() for name, build in METRICS.items()}}
+    data = loader(count, batch_size, seed=2)
+    if shuffled and settings:
+        data = DataLoader(data.dataset, batch_size, sampler=DistributedSampler(data.dataset, shuffle=True))
+    trainer = make_trainer(RobustnessMonitor(metrics, limit_batches=limit), **settings)
+    return trainer.test(fitted(module), data, verbose=False)[0]
+
+
+def whole_weights(module):
+    return {k: v.full_tensor() if isinstance(v, DTensor) else v.clone() for k, v in module.state_dict().items()}
+
+
+def train(setting, callbacks=(), by_hand=()):
+    settings, mixins = SETTINGS[setting]
+    module = module_class(*mixins, *by_hand, Plain)()
+    make_trainer(*callbacks, devices=2, max_epochs=2, **settings()).fit(module, loader(64), loader(11, seed=1))
+    return whole_weights(module)
+
+
+def main(folder):
+    results = {}
+    for setting in SETTINGS:
+        for name, row in CALLBACKS.items():
+            results[setting, name] = train(setting, row.build()), train(setting, by_hand=row.by_hand)
+    for case in EVALUATIONS:
+        for setting in ("ddp", "fsdp2"):
+            settings, mixins = SETTINGS[setting]
+            results[setting, case] = evaluate(case, module_class(*mixins, Plain)(), devices=2, **settings())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer = make_trainer(*CALLBACKS["RobustnessMonitor"].build(), devices=2, strategy="ddp")
+        trainer.test(Plain(), DataLoader(Stream(), 4), verbose=False)
+    results["stream warnings"] = [str(warning.message) for warning in caught]
+    try:
+        make_trainer(adveoap(), devices=2, strategy=fsdp2()).fit(ShardedAsOne(), loader())
+    except ValueError as error:
+        results["sharded as one"] = str(error)
+    trainer = make_trainer(devices=2, strategy="ddp", limit_train_batches=1, limit_val_batches=0)
+    trainer.fit(StandardCNN(in_channels=1, depth=4, width=2), DigitsDataModule())
+    results["digits"] = list(trainer.train_dataloader.sampler)
+    torch.save(results, f"{folder}/rank{trainer.global_rank}.pt")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

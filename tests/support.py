@@ -1,0 +1,126 @@
+"""Tiny models, data and trainers."""
+
+import copy
+import random
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+ROOT = Path(__file__).parent.parent
+CLASSES = 4
+
+
+def small_cnn():
+    return nn.Sequential(
+        nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(4 * 16, CLASSES)
+    )
+
+
+def samples(count, seed=0):
+    """Noisy copies of one pattern for each class."""
+    patterns = torch.rand(CLASSES, 1, 4, 4, generator=torch.Generator().manual_seed(99))
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.randint(CLASSES, (count,), generator=generator)
+    return 0.5 * patterns[y] + 0.5 * torch.rand(count, 1, 4, 4, generator=generator), y
+
+
+def loader(count=56, batch_size=8, seed=0, **settings):
+    return DataLoader(TensorDataset(*samples(count, seed)), batch_size, **settings)
+
+
+def fitted(model, steps=40):
+    x, y = samples(64)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(steps):
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+class Steps:
+    """An ordinary two-member module, for either Lightning package."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(1)
+        self.nets = nn.ModuleList([small_cnn(), small_cnn()])
+
+    def forward(self, x):
+        return torch.stack([net(x) for net in self.nets]).mean(dim=0)
+
+    def loss(self, batch, batch_idx):
+        x, y = batch
+        return nn.functional.cross_entropy(self(x), y)
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch, batch_idx)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)
+
+
+class EvaluationSteps:
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self(batch[0])
+
+    def test_step(self, batch, batch_idx, dataloader_idx=0):
+        self(batch[0])
+
+
+class TrainOnly(Steps, pl.LightningModule):
+    pass
+
+
+class Plain(EvaluationSteps, TrainOnly):
+    pass
+
+
+def make_trainer(*callbacks, package=pl, **settings):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    saves = any(isinstance(callback, package.callbacks.Checkpoint) for callback in callbacks)
+    defaults = {"accelerator": "cpu", "max_epochs": 1, "enable_checkpointing": saves, **quiet}
+    return package.Trainer(callbacks=list(callbacks), **(defaults | settings))
+
+
+def weights(module):
+    return copy.deepcopy(module.state_dict())
+
+
+def assert_same(actual, expected, atol=0.0):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=atol)
+
+
+def largest_gap(first, second):
+    return max((first[name] - second[name]).abs().max().item() for name in first)
+
+
+def trace_of(model, *tensors):
+    """Everything that an attack or a metric must leave alone, as a value that can be compared."""
+    return {
+        "state": {name: value.tolist() for name, value in model.state_dict().items()},
+        "identity": [id(tensor) for tensor in (*model.parameters(), *model.buffers())],
+        "strides": [parameter.stride() for parameter in model.parameters()],
+        "modes": [module.training for module in model.modules()],
+        "hooks": [(len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()],
+        "grads": [None if p.grad is None else p.grad.tolist() for p in model.parameters()],
+        "requires_grad": [tensor.requires_grad for tensor in (*model.parameters(), *tensors)],
+        "random": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
+        "numpy position": np.random.get_state()[2],
+        "batch": [tensor.tolist() for tensor in tensors],
+    }
+
+
+class Function(nn.Module):
+    """A module whose forward pass is `function(inner, x)`."""
+
+    def __init__(self, inner, function):
+        super().__init__()
+        self.inner, self.function = inner, function
+
+    def forward(self, x):
+        return self.function(self.inner, x)
