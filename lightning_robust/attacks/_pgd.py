@@ -24,7 +24,8 @@ class PGD(GradientAttack):
         eps: The radius of the ball, in pixel units.
         steps: Steps in each run.
         step_size: How far each pixel moves in a step for linf, and a step's Euclidean length for l2 and l1. By default
-            `eps * max(1 / 4, 2.5 / steps)`; for l1 it falls geometrically from `eps` to `eps / 30`.
+            `eps * max(1 / 4, 2.5 / steps)`; for l1, a jump to the steepest corner and then lengths that fall
+            geometrically from `eps` to `eps / 30`.
         norm: `"linf"`, `"l2"` or `"l1"`.
         restarts: Runs from different random starts. Each sample gets the strongest result.
         early_stop: Give each sample its first misclassified input, which may be the clean one, and spend no more on
@@ -142,12 +143,12 @@ class PGD(GradientAttack):
 
     def _advance(self, region: Region, delta: Tensor, gradient: Tensor, restart: int, step: int) -> Tensor:
         report_progress((restart * self.steps + step + 1) / (self.restarts * self.steps))
-        return region.step(delta, gradient, self.step_size or self._default_step_size(step))
-
-    def _default_step_size(self, step: int) -> float:
-        if self.norm == "l1":  # long steps find the few pixels that matter, and short ones share the budget out
-            return self.eps / 30 ** (step / max(self.steps - 1, 1))
-        return self.eps * max(0.25, 2.5 / self.steps)
+        if self.step_size or self.norm != "l1":
+            return region.step(delta, gradient, self.step_size or self.eps * max(0.25, 2.5 / self.steps))
+        # Long steps find the few pixels that matter, and short ones share the budget out between them.
+        if step == 0:
+            return region.steepest(gradient)
+        return region.step(delta, gradient, self.eps / 30 ** (step / (self.steps - 1)))
 
 
 class _Strongest:
