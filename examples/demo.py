@@ -13,7 +13,7 @@ from lightning_robust.data import DigitsDataModule
 from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy
 
 EPS = 0.15
-EPOCHS = 30
+EPOCHS = 20
 
 
 class ThreeNets(lightning.LightningModule):
@@ -65,7 +65,7 @@ def train_and_test(*callbacks: lightning.Callback, epochs: int = EPOCHS) -> tupl
 
 
 def main() -> None:
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
     print(f"Three members on digits. Test accuracy, clean and under PGD (linf, eps {EPS}, 50 steps, 5 restarts).\n")
     print(f"{'':10}{'clean':>8}{'PGD':>8}", flush=True)

@@ -60,6 +60,18 @@ def test_l1_within_bounds_solves_the_linear_programme(attack):
     assert gain.item() == pytest.approx(-best.fun, rel=1e-4)
 
 
+def test_l2_within_bounds_finds_the_linear_optimum():
+    weight, x = torch.linspace(-3, 2.2, 8), torch.rand(1, 8)
+    delta = PGD(1.0, 50, norm="l2", early_stop=False)(lambda x: x @ weight, x, torch.tensor([0])) - x
+
+    def along_weight(scale):  # the optimum has this form, and lies on the sphere
+        return (x + scale * weight).clamp(0, 1) - x
+
+    best = along_weight(optimize.brentq(lambda scale: along_weight(scale).norm() - 1, 0, 100))
+    assert ((x + best) % 1 == 0).any()
+    torch.testing.assert_close(delta, best, atol=1e-4, rtol=0)
+
+
 @given(norm=st.sampled_from(["l1", "l2"]), eps=st.floats(0.05, 3), seed=st.integers(0, 10_000))
 def test_projection_is_the_nearest_point_of_ball_and_box(norm, eps, seed):
     generator = np.random.default_rng(seed)

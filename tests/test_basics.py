@@ -156,3 +156,15 @@ for module in (data.DigitsDataModule(), data.CIFAR10DataModule()):
     assert run.returncode == 0, run.stderr
     assert 'pip install ".[examples]"' in run.stdout
     assert 'pip install ".[vision]"' in run.stdout
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_importing_leaves_the_users_lightning_logger_in_charge(package):
+    script = f"""
+import logging, {package} as pl, lightning_robust.callbacks
+logging.getLogger("{package}").setLevel(logging.ERROR)
+pl.Trainer(logger=False)
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "GPU available" not in run.stderr

@@ -13,6 +13,7 @@ from torch import Tensor
 
 _NEWTON_STEPS = 4
 _BISECTION_STEPS = 30
+_LEAST_FREE_LENGTH = 0.01
 
 
 class Norm(ABC):
@@ -27,9 +28,14 @@ class Norm(ABC):
         """The single step of length `eps` that gains most. It may still have to be cut to the box."""
 
     def direction(self, gradient: Tensor, delta: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        """The direction of one of many steps from `delta`: the gradient, scaled to Euclidean length 1."""
-        # Pixels that sit on a bound and are pushed against it would only waste the step.
-        return _unit_length(gradient * (_room(gradient, lower - delta, upper - delta) > 0), 2)
+        """The direction of one of many steps from `delta`: the gradient, scaled to Euclidean length 1.
+
+        Pixels that are pushed against a bound do not count towards that length, or they would use up the step. They
+        keep their push, which holds them there when the projection shrinks the others.
+        """
+        unit = _unit_length(gradient, 2)
+        free = unit * (_room(gradient, lower - delta, upper - delta) > 0)
+        return unit / free.norm(dim=1, keepdim=True).clamp(min=_LEAST_FREE_LENGTH)
 
     @abstractmethod
     def project(self, delta: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:

@@ -24,8 +24,7 @@ class PGD(GradientAttack):
         eps: The radius of the ball, in pixel units.
         steps: Steps in each run.
         step_size: How far each pixel moves in a step for linf, and a step's Euclidean length for l2 and l1. By default
-            `eps * max(1 / 4, 2.5 / steps)`; for l1, a jump to the steepest corner and then lengths that fall
-            geometrically from `eps` to `eps / 30`.
+            `eps * max(1 / 4, 2.5 / steps)`; for l1 it falls geometrically from `eps` to `eps / 30`.
         norm: `"linf"`, `"l2"` or `"l1"`.
         restarts: Runs from different random starts. Each sample gets the strongest result.
         early_stop: Give each sample its first misclassified input, which may be the clean one, and spend no more on
@@ -146,9 +145,7 @@ class PGD(GradientAttack):
         if self.step_size or self.norm != "l1":
             return region.step(delta, gradient, self.step_size or self.eps * max(0.25, 2.5 / self.steps))
         # Long steps find the few pixels that matter, and short ones share the budget out between them.
-        if step == 0:
-            return region.steepest(gradient)
-        return region.step(delta, gradient, self.eps / 30 ** (step / (self.steps - 1)))
+        return region.step(delta, gradient, self.eps / 30 ** (step / max(self.steps - 1, 1)))
 
 
 class _Strongest:

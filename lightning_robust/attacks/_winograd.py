@@ -100,7 +100,9 @@ def _convolve(x: Tensor, kernel: Tensor, output: Tensor, residual: Tensor | None
         )
     ):
         raise ValueError(f"The Winograd kernel cannot take {x.dtype} inputs of shape {tuple(x.shape)} here.")
-    x, residual = (t if t is None else t.contiguous(memory_format=torch.channels_last) for t in (x, residual))
+    x = x.contiguous(memory_format=torch.channels_last)
+    if residual is not None:
+        residual = residual.contiguous(memory_format=torch.channels_last)
     tensors = {"input": x, "kernel": kernel, "output": output, "residual": residual, **own}
     job = _Job(**{name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None})
     job.images, job.in_channels, job.height, job.width = x.shape

@@ -1,6 +1,8 @@
 """The base of all callbacks: both Lightning packages, versioned state, and the setups that are refused."""
 
 import inspect
+import logging
+import sys
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -20,6 +22,11 @@ if TYPE_CHECKING:
 else:
     # `lightning` installs `pytorch_lightning`, and the Trainer of each accepts only its own Callback class.
     import pytorch_lightning
+    from lightning_utilities.core import rank_zero
+
+    # Each package points their shared logger at itself when imported. It belongs to the one that the user chose.
+    _chosen = next(name for name in sys.modules if name in ("lightning.pytorch", "pytorch_lightning"))
+    rank_zero.log = logging.getLogger(f"{_chosen}.utilities.rank_zero")
 
     class _EitherCallback(Callback, pytorch_lightning.Callback):
         pass
