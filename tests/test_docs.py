@@ -1,0 +1,60 @@
+"""The examples, the YAML files and the demo do what the documentation says."""
+
+import re
+import runpy
+import sys
+
+import pytest
+from lightning.pytorch.cli import LightningCLI
+
+from lightning_robust import callbacks
+from lightning_robust.data import DigitsDataModule
+from lightning_robust.modules import AdvEOAPEnsemble
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("callbacks/*.md")), *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    f"{page.name} {number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL), start=1)
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed")
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example_runs(name):
+    namespace = {}
+    exec(EXAMPLES[name], namespace)
+    if name.startswith("README"):
+        assert namespace["trainer"].callback_metrics["val/pgd"] > 0.5
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_callback_has_a_card_and_a_config():
+    expected = {f"{name}.{kind}" for name in callbacks.__all__ for kind in ("md", "yaml")}
+    assert {path.name for path in ROOT.glob("callbacks/*")} == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*gradients are all zero")
+def test_configs_stack_and_train(monkeypatch):
+    configs = [f"--config={ROOT}/callbacks/{name}.yaml" for name in callbacks.__all__]
+    model = ["--model.architecture=cnn4", "--model.in_channels=1", "--model.num_members=2", "--model.lr=0.002"]
+    small = ["--data.batch_size=8", "--trainer.fast_dev_run=true", "--trainer.accelerator=cpu"]
+    monkeypatch.setattr(sys, "argv", ["train.py", "fit", *configs, *model, *small])
+    trainer = LightningCLI(AdvEOAPEnsemble, DigitsDataModule, seed_everything_default=0).trainer
+    assert {type(callback).__name__ for callback in trainer.callbacks} >= set(callbacks.__all__)
+    assert {"train/adveoap/loss", "train/adversarial/loss", "val/pgd"} <= trainer.logged_metrics.keys()
+
+
+def test_demo_shows_adveoap_plainly_more_robust(capsys):
+    runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
+    rows = re.findall(r"(\w+) +([\d.]+)% +([\d.]+)%", capsys.readouterr().out)
+    figures = {name: (float(clean), float(robust)) for name, clean, robust in rows}
+    assert min(figures["plain"][0], figures["AdvEOAP"][0]) > 90
+    assert figures["AdvEOAP"][1] > figures["plain"][1] + 30
