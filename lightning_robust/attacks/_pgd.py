@@ -103,7 +103,7 @@ class PGD(GradientAttack):
         return strongest.inputs
 
     def _run_until_won(self, engine: Engine, region: Region, goal: Goal, drop: bool) -> tuple[Tensor, Tensor]:
-        """The inputs, and which of them reach the goal. Without `drop` every pass is run, for the same result."""
+        """The inputs, and which were seen to reach the goal. Without `drop` every pass is run, for the same result."""
         strongest = _Strongest(region.x)
 
         def note_wins(index: Tensor, inputs: Tensor, logits: Tensor) -> Tensor:
@@ -130,6 +130,9 @@ class PGD(GradientAttack):
                 delta = self._advance(part, delta, gradient, restart, step)
             else:
                 inputs = part.inputs(delta)
+                if self.restarts == 1:  # with nothing to compare it to, the last step needs no pass
+                    strongest.offer(index, inputs, 0.0)
+                    break
                 logits = engine.logits(inputs)
                 note_wins(index, inputs, logits)
                 strongest.offer(index, inputs, goal[index].merit(logits))

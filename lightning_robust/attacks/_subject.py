@@ -72,8 +72,8 @@ class Subject:
         return class_logits(self.model(x.clone()), len(x))
 
     def chunks(self, count: int) -> list[slice]:
-        """Slices of nearly equal size that cover `count` samples."""
-        parts = -(-count // self.chunk_size)
+        """Equal slices, as near to the chunk size as they can be, that cover `count` samples."""
+        parts = max(1, round(count / self.chunk_size))
         return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
     @torch.no_grad()

@@ -7,6 +7,7 @@
  * A "gate" records which outputs a ReLU let through, as one word of bits for each vector. It is all that the backward
  * pass needs, so activations do not pile up in memory.
  */
+#include <omp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,7 +25,7 @@ enum {
     GROUP = 16,          /* output channels computed together; both channel counts are multiples of it */
     VECTORS = GROUP / LANES,
     ROWS = 12 / VECTORS, /* tiles multiplied together: 12 sums fit in the registers */
-    BLOCK = 24,          /* tiles transformed together */
+    BLOCK = 12,          /* tiles transformed together */
 };
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -59,7 +60,8 @@ INLINE vec through_gate(int32_t gate, vec value) {
 INLINE int32_t as_gate(mask open) {
     union { mask whole; eight parts[LANES / 8]; } lanes = {open};
     int32_t gate = 0;
-    UNROLLED for (int part = 0; part < LANES / 8; part++) gate |= __builtin_ia32_movmskps256(lanes.parts[part]) << 8 * part;
+    UNROLLED for (int part = 0; part < LANES / 8; part++)
+        gate |= __builtin_ia32_movmskps256(lanes.parts[part]) << 8 * part;
     return gate;
 }
 
@@ -92,13 +94,16 @@ INLINE void transform_strip(const Job job, Tile tile, const vec *zeros, vec *str
         const int inside = y >= 0 && y < job.height;
         rows[row] = inside ? job.input + start : zeros;
         gates[row] = inside && job.input_gate ? job.input_gate + start : (const int32_t *)zeros;
+        /* Two threads may share a strip. The one that has its first tile writes these rows. */
         if (inside && job.gated_input && tile.left == 0 && row >= 1 && row <= 4)
-            for (int64_t at = 0; at < length; at++) job.gated_input[start + at] = through_gate(gates[row][at], rows[row][at]);
+            for (int64_t at = 0; at < length; at++)
+                job.gated_input[start + at] = through_gate(gates[row][at], rows[row][at]);
     }
     for (int64_t at = 0; at < length; at++) {
         vec line[6];
         UNROLLED for (int row = 0; row < 6; row++) line[row] = rows[row][at];
-        if (job.input_gate) UNROLLED for (int row = 0; row < 6; row++) line[row] = through_gate(gates[row][at], line[row]);
+        if (job.input_gate)
+            UNROLLED for (int row = 0; row < 6; row++) line[row] = through_gate(gates[row][at], line[row]);
         times_b(line, strip + 6 * (vectors + at), 1);
     }
 }
@@ -107,9 +112,10 @@ INLINE void transform_strip(const Job job, Tile tile, const vec *zeros, vec *str
 INLINE void transform_patch(const Job job, Tile tile, const vec *strip, vec *patch) {
     const int64_t vectors = job.in_channels / LANES;
     for (int64_t v = 0; v < vectors; v++)
-        for (int row = 0; row < 6; row++) {
+        UNROLLED for (int row = 0; row < 6; row++) {
             vec line[6];
-            UNROLLED for (int column = 0; column < 6; column++) line[column] = strip[6 * ((tile.left + column) * vectors + v) + row];
+            UNROLLED for (int column = 0; column < 6; column++)
+                line[column] = strip[6 * ((tile.left + column) * vectors + v) + row];
             times_b(line, patch + 6 * row * vectors + v, vectors);
         }
 }
@@ -125,21 +131,23 @@ INLINE void multiply(int64_t channels, const float *patches, const vec *kernel, 
         UNROLLED for (int v = 0; v < VECTORS; v++) products[row * POINTS * VECTORS + v] = sums[row][v];
 }
 
-/* Writes one group of a tile's output channels. */
-INLINE void transform_output(const Job job, Tile tile, int64_t group, const vec *products) {
-    const int64_t rows = job.height - tile.top, columns = job.width - tile.left, vectors = job.out_channels / LANES;
+/* Writes one group of a tile's output channels. The last four arguments are constants in the common cases. */
+INLINE void write_tile(const Job job, Tile tile, int64_t group, const vec *products,
+                       int64_t rows, int64_t columns, int has_residual, int has_relu) {
+    const int64_t vectors = job.out_channels / LANES;
     const int64_t corner = ((tile.image * job.height + tile.top) * job.width + tile.left) * vectors + group * VECTORS;
     for (int v = 0; v < VECTORS; v++) {
         vec half[6][4], line[4], bias = job.bias ? job.bias[group * VECTORS + v] : (vec){0};
-        for (int column = 0; column < 6; column++) times_a(products + column * VECTORS + v, 6 * VECTORS, half[column]);
+        UNROLLED for (int column = 0; column < 6; column++)
+            times_a(products + column * VECTORS + v, 6 * VECTORS, half[column]);
         for (int row = 0; row < 4 && row < rows; row++) {
             times_a(&half[0][row], 4, line);
             UNROLLED for (int column = 0; column < 4; column++) {
                 if (column >= columns) continue;
                 const int64_t at = corner + (row * job.width + column) * vectors + v;
                 vec value = line[column] + bias;
-                if (job.residual) value += job.residual[at];
-                if (job.output_gate) {
+                if (has_residual) value += job.residual[at];
+                if (has_relu) {
                     const mask open = ~(value <= 0); /* so that a NaN stays a NaN */
                     job.output_gate[at] = as_gate(open);
                     value = (vec)(open & (mask)value);
@@ -150,44 +158,54 @@ INLINE void transform_output(const Job job, Tile tile, int64_t group, const vec 
     }
 }
 
+INLINE void transform_output(const Job job, Tile tile, int64_t group, const vec *products) {
+    const int64_t rows = job.height - tile.top, columns = job.width - tile.left;
+    const int has_residual = job.residual != NULL, has_relu = job.output_gate != NULL;
+    if (rows < 4 || columns < 4) write_tile(job, tile, group, products, rows, columns, has_residual, has_relu);
+    else if (!has_relu) write_tile(job, tile, group, products, 4, 4, has_residual, 0);
+    else if (has_residual) write_tile(job, tile, group, products, 4, 4, 1, 1);
+    else write_tile(job, tile, group, products, 4, 4, 0, 1);
+}
+
+/* One thread's equal share of the tiles. */
+INLINE int convolve_share(const Job job, int64_t share, int64_t shares) {
+    const int64_t down = (job.height + 3) / 4, across = (job.width + 3) / 4, tiles = job.images * down * across;
+    const int64_t begin = tiles * share / shares, end = tiles * (share + 1) / shares;
+    const int64_t patch_size = POINTS * job.in_channels, row_size = (4 * across + 2) * job.in_channels;
+    float *zeros = aligned_alloc(64, sizeof(float) * (7 * row_size + BLOCK * (patch_size + POINTS * GROUP)));
+    if (!zeros) return 1;
+    memset(zeros, 0, sizeof(float) * 7 * row_size); /* a row of zeros, then the strip, whose margins stay zero */
+    float *patches = zeros + 7 * row_size;
+    vec *strip = (vec *)(zeros + row_size), *products = (vec *)(patches + BLOCK * patch_size);
+    Tile next = {begin / (down * across), begin / across % down * 4, begin % across * 4};
+    for (int64_t first = begin; first < end; first += BLOCK) {
+        const int count = end - first < BLOCK ? end - first : BLOCK;
+        Tile places[BLOCK];
+        for (int t = 0; t < count; t++) {
+            if (next.left == 0 || first + t == begin) transform_strip(job, next, (const vec *)zeros, strip);
+            transform_patch(job, next, strip, (vec *)(patches + t * patch_size));
+            places[t] = next;
+            if ((next.left += 4) < job.width) continue;
+            next = next.top + 4 < job.height ? (Tile){next.image, next.top + 4, 0} : (Tile){next.image + 1, 0, 0};
+        }
+        memset(patches + count * patch_size, 0, sizeof(float) * (BLOCK - count) * patch_size);
+        for (int64_t group = 0; group < job.out_channels / GROUP; group++) {
+            for (int point = 0; point < POINTS; point++)
+                for (int t = 0; t < count; t += ROWS)
+                    multiply(job.in_channels, patches + t * patch_size + point * job.in_channels,
+                             job.kernel + (group * POINTS + point) * job.in_channels * VECTORS,
+                             products + (t * POINTS + point) * VECTORS);
+            for (int t = 0; t < count; t++) transform_output(job, places[t], group, products + t * POINTS * VECTORS);
+        }
+    }
+    free(zeros);
+    return 0;
+}
+
 /* Returns 0 on success. */
 int convolve(const Job *request) {
     int failed = 0;
 #pragma omp parallel num_threads(request->threads) reduction(| : failed)
-    {
-        const Job job = *request;
-        const int64_t down = (job.height + 3) / 4, across = (job.width + 3) / 4, tiles = job.images * down * across;
-        const int64_t patch_size = POINTS * job.in_channels;
-        const int64_t row_size = (4 * across + 2) * job.in_channels;
-        float *zeros = aligned_alloc(64, sizeof(float) * (7 * row_size + BLOCK * (patch_size + POINTS * GROUP)));
-        failed = !zeros;
-        if (zeros) memset(zeros, 0, sizeof(float) * 7 * row_size); /* the strip's margins stay zero too */
-        int64_t current_strip = -1;
-#pragma omp for schedule(static)
-        for (int64_t first = 0; first < tiles; first += BLOCK) {
-            if (!zeros) continue;
-            float *patches = zeros + 7 * row_size;
-            vec *strip = (vec *)(zeros + row_size), *products = (vec *)(patches + BLOCK * patch_size);
-            const int count = tiles - first < BLOCK ? tiles - first : BLOCK;
-            Tile places[BLOCK];
-            for (int t = 0; t < count; t++) {
-                const int64_t index = first + t;
-                places[t] = (Tile){index / (down * across), index / across % down * 4, index % across * 4};
-                if (index / across != current_strip) transform_strip(job, places[t], (const vec *)zeros, strip);
-                current_strip = index / across;
-                transform_patch(job, places[t], strip, (vec *)(patches + t * patch_size));
-            }
-            memset(patches + count * patch_size, 0, sizeof(float) * (BLOCK - count) * patch_size);
-            for (int64_t group = 0; group < job.out_channels / GROUP; group++) {
-                for (int point = 0; point < POINTS; point++)
-                    for (int t = 0; t < count; t += ROWS)
-                        multiply(job.in_channels, patches + t * patch_size + point * job.in_channels,
-                                 job.kernel + (group * POINTS + point) * job.in_channels * VECTORS,
-                                 products + (t * POINTS + point) * VECTORS);
-                for (int t = 0; t < count; t++) transform_output(job, places[t], group, products + t * POINTS * VECTORS);
-            }
-        }
-        free(zeros);
-    }
+    failed = convolve_share(*request, omp_get_thread_num(), omp_get_num_threads());
     return failed;
 }
