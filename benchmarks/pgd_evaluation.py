@@ -1,6 +1,7 @@
 """Robust accuracy of a trained ResNet-20 under PGD-20, against torchattacks. Run: python -m benchmarks.pgd_evaluation
 
 Both sides get the same eps, step size and steps, and both times include the model's final verdict.
+The goal is at least 5 times the speed, with robust accuracy at most 0.5 points higher.
 """
 
 import argparse
@@ -33,14 +34,15 @@ def ours_without_compiler(model: nn.Module, batches: Batches, eps: float) -> flo
         return ours(model, batches, eps)
 
 
-def theirs(model: nn.Module, batches: Batches, eps: float) -> float:
+def theirs(model: nn.Module, batches: Batches, eps: float, clean_correct: Tensor) -> float:
+    """Counted as ours is, with the clean verdicts worked out beforehand so that they cost it no time."""
     attack = torchattacks.PGD(model, eps, eps / 4, STEPS)
     verdicts = []
     for x, y in batches:
         adversarial = attack(x, y)
         with torch.no_grad():
             verdicts.append(model(adversarial).argmax(dim=1) == y)
-    return torch.cat(verdicts).float().mean().item()
+    return (torch.cat(verdicts) & clean_correct).float().mean().item()
 
 
 def eps_where_a_third_survive(model: nn.Module, x: Tensor, y: Tensor) -> float:
@@ -53,16 +55,21 @@ def eps_where_a_third_survive(model: nn.Module, x: Tensor, y: Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[125, 250, 500])
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[125, 250, 500, 1000])
     parser.add_argument("--samples", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--eps", type=float, help="by default, the radius at which a third of the samples survive")
+    parser.add_argument("--without-compiler", action="store_true", help="also time it without the C kernel")
     options = parser.parse_args()
     model = trained_resnet20()
     x, y = held_out_images(options.samples)
     eps = options.eps or eps_where_a_third_survive(model, x, y)
     print(f"{describe_machine()}\nclean accuracy {ours(model, [(x, y)], 0):.1%}, eps {eps * 255:.2f}/255")
-    sides = {"torchattacks": theirs, "default": ours, "no C compiler": ours_without_compiler}
+    with torch.no_grad():
+        clean_correct = torch.cat([model(part).argmax(dim=1) for part in x.split(100)]) == y
+    sides = {"torchattacks": partial(theirs, clean_correct=clean_correct), "default": ours}
+    if options.without_compiler:
+        sides["no C compiler"] = ours_without_compiler
     accuracies: dict[str, list[float]] = {name: [] for name in sides}
 
     def run(name: str, side: Callable[..., float], batches: Batches) -> None:

@@ -1,10 +1,12 @@
 """Peak memory of PGD-20 on ResNet-20, against torchattacks. Run: python -m benchmarks.pgd_memory (Linux)
 
 Each figure comes from a fresh process: how far the resident set's peak rises above its size before the attack.
+The goal is no more than torchattacks, and no growth with the number of batches.
 """
 
 import argparse
 import ctypes
+import logging
 import multiprocessing
 import re
 import statistics
@@ -12,33 +14,41 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torchattacks
+from lightning import Trainer
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.common import describe_machine, describe_ratio, held_out_images, trained_resnet20
-from benchmarks.pgd_evaluation import ours
 from benchmarks.pgd_speed import EPS, STEP_SIZE, STEPS, attack
+from lightning_robust.attacks import PGD
+from lightning_robust.callbacks import RobustnessMonitor
+from lightning_robust.metrics import AdversarialAccuracy
+from lightning_robust.modules import Classifier
 
-EVALUATION_EPS = 2 / 255
+MONITOR_BATCH_SIZE = 128
 
 
 def torchattacks_pgd(model: nn.Module, x: Tensor, y: Tensor) -> None:
     torchattacks.PGD(model, EPS, STEP_SIZE, STEPS)(x, y)
 
 
-def evaluate_4_batches(model: nn.Module, x: Tensor, y: Tensor) -> None:
-    ours(model, [(x, y)] * 4, EVALUATION_EPS)
+def monitor_all_batches(model: nn.Module, x: Tensor, y: Tensor) -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    monitor = RobustnessMonitor({"pgd": AdversarialAccuracy(PGD(EPS, STEPS, STEP_SIZE))})
+    trainer = Trainer(callbacks=[monitor], accelerator="cpu", logger=False, enable_progress_bar=False)
+    trainer.test(Classifier(model), DataLoader(TensorDataset(x, y), MONITOR_BATCH_SIZE), verbose=False)
 
 
-def evaluate_40_batches(model: nn.Module, x: Tensor, y: Tensor) -> None:
-    ours(model, [(x, y)] * 40, EVALUATION_EPS)
+def monitor_a_tenth(model: nn.Module, x: Tensor, y: Tensor) -> None:
+    monitor_all_batches(model, x[: len(x) // 10], y[: len(x) // 10])
 
 
 def megabytes(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def added_peak(work: Callable[..., None], batch_size: int) -> float:
-    model, batch = trained_resnet20(), held_out_images(batch_size)
+def added_peak(work: Callable[..., None], samples: int) -> float:
+    model, batch = trained_resnet20(), held_out_images(samples)
     ctypes.CDLL(None).malloc_trim(0)  # or the attack could hide in memory that loading the data left behind
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = megabytes("VmRSS")
@@ -46,12 +56,12 @@ def added_peak(work: Callable[..., None], batch_size: int) -> float:
     return megabytes("VmHWM") - before
 
 
-def compare(first: Callable[..., None], second: Callable[..., None], batch_size: int, rounds: int) -> None:
+def compare(first: Callable[..., None], second: Callable[..., None], samples: int, rounds: int) -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        peaks = [pool.apply(added_peak, (work, batch_size)) for _ in range(rounds) for work in (first, second)]
+        peaks = [pool.apply(added_peak, (work, samples)) for _ in range(rounds) for work in (first, second)]
     top, bottom = peaks[0::2], peaks[1::2]
     print(
-        f"batch {batch_size}: {first.__name__} {statistics.median(top):.0f} MB, "
+        f"{samples} samples: {first.__name__} {statistics.median(top):.0f} MB, "
         f"{second.__name__} {statistics.median(bottom):.0f} MB, ratio {describe_ratio(top, bottom)}",
         flush=True,
     )
@@ -66,7 +76,7 @@ def main() -> None:
     print(describe_machine())
     for batch_size in options.batch_sizes:
         compare(attack, torchattacks_pgd, batch_size, options.rounds)
-    compare(evaluate_40_batches, evaluate_4_batches, 128, options.rounds)
+    compare(monitor_all_batches, monitor_a_tenth, 30 * MONITOR_BATCH_SIZE, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""PGD-20 on ResNet-20 with every step run, against torchattacks. Run: python -m benchmarks.pgd_speed"""
+"""PGD-20 on ResNet-20 with every step run, against torchattacks. Run: python -m benchmarks.pgd_speed
+
+The goal is at least twice the speed.
+"""
 
 import argparse
 import statistics

@@ -19,11 +19,12 @@ def evaluation_guard(model: object, *tensors: Tensor) -> Iterator[tuple[Tensor, 
 
     Inside, inference mode, autocast and compilation are off, and parameters are frozen. On exit, also after an
     exception, each submodule's mode, the buffers, `.grad`, `requires_grad` and the random state of torch, numpy and
-    Python are as they were.
+    Python are as they were. Autocast stays as it is if the parameters and the inputs mix floating-point types, since
+    such a model cannot run without it.
 
     Args:
         model: A module or one of its methods. A plain function hides its modules, so they keep their modes.
-        tensors: Inputs and labels. The guard yields private copies of them that autograd accepts.
+        tensors: The inputs, then anything else. The guard yields private copies of them that autograd accepts.
 
     Example:
         >>> model = nn.Linear(4, 3)
@@ -39,12 +40,13 @@ def evaluation_guard(model: object, *tensors: Tensor) -> Iterator[tuple[Tensor, 
     if any(map(nn.parameter.is_lazy, state)):
         raise ValueError("The model has lazy parameters that do not exist yet. Run one forward pass on it first.")
     devices = {tensor.device for tensor in chain(state, tensors)}
+    needs_autocast = len({t.dtype for t in chain(module.parameters(), tensors[:1]) if t.is_floating_point()}) > 1
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        for device_type in {"cpu"} | {device.type for device in devices}:
-            if torch.amp.is_autocast_available(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
+        for kind in filter(torch.amp.is_autocast_available, {"cpu"} | {device.type for device in devices}):
+            keep = needs_autocast and torch.is_autocast_enabled(kind)
+            stack.enter_context(torch.autocast(kind, enabled=keep, cache_enabled=False))
         # Changing modes and batch sizes would use up the recompilations that the user's training needs.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_forked_random_state(devices))
@@ -126,15 +128,15 @@ def _stand_in_tensors(root: nn.Module) -> Iterator[None]:
 
     with ExitStack() as stack:
         for module in root.modules():
-            attributes, buffers = dict(vars(module)), dict(module._buffers)
-            module._buffers.update({name: stand_in(value) for name, value in buffers.items() if value is not None})
-            stack.callback(_restore_buffers, module, buffers, dict(module._buffers), attributes)
+            attributes, buffers = dict(vars(module)), dict(module._buffers.items())
+            _assign(module._buffers, {name: stand_in(value) for name, value in buffers.items() if value is not None})
+            stack.callback(_restore_buffers, module, buffers, dict(module._buffers.items()), attributes)
             holders: tuple[dict[str, Any], ...] = (vars(module), module._parameters)
             for holder in holders:
                 found = {name: v for name, v in holder.items() if isinstance(v, Tensor) and v.is_inference()}
                 if found:
-                    holder.update({name: stand_in(value) for name, value in found.items()})
-                    stack.callback(holder.update, found)
+                    _assign(holder, {name: stand_in(value) for name, value in found.items()})
+                    stack.callback(_assign, holder, found)
         yield
 
 
@@ -144,10 +146,16 @@ def _restore_buffers(
     stand_ins: dict[str, Tensor | None],
     attributes: dict[str, object],
 ) -> None:
-    current = module._buffers
+    current = dict(module._buffers.items())
     if current.keys() != stand_ins.keys() or any(current[name] is not stand_ins[name] for name in current):
         # The module rebuilt a cache. Attributes that describe it, such as its size, have to go back with it.
         vars(module).clear()
         vars(module).update(attributes)
-    current.clear()
-    current.update(originals)
+    for name in current.keys() - originals.keys():
+        del module._buffers[name]
+    _assign(module._buffers, originals)
+
+
+def _assign(holder: dict[str, Any], values: dict[str, Any]) -> None:
+    for name, value in values.items():  # TorchScript's holders have no update()
+        holder[name] = value

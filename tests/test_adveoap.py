@@ -150,3 +150,10 @@ def test_one_member_warns():
 def test_a_pair_in_which_one_would_do_nothing_is_refused():
     with pytest.raises(ValueError, match="AdversarialTraining would have no effect"):
         make_trainer(AdversarialTraining(ATTACK), AdvEOAP(ATTACK, task_weight=0)).fit(Plain(), loader())
+
+
+def test_masked_classes_count_as_absent():
+    logits, labels = torch.randn(3, 5, 4, requires_grad=True), torch.tensor([0, 1, 2, 3, 0])
+    losses = [adveoap_loss(z, labels) for z in (logits, nn.functional.pad(logits, (0, 2), value=-torch.inf))]
+    assert_same(*losses, atol=0.01)
+    assert_same(*(torch.autograd.grad(loss, logits) for loss in losses), atol=1e-4)

@@ -134,3 +134,5 @@ def test_settings_that_cannot_work():
         AdversarialTraining(FGSM(0.1), clean_share=50)
     with pytest.raises(TypeError, match="needs an attack"):
         AdversarialTraining(PGD)
+    with pytest.raises(TypeError, match=r"\(model, x, y\)"):
+        AdversarialTraining(lambda x, y: x)

@@ -168,3 +168,11 @@ pl.Trainer(logger=False)
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "GPU available" not in run.stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_models():
+    model, (x, y) = fitted(small_cnn()), samples(20)
+    scripted = torch.jit.script(model)
+    torch.testing.assert_close(PGD(0.1)(scripted, x, y), PGD(0.1)(model, x, y))
+    assert scripted.training

@@ -10,9 +10,10 @@ from torch import nn
 
 from lightning_robust import Ensemble
 from lightning_robust._batches import BatchReader
-from lightning_robust._discovery import find_members, find_model
+from lightning_robust._discovery import find_model
 from lightning_robust._labels import read_labels
 from lightning_robust._logits import class_logits
+from lightning_robust._members import find_members
 from tests.support import Function, samples, small_cnn
 
 X, Y = samples(3)
@@ -188,3 +189,20 @@ def test_soft_labels():
     for labels, message in [([[1.0, 1.0, 0.0]], "Multi-label"), ([0.5], "whole class numbers"), ([[0, 1]], "shape")]:
         with pytest.raises(ValueError, match=message):
             read_labels(torch.tensor(labels), 1, 3)
+
+
+def test_members_called_by_keyword_or_through_forward():
+    nets = nn.ModuleList([nn.Linear(16, 4), nn.Linear(16, 4)])
+    member, _ = find_members(Function(nets, lambda nets, x: sum(net(input=2 * x.flatten(1)) for net in nets)), X)
+    assert torch.equal(member(X), nets[0](2 * X.flatten(1)))
+    direct = Function(nets, lambda nets, x: sum(net.forward(x.flatten(1)) for net in nets))
+    assert find_members(direct, X.flatten(1)) == list(nets)
+    with pytest.raises(ValueError, match=r"rather than member\.forward"):
+        find_members(direct, X)
+    assert not any("forward" in vars(net) for net in nets)
+
+
+def test_feature_extractors_under_a_shared_head_are_not_members():
+    module = Function(two_nets(), lambda nets, x: sum(net(x) for net in nets) @ torch.ones(4, 3))
+    with pytest.raises(ValueError, match="4 features, where the model has 3 classes"):
+        find_members(module, X)

@@ -157,3 +157,15 @@ def test_a_cnn_learns_digits():
 def test_bad_settings(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), [("optimizer", torch.optim.SGD), ("scheduler", torch.optim.lr_scheduler.ConstantLR)]
+)
+def test_training_does_not_go_on_without_a_function_that_was_not_saved(name, function):
+    trainer = make_trainer()
+    trainer.fit(NAMED["StandardCNN"](4, 1, **{name: function}), loader(8), loader(8))
+    trainer.save_checkpoint("run.ckpt")
+    with pytest.raises(ValueError, match=f"Pass {name}= when loading"):
+        make_trainer().fit(StandardCNN.load_from_checkpoint("run.ckpt"), loader(8), loader(8))
+    make_trainer().fit(StandardCNN.load_from_checkpoint("run.ckpt", **{name: function}), loader(8), loader(8))

@@ -124,7 +124,7 @@ def test_gives_the_models_logits_and_gradients(name, winograd, caplog):
 def test_resnets_run_without_batch_norm_and_stay_untouched(name):
     model = with_statistics(POPULAR[name]())
     x, y = batch(model, size=32)
-    before = trace_of(model.train().layer1, x, y)
+    before = trace_of(model.train(), x, y)
 
     def operations(steps):
         with torch.profiler.profile() as profile:
@@ -132,7 +132,21 @@ def test_resnets_run_without_batch_norm_and_stay_untouched(name):
         return {event.key: event.count for event in profile.key_averages()}
 
     assert operations(1)["aten::batch_norm"] == operations(3)["aten::batch_norm"]  # the probes' only
-    assert trace_of(model.layer1, x, y) == before
+    assert trace_of(model, x, y) == before
+
+
+def test_activations_are_channels_last():
+    layouts = []
+    model = with_statistics(nets.standard_cnn(in_channels=1, depth=4, width=4))
+    model.features[2].register_forward_hook(lambda _, args, out: layouts.append(out.stride(1) == 1))
+    PGD(0.01, 2, early_stop=False)(model, torch.rand(6, 1, 8, 8), torch.zeros(6, dtype=torch.long))
+    assert (layouts[0], layouts[-1]) == (False, True)
+
+
+def test_a_gradient_without_memory_never_reaches_the_kernel():
+    model = Parts(lambda m, h: h + m.a(h).permute(0, 2, 3, 1).sgn().permute(0, 3, 1, 2)).eval()
+    x, y = batch(model)
+    torch.testing.assert_close(*(PGD(0.03, 2, tuned=tuned)(model, x, y) for tuned in (True, False)))
 
 
 def test_weights_are_never_stale(caplog):

@@ -1,6 +1,7 @@
 """What all attacks share: the call, the guard around it, and their use in training."""
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -97,7 +98,7 @@ class _FunctionAttack(Attack):
 
 def untargeted_attack(attack: Attack | AttackFunction, user: str) -> Attack:
     """Check the `attack` argument of a callback or metric, which will call it with the true labels."""
-    if isinstance(attack, type) or not callable(attack):
+    if isinstance(attack, type) or not callable(attack) or not _takes_three_arguments(attack):
         raise TypeError(
             f"{user} needs an attack such as PGD(eps=8 / 255), or a function (model, x, y); got {attack!r}."
         )
@@ -107,6 +108,16 @@ def untargeted_attack(attack: Attack | AttackFunction, user: str) -> Attack:
             "Use targeted=False."
         )
     return attack if isinstance(attack, Attack) else _FunctionAttack(attack)
+
+
+def _takes_three_arguments(function: AttackFunction) -> bool:
+    try:
+        inspect.signature(function).bind("model", "x", "y")
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature to read
+        pass
+    return True
 
 
 def run_attack(attack: Attack, subject: Subject, x: Tensor, y: Tensor) -> Outcome:

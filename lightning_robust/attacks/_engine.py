@@ -65,7 +65,7 @@ class Engine:
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
         chunks = self._subject.chunks(len(x))
-        return self._or_plain(lambda: torch.cat([self._as_logits(self._forward(x[chunk])) for chunk in chunks]))
+        return self._or_plain(lambda: torch.cat([self._subject.as_logits(self._forward(x[chunk])) for chunk in chunks]))
 
     def logits_and_gradient(self, x: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         """The gradient is that of each sample's own loss, and is finite."""
@@ -81,17 +81,11 @@ class Engine:
 
     def _differentiate(self, forward: Callable[[Tensor], Tensor], x: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         x = x.detach().requires_grad_()
-        logits = self._as_logits(forward(x))
+        logits = self._subject.as_logits(forward(x))
         if not logits.requires_grad:
             return logits, torch.zeros_like(x)
         (gradient,) = torch.autograd.grad(goal.loss(logits).sum(), x, materialize_grads=True)
         return logits.detach(), gradient.detach()
-
-    def _as_logits(self, outputs: Tensor) -> Tensor:
-        outputs = at_least_float32(outputs)
-        if self._subject.gives_probabilities:
-            return outputs.clamp(min=torch.finfo(outputs.dtype).tiny).log()
-        return outputs
 
     def _or_plain(self, compute: Callable[[], _Result]) -> _Result:
         if self._rewrites is not None or self._bfloat16:

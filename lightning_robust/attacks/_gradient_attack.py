@@ -5,7 +5,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from lightning_robust._errors import check_choice, check_count, check_number
+from lightning_robust._errors import check_choice, check_count, check_number, warn
 from lightning_robust._labels import read_labels
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import Attack, Outcome
@@ -48,7 +48,17 @@ class GradientAttack(Attack):
         goal = Goal(read_labels(y, len(x), subject.num_classes), self.targeted)
         if self.eps == 0:
             return Outcome(x)
+        if subject.hides_gradient:
+            warn(
+                "Part of the model runs under no_grad or is detached, so the attack is blind to it and the figure "
+                "may be too good. Freeze that part with requires_grad_(False) instead."
+            )
         region = Region.around(x, self.eps, NORMS[self.norm], self.space)
+        if region.is_coarse():
+            warn(
+                f"eps is close to the rounding step of {x.dtype} inputs, so the attack cannot use its whole budget "
+                "and the figure may be too good. Keep inputs in float32, as mixed precision does, or in float64."
+            )
         outcome = self._search(subject, region, goal)
         region.check(outcome.inputs)
         return outcome

@@ -10,6 +10,8 @@ from lightning_robust._space import InputSpace, along_channels, at_least_float32
 from lightning_robust.attacks._noise import uniform_per_sample
 from lightning_robust.attacks._norms import Norm
 
+_FEWEST_ROUNDING_STEPS = 4
+
 
 @dataclass(frozen=True)
 class Region:
@@ -34,6 +36,14 @@ class Region:
 
     def __getitem__(self, index: Tensor) -> "Region":
         return replace(self, x=self.x[index], lower=self.lower[index], upper=self.upper[index])
+
+    def is_coarse(self) -> bool:
+        """Whether rounding to the dtype of `x` would take a noticeable share of a typical pixel's move."""
+        # An l2 budget is spread over all pixels, while an l1 budget goes to a few.
+        move = self.eps / math.sqrt(self.lower.shape[1]) if self.norm.order == 2 else self.eps
+        sizes = at_least_float32(self.x).abs().reshape(self.lower.shape)
+        spacing = torch.finfo(self.x.dtype).eps * (sizes if self.std is None else sizes * self.std).mean().item()
+        return move < _FEWEST_ROUNDING_STEPS * spacing
 
     def centre(self) -> Tensor:
         return torch.zeros_like(self.lower)

@@ -34,7 +34,7 @@ class Rewrites(TorchFunctionMode):
 
     def __init__(self, tape: Tape, winograd: bool) -> None:
         super().__init__()
-        if any(call.func in _VALUE_READS and any(call.sources) for call in tape.calls):
+        if any(call.func in _VALUE_READS and call.parents for call in tape.calls):
             raise NotTunable("its forward pass reads activations into Python, so it may branch on them")
         swaps = _convolution_swaps(tape.calls, winograd)
         if not swaps:

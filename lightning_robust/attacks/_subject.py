@@ -14,6 +14,7 @@ from lightning_robust._errors import warn
 from lightning_robust._logits import class_logits, find_logits, is_invalid
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import at_least_float32
+from lightning_robust.attacks._outputs import Scale, hides_part_of_gradient, scale_of
 from lightning_robust.attacks._tape import Tape
 
 PROBE_SIZE = 4
@@ -22,10 +23,7 @@ PROBE_SIZE = 4
 # the allocator reuses memory instead of mapping fresh pages.
 _CHUNK_BYTES = 5 * 2**20
 _SMALLEST_CHUNK = 4
-# Below this many input values a pass is too short for chunks to pay for measuring the model.
-_CHUNKING_THRESHOLD = 2**15
 _REPEATS_WHEN_DRAWING = 8
-_RESHAPING_NODES = ("View", "Squeeze", "Unsqueeze", "Select", "Reshape", "Clone", "ToCopy")
 
 
 class Subject:
@@ -35,39 +33,50 @@ class Subject:
         num_classes: 2 for a model with one logit.
         repeatable: A sample's output depends on that sample alone, not on chance or on the rest of the batch.
         divisible: Batches may be split and thinned. Otherwise every pass takes the whole batch and none is skipped.
-        gives_probabilities: The output rows are distributions, so attacks take their logarithm.
+        hides_gradient: The output depends on the input in a way that autograd does not see.
     """
 
     def __init__(self, model: Model, x: Tensor) -> None:
         self.model = model
-        probe = x[:PROBE_SIZE]
+        probe, sharded, tape = x[:PROBE_SIZE], is_sharded(model), Tape()
         random_state = _random_state(x.device)
-        output = find_logits(model(probe.detach().requires_grad_().clone()))
+        with nullcontext() if sharded else tape:
+            output = find_logits(_first_call(model, probe))
         draws = _random_state(x.device) != random_state
         reference = class_logits(output, len(probe)).detach()
         self.num_classes = reference.shape[1]
-        self.gives_probabilities = _are_distributions(reference)
-        if self.gives_probabilities or (output.numel() == len(probe) and _ends_in_sigmoid(output)):
+        self.hides_gradient = hides_part_of_gradient(tape, output)
+        self._scale, self._has_one_output = scale_of(output, len(probe)), output.numel() == len(probe)
+        if self._scale is not Scale.LOGITS:
             warn(
-                "The model's outputs are probabilities, not logits. Saturated probabilities hide gradients, and a "
-                "single output is read as a logit, so the figure is unreliable. Remove the final softmax or sigmoid."
+                "The model's outputs are probabilities, not logits. Saturated probabilities hide gradients, so the "
+                "figure may be too good. Remove the final softmax or sigmoid."
             )
-        sharded = is_sharded(model)
-        tape = Tape() if x.is_cpu and x.numel() >= _CHUNKING_THRESHOLD and not sharded else None
         # All passes run whatever the earlier ones showed, which keeps the ranks of a sharded model in step.
         with torch.no_grad():
-            again = [self.forward(probe) for _ in range(_REPEATS_WHEN_DRAWING if draws else 1)]
-            with tape or nullcontext():
-                alone = self.forward(probe[:1].expand_as(probe).contiguous())
+            again = [self._outputs(probe) for _ in range(_REPEATS_WHEN_DRAWING if draws else 1)]
+            alone = self._outputs(probe[:1].expand_as(probe).contiguous())
         self.repeatable = _check_repeatable(reference, again, alone)
         self.divisible = self.repeatable and not sharded
         self.chunk_size = len(x)
-        if self.divisible and tape is not None:
-            per_sample = max(tape.largest_activation(len(probe)), probe.nbytes) // len(probe)
+        if self.divisible and x.is_cpu:
+            per_sample = max(tape.largest_activation(len(probe)), probe.nbytes, len(probe)) // len(probe)
             self.chunk_size = max(_CHUNK_BYTES // per_sample, _SMALLEST_CHUNK)
             _encourage_memory_reuse()
 
     def forward(self, x: Tensor) -> Tensor:
+        """`(B, K)` scores, of which the largest is the model's answer."""
+        outputs = self._outputs(x)
+        if self._has_one_output and self._scale is not Scale.LOGITS:
+            return class_logits(self._scale.to_logits(outputs[:, 1]), len(x))
+        return outputs
+
+    def as_logits(self, scores: Tensor) -> Tensor:
+        """The result of `forward` on the scale that losses expect, in float32 or wider."""
+        scores = at_least_float32(scores)
+        return scores if self._has_one_output else self._scale.to_logits(scores)
+
+    def _outputs(self, x: Tensor) -> Tensor:
         # The copy protects x from models that work in place.
         return class_logits(self.model(x.clone()), len(x))
 
@@ -123,17 +132,14 @@ def agree(logits: Tensor, reference: Tensor) -> bool:
     return torch.allclose(logits, reference, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def _are_distributions(outputs: Tensor) -> bool:
-    tolerance = 4 * max(torch.finfo(outputs.dtype).eps, 1e-6)
-    return bool((outputs >= 0).all() and ((outputs.float().sum(dim=1) - 1).abs() <= tolerance).all())
-
-
-def _ends_in_sigmoid(output: Tensor) -> bool:
-    """One number between 0 and 1 may well be a logit, so this asks the autograd graph."""
-    node = output.grad_fn
-    while node is not None and node.name().startswith(_RESHAPING_NODES):
-        node = node.next_functions[0][0]
-    return node is not None and node.name().startswith(("Sigmoid", "Softmax"))
+def _first_call(model: Model, probe: Tensor) -> object:
+    try:
+        return model(probe.detach().requires_grad_().clone())
+    except (AttributeError, LookupError, TypeError) as error:
+        raise TypeError(
+            f"Calling the model as model(x), with inputs of shape {tuple(probe.shape)}, raised {error!r}. It must "
+            'take the inputs alone. If a submodule does, name it with model="dotted.path".'
+        ) from error
 
 
 def _random_state(device: torch.device) -> list[object]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -26,14 +27,15 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any
-    sources: list["Call | None"]
-    """The call that made each positional argument."""
+    parents: list[tuple[Tensor, "Call"]]
+    """The arguments that an earlier call made, each with that call."""
+    grad_enabled: bool
     readers: int = 0
 
     def sole_source(self, position: int = 0) -> "Call | None":
-        """The call that made an argument, if nothing else reads its result."""
-        source = self.sources[position] if position < len(self.sources) else None
-        return source if source is not None and source.readers == 1 else None
+        """The call that made a positional argument, if nothing else reads its result."""
+        argument = self.args[position] if position < len(self.args) else None
+        return next((call for tensor, call in self.parents if tensor is argument and call.readers == 1), None)
 
     def named(self, names: tuple[str, ...]) -> dict[str, Any]:
         return dict(zip(names, self.args, strict=False)) | self.kwargs
@@ -54,18 +56,21 @@ class Tape(TorchFunctionMode):
         output = func(*args, **kwargs)
         if is_metadata(func) and not isinstance(output, Tensor):
             return output
-        for tensor in tensors_in((args, kwargs)):
-            if id(tensor) in self._makers:
-                self._makers[id(tensor)].readers += 1
+        parents = [(t, self._makers[id(t)]) for t in tensors_in((args, kwargs)) if id(t) in self._makers]
+        for _, parent in parents:
+            parent.readers += 1
         if not is_metadata(func):
-            call = Call(func, args, kwargs, output, [self._makers.get(id(arg)) for arg in args])
+            call = Call(func, args, kwargs, output, parents, torch.is_grad_enabled())
             self.calls.append(call)
             self._makers.update({id(tensor): call for tensor in tensors_in(output)})
         return output
 
+    def maker_of(self, tensor: Tensor) -> Call | None:
+        return self._makers.get(id(tensor))
+
     def largest_activation(self, batch_size: int) -> int:
         """In bytes, among the results whose first axis can be the batch."""
-        results = tensors_in([call.output for call in self.calls if any(call.sources)])
+        results = tensors_in([call.output for call in self.calls if call.parents])
         return max((t.nbytes for t in results if t.ndim > 0 and len(t) == batch_size), default=0)
 
 

@@ -100,11 +100,14 @@ def _convolve(x: Tensor, kernel: Tensor, output: Tensor, residual: Tensor | None
         )
     ):
         raise ValueError(f"The Winograd kernel cannot take {x.dtype} inputs of shape {tuple(x.shape)} here.")
-    x = x.contiguous(memory_format=torch.channels_last)
+    x = x.resolve_neg().contiguous(memory_format=torch.channels_last)
     if residual is not None:
-        residual = residual.contiguous(memory_format=torch.channels_last)
+        residual = residual.resolve_neg().contiguous(memory_format=torch.channels_last)
     tensors = {"input": x, "kernel": kernel, "output": output, "residual": residual, **own}
-    job = _Job(**{name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None})
+    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
+    if not all(addresses.values()):  # autograd can stand for a gradient of zeros without storing any
+        raise ValueError("The Winograd kernel cannot take a tensor that has no memory.")
+    job = _Job(**addresses)
     job.images, job.in_channels, job.height, job.width = x.shape
     job.out_channels, job.threads = out_channels, torch.get_num_threads()
     if convolve(ctypes.byref(job)):

@@ -7,9 +7,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_robust._batches import BatchReader
-from lightning_robust._discovery import find_members
 from lightning_robust._errors import check_number, warn
 from lightning_robust._logits import class_logits
+from lightning_robust._members import find_members
 from lightning_robust.attacks._base import Attack, AttackFunction, untargeted_attack
 from lightning_robust.attacks._subject import PROBE_SIZE
 from lightning_robust.callbacks._base import callbacks_of

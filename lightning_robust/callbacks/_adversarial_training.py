@@ -89,6 +89,7 @@ class AdversarialTraining(TrainingCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
-        share = self._collapse.run(find_model(pl_module, self._model_path))
+        with trainer.precision_plugin.forward_context():
+            share = self._collapse.run(find_model(pl_module, self._model_path))
         if share is not None:
             pl_module.log(f"train/{self._log_prefix}/top_class_share", share, sync_dist=True)

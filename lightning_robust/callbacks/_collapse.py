@@ -32,7 +32,7 @@ class CollapseCheck:
         if not self._batches:
             return None
         predictions, classes = [], []
-        with evaluation_guard(model), torch.no_grad():
+        with evaluation_guard(model, self._batches[0][0]), torch.no_grad():
             while self._batches:
                 x, y = self._batches.popleft()
                 logits = class_logits(model(x), len(x))

@@ -17,6 +17,7 @@ from lightning_robust._errors import check_count, check_number, warn
 from lightning_robust._progress import listen_to_progress
 from lightning_robust._sharding import class_names, is_sharded
 from lightning_robust.callbacks._base import RobustCallback, callbacks_of
+from lightning_robust.callbacks._input_check import InputCheck
 from lightning_robust.callbacks._sample_window import SampleWindow
 
 _SANITY_SAMPLES = 2
@@ -56,6 +57,7 @@ class RobustnessMonitor(RobustCallback):
         self._model_path = model
         self._reader = BatchReader(input_key, target_key)
         self._passes: list[tuple[SampleWindow, dict[str, Metric]]] = []
+        self._input_check: InputCheck | None = None
 
     @property
     def state_key(self) -> str:
@@ -72,7 +74,7 @@ class RobustnessMonitor(RobustCallback):
         if stage == "fit":
             self._refuse_watchers_of_skipped_epochs(trainer)
             # Lightning skips the validation loop of a module without this step.
-            if pl_module.validation_step.__qualname__ == "LightningModule.validation_step":
+            if getattr(pl_module.validation_step, "__qualname__", "") == "LightningModule.validation_step":
                 vars(pl_module)["validation_step"] = _empty_step
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -93,6 +95,7 @@ class RobustnessMonitor(RobustCallback):
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epoch = trainer.current_epoch + 1
         due = epoch % self.every_n_epochs == 0 or epoch == trainer.max_epochs
+        due = due or trainer.global_step == trainer.max_steps
         if due or trainer.sanity_checking or trainer.state.fn != "fit":
             self._start(trainer, pl_module, trainer.val_dataloaders)
             return
@@ -111,6 +114,14 @@ class RobustnessMonitor(RobustCallback):
             self._measure(trainer, pl_module, batch, batch_idx, dataloader_idx)
 
     on_test_batch_start = on_validation_batch_start
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        check, self._input_check = self._input_check, None
+        if check is not None:
+            check.close()
+            check.report()
+
+    on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         passes, self._passes = self._passes, []
@@ -144,11 +155,14 @@ class RobustnessMonitor(RobustCallback):
         if trainer.sanity_checking:  # enough to bring up a wrong setting before the first epoch
             count = min(count, _SANITY_SAMPLES)
         for name, metric in metrics.items():
-            with listen_to_progress(self._progress_printer(trainer, f"{_key(trainer, name)}, batch {batch_idx + 1}")):
+            printer = self._progress_printer(trainer, f"{_key(trainer, name)}, batch {batch_idx + 1}")
+            with listen_to_progress(printer), trainer.precision_plugin.forward_context():
                 if count:
                     metric.update(model, x[:count], y[:count])
                 elif is_sharded(model):  # the other ranks wait for this one in every forward pass
                     _fresh_copy(metric).update(model, x, y)
+        if batch_idx == 0:
+            self._input_check = InputCheck.start(pl_module, model, x)
 
     def _progress_printer(self, trainer: Trainer, label: str) -> Callable[[float], None] | None:
         bar, interval = trainer.progress_bar_callback, self.progress_seconds
@@ -190,7 +204,9 @@ class RobustnessMonitor(RobustCallback):
         return any(f"{key}/".startswith(f"val/{name}/") for name in self.metrics)
 
     def _detach(self, pl_module: LightningModule) -> None:
-        self._passes = []
+        if self._input_check is not None:
+            self._input_check.close()
+        self._passes, self._input_check = [], None
         if vars(pl_module).get("validation_step") is _empty_step:
             del vars(pl_module)["validation_step"]
 

@@ -13,6 +13,8 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from lightning_robust._shadowing import put_back, shadowed
+
 
 @dataclass
 class StepChange:
@@ -42,13 +44,13 @@ def restore_step(module: LightningModule) -> None:
     """Take the wrapper off, if it is on."""
     wrapper = vars(module).get("training_step")
     if isinstance(wrapper, _WrappedStep):
-        _put_back(module, "training_step", wrapper.shadowed)
+        put_back(module, "training_step", wrapper.previous)
 
 
 class _WrappedStep:
     def __init__(self, module: LightningModule) -> None:
         self.planners: dict[str, Planner] = {}
-        self.shadowed = vars(module).get("training_step")  # torch.compile keeps its step on the instance
+        self.previous = vars(module).get("training_step")  # torch.compile keeps its step on the instance
         self._module = module
         self._step = module.training_step
         # Lightning reads the signature to decide on batch_idx, and looks through only one layer of wrapping.
@@ -70,7 +72,7 @@ class _WrappedStep:
 
     @contextmanager
     def _changing_manual_backward(self, changes: list[StepChange]) -> Iterator[None]:
-        shadowed, backward = vars(self._module).get("manual_backward"), self._module.manual_backward
+        backward = self._module.manual_backward
         calls = 0
 
         def manual_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -83,11 +85,8 @@ class _WrappedStep:
                 )
             backward(_changed_loss(loss, changes), *args, **kwargs)
 
-        vars(self._module)["manual_backward"] = manual_backward
-        try:
+        with shadowed(self._module, "manual_backward", manual_backward):
             yield
-        finally:
-            _put_back(self._module, "manual_backward", shadowed)
 
 
 def _changed_loss(loss: Tensor, changes: list[StepChange]) -> Tensor:
@@ -101,10 +100,3 @@ def _changed_loss(loss: Tensor, changes: list[StepChange]) -> Tensor:
         if change.term is not None:
             loss = loss + change.term()
     return loss
-
-
-def _put_back(module: LightningModule, name: str, shadowed: object) -> None:
-    if shadowed is None:
-        del vars(module)[name]
-    else:
-        vars(module)[name] = shadowed

@@ -12,6 +12,7 @@ from lightning_robust._space import at_least_float32
 
 _JITTER = 1e-6
 _ENTROPY_OFFSET = 1e-6
+_MASKED_GAP = 100
 
 
 class AdvEOAPTerms(NamedTuple):
@@ -43,7 +44,7 @@ def adveoap_terms(logits: Tensor, labels: Tensor) -> AdvEOAPTerms:
         labels = read_labels(labels, batch_size, num_classes)
         cross_entropy = torch.stack([nn.functional.cross_entropy(member, labels) for member in logits]).sum()
         # A softmax of the remaining logits keeps its precision however far ahead the true class is.
-        log_wrong = other_logits(logits, main_classes(labels)).log_softmax(dim=-1)
+        log_wrong = _unmasked(other_logits(logits, main_classes(labels))).log_softmax(dim=-1)
         log_mean = log_wrong.logsumexp(dim=0) - math.log(members)
         entropy = -((log_mean.exp() + _ENTROPY_OFFSET) * log_mean).sum(dim=-1).mean()
         logdet = _gram_logdet(log_wrong.exp().transpose(0, 1)).mean()
@@ -59,6 +60,12 @@ def adveoap_loss(logits: Tensor, labels: Tensor, logdet_weight: float = 0.5, ent
         -5.961
     """
     return adveoap_terms(logits, labels).loss(logdet_weight, entropy_weight)
+
+
+def _unmasked(logits: Tensor) -> Tensor:
+    """Classes masked with minus infinity get a finite logit, too low to have any probability."""
+    floor = logits.detach().amax(dim=-1, keepdim=True).nan_to_num(neginf=0) - _MASKED_GAP
+    return torch.where(logits.isneginf(), floor, logits)
 
 
 def _gram_logdet(rows: Tensor) -> Tensor:

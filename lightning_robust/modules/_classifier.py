@@ -13,6 +13,7 @@ from lightning_robust._labels import main_classes, read_labels
 from lightning_robust._logits import class_logits, find_logits, is_correct
 from lightning_robust._space import PerChannel, at_least_float32
 from lightning_robust.modules._optimization import (
+    UNSAVED,
     OptimizerFactory,
     SchedulerFactory,
     check_scheduler,
@@ -59,8 +60,7 @@ class Classifier(LightningModule):
 
     def _remember(self, **settings: Any) -> None:
         """Save settings for `load_from_checkpoint`, as plain values so that it works with `weights_only=True`."""
-        plain = {name: _plain(value) for name, value in settings.items() if not callable(value)}
-        self.save_hyperparameters(plain)
+        self.save_hyperparameters({name: _plain(value) for name, value in settings.items()})
 
     def forward(self, x: Tensor) -> Tensor:
         return find_logits(self.model(x))
@@ -142,6 +142,8 @@ class EnsembleClassifier(Classifier):
 
 
 def _plain(value: Any) -> Any:
+    if callable(value):
+        return UNSAVED
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

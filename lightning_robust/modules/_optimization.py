@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning.pytorch import Trainer
 from torch import nn, optim
@@ -15,6 +15,9 @@ from lightning_robust._errors import check_choice, check_number
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer]
 SchedulerFactory = Callable[[Optimizer], Any]
 
+# What a checkpoint holds in place of a function, so that training cannot go on with another one unnoticed.
+UNSAVED = "unsaved function"
+
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adam": optim.Adam,
     "adamw": optim.AdamW,
@@ -25,13 +28,21 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
 def optimizer_factory(
     optimizer: str | OptimizerFactory, lr: float | None, weight_decay: float | None
 ) -> OptimizerFactory:
+    if optimizer == UNSAVED:
+        return partial(_refuse_unsaved, "optimizer")
     build = optimizer if callable(optimizer) else _OPTIMIZERS[check_choice("optimizer", optimizer, _OPTIMIZERS)]
     settings = {"lr": lr, "weight_decay": weight_decay}
     return partial(build, **{name: check_number(name, value) for name, value in settings.items() if value is not None})
 
 
 def check_scheduler(scheduler: str | SchedulerFactory | None) -> str | SchedulerFactory | None:
+    if scheduler == UNSAVED:
+        return partial(_refuse_unsaved, "scheduler")
     return scheduler if scheduler is None or callable(scheduler) else check_choice("scheduler", scheduler, ["cosine"])
+
+
+def _refuse_unsaved(name: str, _: object) -> NoReturn:
+    raise ValueError(f"The checkpoint's {name} came from a function, which is not saved. Pass {name}= when loading it.")
 
 
 def scheduler_config(scheduler: str | SchedulerFactory, optimizer: Optimizer, trainer: Trainer) -> Any:

@@ -92,3 +92,9 @@ def test_norms_as_people_type_them(name, typed, meant):
 def test_bad_settings(name, settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ATTACKS[name](**settings)
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_a_model_that_wants_the_whole_batch(name):
+    with pytest.raises(TypeError, match=r"as model\(x\).*model="):
+        METRICS[name]().update(lambda x, y: x, *samples(4))

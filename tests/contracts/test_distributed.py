@@ -73,3 +73,13 @@ def test_data_modules_share_the_training_set_between_ranks(ranks):
     first, second = (set(results["digits"]) for results in ranks)
     assert len(first | second) == 1293
     assert len(first & second) == 1  # the padding
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_resumed_ddp_run_ends_like_an_unbroken_one(ranks, name):
+    assert_same(ranks[0]["resumed", name], ranks[0]["ddp", name][0])
+
+
+def test_a_model_wrapped_in_ddp_is_measured_without_a_hang(ranks):
+    (first, first_alone), (second, second_alone) = (results["wrapped in ddp"] for results in ranks)
+    assert first == first_alone > second == second_alone

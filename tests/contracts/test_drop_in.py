@@ -1,6 +1,7 @@
 """Contract 1, on one device: a callback gives the weights of a module with the method written by hand."""
 
 import itertools
+import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from torch.optim.swa_utils import get_ema_avg_fn
 from tests.contracts.rows import CALLBACKS, module_class
 from tests.support import EvaluationSteps, Plain, Steps, assert_same, largest_gap, loader, make_trainer, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed")
+pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed", "ignore:eps is close to the rounding step")
 
 
 class ReturnsDict:
@@ -57,6 +58,13 @@ def compile_module(module):
     return torch.compile(module, backend="aot_eager")
 
 
+def with_bf16_convolutions(module):
+    """Such a module runs only under autocast."""
+    for net in module.nets:
+        net[0].bfloat16().requires_grad_(False)
+    return module
+
+
 def compile_members(module):
     for net in module.nets:
         net.compile(backend="aot_eager")
@@ -69,6 +77,8 @@ class Setting(NamedTuple):
     base: type = Steps
     package: object = pl
     prepare: Callable = lambda module: module
+    change: Callable = lambda module: module
+    """Unlike `prepare`, it also applies to the module written by hand."""
     others: Callable[[], list] = list
     atol: float = 0.0
 
@@ -80,6 +90,7 @@ SETTINGS = {
     "clipping": Setting(lambda: {"gradient_clip_val": 0.1}),
     "bf16-mixed": Setting(lambda: {"precision": "bf16-mixed"}),
     "bf16-true": Setting(lambda: {"precision": "bf16-true"}),
+    "bf16-mixed, bf16 layers": Setting(lambda: {"precision": "bf16-mixed"}, change=with_bf16_convolutions),
     "float64": Setting(lambda: {"precision": "64-true"}),
     "scaler": Setting(scaler()),
     "scaler, accumulation, clipping": Setting(scaler(accumulate_grad_batches=2, gradient_clip_val=0.5)),
@@ -99,6 +110,7 @@ SETTINGS = {
 def train(setting, callbacks=(), by_hand=(), prepare=True):
     module = module_class(*setting.step, *by_hand, EvaluationSteps, setting.base, setting.package.LightningModule)()
     trainer = make_trainer(*setting.others(), *callbacks, package=setting.package, max_epochs=2, **setting.trainer())
+    setting.change(module)
     trainer.fit(setting.prepare(module) if prepare else module, loader(), loader(10, seed=1))
     return weights(module)
 
@@ -114,6 +126,13 @@ def test_same_weights_as_by_hand(name, setting):
     if row.by_hand:
         without = train(setting, prepare=False)
         assert largest_gap(*({k: v for k, v in w.items() if "weight" in k} for w in (expected, without))) > 1e-3
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile's default backend needs a C++ compiler")
+def test_the_default_compile_backend():
+    torch.compiler.reset()
+    row, setting = CALLBACKS["stacked"], Setting(lambda: {"limit_val_batches": 0}, prepare=torch.compile)
+    assert_same(train(setting, row.build()), train(setting, by_hand=row.by_hand, prepare=False), atol=1e-5)
 
 
 def test_callbacks_combine_in_any_order():

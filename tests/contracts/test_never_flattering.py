@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_robust import RobustnessWarning
+from lightning_robust import Ensemble, RobustnessWarning
 from lightning_robust.attacks import PGD
 from lightning_robust.metrics import AdversarialAccuracy
 from tests.contracts.rows import ATTACKS, METRICS
@@ -98,3 +98,50 @@ def test_an_attack_that_repairs_a_wrong_answer_earns_nothing():
 def test_a_targeted_attack_is_refused_where_it_would_aim_at_the_truth():
     with pytest.raises(ValueError, match="targeted=False"):
         AdversarialAccuracy(PGD(0.1, targeted=True))
+
+
+@pytest.mark.parametrize("outputs", [slice(None), 0])
+def test_sigmoid_outputs_get_the_figure_of_their_logits(outputs):
+    net, (x, y) = fitted(small_cnn()), samples(200, seed=3)
+    logits = Function(net, lambda net, x: net(x)[:, outputs])
+    squashed = Ensemble([Function(logits, lambda net, x: net(x).sigmoid())] * 2)
+    y = (y == 0).long() if outputs == 0 else y
+    metric = AdversarialAccuracy(PGD(0.1))
+    with pytest.warns(RobustnessWarning, match="probabilities"):
+        assert 0.1 < metric(squashed, x, y) == metric(logits, x, y) < 0.9
+
+
+def test_logits_between_zero_and_one_are_not_taken_for_probabilities():
+    x, y = samples(8)
+    assert METRICS["clean"]()(Function(small_cnn(), lambda net, x: 0.3 + 0.01 * net(x)[:, 0]), x, y * 0 + 1) == 1
+
+
+@every_attack
+@pytest.mark.parametrize("hide", [torch.no_grad(), lambda net: lambda x: net(x).detach()])
+def test_a_member_that_hides_its_gradient_is_named(name, hide):
+    nets = nn.ModuleList([small_cnn(), small_cnn()])
+    model = Function(nets, lambda nets, x: torch.stack([nets[0](x), hide(nets[1].forward)(x)]).mean(dim=0))
+    with pytest.warns(RobustnessWarning, match="no_grad or is detached"):
+        ATTACKS[name]()(model, *samples(8))
+
+
+def test_deliberate_gradients_give_no_warning():
+    class Doubles(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + x)
+        backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    def forward(net, x):
+        with torch.no_grad():
+            net(x).sum()  # as for logging
+        return net(Doubles.apply(x + (x.round() - x).detach()))
+
+    x, y = samples(8)
+    assert not torch.equal(PGD(0.1, early_stop=False)(Function(small_cnn(), forward), x, y), x)
+
+
+@every_attack
+def test_inputs_too_coarse_for_the_budget_are_named(name):
+    model, x, y = nn.Linear(10_000, 2).bfloat16(), torch.rand(2, 10_000).bfloat16(), torch.tensor([0, 1])
+    ATTACKS[name](8 / 255)(model, x, y)
+    with pytest.warns(RobustnessWarning, match="rounding step of torch.bfloat16"):
+        ATTACKS[name](0.5, norm="l2")(model, x, y)

@@ -25,6 +25,7 @@ SPACES = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:eps is close to the rounding step")
 @given(
     norm=st.sampled_from(list(ORDERS)),
     space=st.sampled_from(SPACES),

@@ -88,11 +88,33 @@ def train(setting, callbacks=(), by_hand=()):
     return whole_weights(module)
 
 
+def resumed(setting, name, path):
+    settings, mixins = SETTINGS[setting]
+    for epochs, checkpoint in ((1, None), (2, path)):
+        module = module_class(*mixins, Plain)()
+        trainer = make_trainer(*CALLBACKS[name].build(), devices=2, max_epochs=epochs, **settings())
+        trainer.fit(module, loader(64), loader(11, seed=1), ckpt_path=checkpoint)
+        if checkpoint is None:
+            trainer.save_checkpoint(path)
+    return whole_weights(module)
+
+
+def measure_wrapped_in_ddp():
+    """In a plain torch loop, with other data and so other numbers of passes on each rank."""
+    model, batch = fitted(Plain()), samples(20, seed=torch.distributed.get_rank())
+    if torch.distributed.get_rank() == 1:
+        batch[1].add_(1).remainder_(4)
+    return [METRICS["pgd"]()(net, *batch).item() for net in (torch.nn.parallel.DistributedDataParallel(model), model)]
+
+
 def main(folder):
     results = {}
     for setting in SETTINGS:
         for name, row in CALLBACKS.items():
             results[setting, name] = train(setting, row.build()), train(setting, by_hand=row.by_hand)
+    for name in CALLBACKS:
+        results["resumed", name] = resumed("ddp", name, f"{folder}/{name}.ckpt")
+    results["wrapped in ddp"] = measure_wrapped_in_ddp()
     for case in EVALUATIONS:
         for setting in ("ddp", "fsdp2"):
             settings, mixins = SETTINGS[setting]
