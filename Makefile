@@ -19,6 +19,8 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.pgd_speed
 	$(BIN)/python -m benchmarks.pgd_evaluation
 	$(BIN)/python -m benchmarks.pgd_memory
+	$(BIN)/python -m benchmarks.lotos_cost
+	$(BIN)/python -m benchmarks.lotos_transfer --sweep
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

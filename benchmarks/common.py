@@ -1,12 +1,18 @@
 """Timing, and the model and data that the benchmarks share."""
 
+import ctypes
+import logging
+import multiprocessing
 import platform
+import re
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+from lightning import Callback, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -38,6 +44,31 @@ def describe_ratio(numerators: list[float], denominators: list[float]) -> str:
     """The median of the ratios within rounds, and their range."""
     ratios = [top / bottom for top, bottom in zip(numerators, denominators, strict=True)]
     return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def added_peak(work: Callable[[], object]) -> float:
+    """How many megabytes the resident set's peak rises during `work`. Linux only."""
+
+    def megabytes(field: str) -> float:
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    ctypes.CDLL(None).malloc_trim(0)  # or the work could hide in memory that loading the data left behind
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = megabytes("VmRSS")
+    work()
+    return megabytes("VmHWM") - before
+
+
+def in_fresh_process(function: Callable[..., float], *arguments: object) -> float:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def quiet_trainer(*callbacks: Callback, **settings: object) -> Trainer:
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"lightning\.")
+    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False)
+    return Trainer(callbacks=list(callbacks), accelerator="cpu", **off, **settings)
 
 
 def cifar_shaped(loader: DataLoader, count: int) -> tuple[Tensor, Tensor]:

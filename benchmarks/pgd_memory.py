@@ -5,20 +5,23 @@ The goal is no more than torchattacks, and no growth with the number of batches.
 """
 
 import argparse
-import ctypes
-import logging
-import multiprocessing
-import re
 import statistics
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
 import torchattacks
-from lightning import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.common import describe_machine, describe_ratio, held_out_images, trained_resnet20
+from benchmarks.common import (
+    added_peak,
+    describe_machine,
+    describe_ratio,
+    held_out_images,
+    in_fresh_process,
+    quiet_trainer,
+    trained_resnet20,
+)
 from benchmarks.pgd_speed import EPS, STEP_SIZE, STEPS, attack
 from lightning_robust.attacks import PGD
 from lightning_robust.callbacks import RobustnessMonitor
@@ -33,9 +36,8 @@ def torchattacks_pgd(model: nn.Module, x: Tensor, y: Tensor) -> None:
 
 
 def monitor_all_batches(model: nn.Module, x: Tensor, y: Tensor) -> None:
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     monitor = RobustnessMonitor({"pgd": AdversarialAccuracy(PGD(EPS, STEPS, STEP_SIZE))})
-    trainer = Trainer(callbacks=[monitor], accelerator="cpu", logger=False, enable_progress_bar=False)
+    trainer = quiet_trainer(monitor)
     trainer.test(Classifier(model), DataLoader(TensorDataset(x, y), MONITOR_BATCH_SIZE), verbose=False)
 
 
@@ -43,22 +45,12 @@ def monitor_a_tenth(model: nn.Module, x: Tensor, y: Tensor) -> None:
     monitor_all_batches(model, x[: len(x) // 10], y[: len(x) // 10])
 
 
-def megabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
-def added_peak(work: Callable[..., None], samples: int) -> float:
-    model, batch = trained_resnet20(), held_out_images(samples)
-    ctypes.CDLL(None).malloc_trim(0)  # or the attack could hide in memory that loading the data left behind
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = megabytes("VmRSS")
-    work(model, *batch)
-    return megabytes("VmHWM") - before
+def peak_of(work: Callable[..., None], samples: int) -> float:
+    return added_peak(partial(work, trained_resnet20(), *held_out_images(samples)))
 
 
 def compare(first: Callable[..., None], second: Callable[..., None], samples: int, rounds: int) -> None:
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        peaks = [pool.apply(added_peak, (work, samples)) for _ in range(rounds) for work in (first, second)]
+    peaks = [in_fresh_process(peak_of, work, samples) for _ in range(rounds) for work in (first, second)]
     top, bottom = peaks[0::2], peaks[1::2]
     print(
         f"{samples} samples: {first.__name__} {statistics.median(top):.0f} MB, "

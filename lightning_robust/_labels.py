@@ -29,6 +29,14 @@ def read_labels(y: Tensor, batch_size: int, num_classes: int) -> Tensor:
     return classes
 
 
+def hard_classes(y: Tensor, batch_size: int, num_classes: int) -> Tensor:
+    """The classes, for a metric."""
+    classes = read_labels(y, batch_size, num_classes)
+    if is_soft(classes):
+        raise ValueError("Metrics need one class for each sample, but the labels are soft. Mix only in training.")
+    return classes
+
+
 def _read_distributions(y: Tensor) -> Tensor:
     y = y if y.dtype == torch.float64 else y.float()
     if not ((y >= 0).all() and ((y.sum(dim=1) - 1).abs() < 0.02).all()):

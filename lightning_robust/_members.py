@@ -25,6 +25,8 @@ def find_members(module: nn.Module, example: Tensor, path: str | None = None) ->
         example: A few inputs, which tell classifiers from lists of layers.
         path: The dotted path of an `Ensemble`, `ModuleList` or `ModuleDict`.
     """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Members can only be found in an nn.Module, got {module!r}. Pass the module itself.")
     candidates = {path: submodule_at(module, path, "members")} if path is not None else _member_containers(module)
     accepted: dict[str, list[nn.Module]] = {}
     rejected = ""
@@ -41,6 +43,11 @@ def find_members(module: nn.Module, example: Tensor, path: str | None = None) ->
             f'nn.ModuleList, and if need be name that with members="dotted.path".{rejected}'
         )
     return next(iter(accepted.values()))
+
+
+def bare_member(member: nn.Module) -> nn.Module:
+    """The user's own network behind a result of `find_members`."""
+    return member.member if isinstance(member, _PreparedMember) else member
 
 
 def _member_containers(module: nn.Module) -> dict[str, nn.Module]:

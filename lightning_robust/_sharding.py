@@ -1,6 +1,9 @@
-"""Recognising models that FSDP2 has sharded, where every forward pass is a collective."""
+"""Models that FSDP2 has sharded, where every forward pass and every read of a whole weight is a collective."""
 
-from torch import nn
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 
 def is_shard_unit(module: nn.Module) -> bool:
@@ -11,6 +14,36 @@ def is_shard_unit(module: nn.Module) -> bool:
 def is_sharded(model: object) -> bool:
     owner = owning_module(model)
     return owner is not None and any(map(is_shard_unit, owner.modules()))
+
+
+def whole(tensor: Any) -> Tensor:
+    """The tensor, gathered if it is sharded. Gradients flow back to the shards."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+@torch.no_grad()
+def overwrite(parameter: Any, value: Tensor) -> None:
+    """Give a parameter a whole new value. If it is sharded, the first rank's value counts."""
+    if hasattr(parameter, "full_tensor"):
+        from torch.distributed.tensor import distribute_tensor  # slow to import
+
+        value = distribute_tensor(value.to(parameter.dtype).contiguous(), parameter.device_mesh, parameter.placements)
+    parameter.copy_(value)
+
+
+@torch.no_grad()
+def copy_from_first_rank(tensor: Tensor) -> None:
+    """Make the ranks agree on a tensor that each of them holds whole."""
+    if not hasattr(tensor, "full_tensor"):
+        value = tensor.detach().contiguous()
+        torch.distributed.broadcast(value, src=0)
+        tensor.copy_(value)
+
+
+def reshard(root: nn.Module) -> None:
+    """A forward pass without a backward pass can leave gathered copies in the place of the parameters."""
+    for unit in filter(is_shard_unit, root.modules()):
+        unit.reshard()  # type: ignore[operator]
 
 
 def owning_module(model: object) -> nn.Module | None:

@@ -115,6 +115,26 @@ def trace_of(model, *tensors):
     }
 
 
+def dense_matrix(layer, input_shape):
+    """The layer's own forward pass on every unit input, less its output at zero. One row for each input."""
+    layer = copy.deepcopy(layer).double().eval()
+    size = torch.Size(input_shape).numel()
+    with torch.no_grad():
+        outputs = layer(torch.cat([torch.zeros(1, size), torch.eye(size)]).double().view(-1, *input_shape)).flatten(1)
+    return outputs[1:] - outputs[0]
+
+
+def true_norm(layer, input_shape):
+    return torch.linalg.svdvals(dense_matrix(layer, input_shape))[0].item()
+
+
+def flat(key, result):
+    """A metric's result under the keys that the monitor logs."""
+    if isinstance(result, dict):
+        return {f"{key}/{name}": value.item() for name, value in result.items()}
+    return {key: result.item()}
+
+
 class Function(nn.Module):
     """A module whose forward pass is `function(inner, x)`."""
 

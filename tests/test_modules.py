@@ -4,20 +4,22 @@ from functools import partial
 
 import numpy as np
 import pytest
+import timm
 import torch
 from torch import nn
 
 from lightning_robust import nets
 from lightning_robust.attacks import FGSM
-from lightning_robust.callbacks import AdvEOAP
+from lightning_robust.callbacks import LOTOS, AdvEOAP
 from lightning_robust.data import DigitsDataModule
-from lightning_robust.modules import AdvEOAPEnsemble, Classifier, EnsembleClassifier, ResNet, StandardCNN
+from lightning_robust.modules import AdvEOAPEnsemble, Classifier, EnsembleClassifier, LOTOSEnsemble, ResNet, StandardCNN
 from tests.support import assert_same, loader, make_trainer, samples, small_cnn, weights
 
 NAMED = {
     "StandardCNN": partial(StandardCNN, depth=4, width=4),
     "ResNet": partial(ResNet, depth=20),
     "AdvEOAPEnsemble": partial(AdvEOAPEnsemble, architecture="cnn4", num_members=2, steps=1, eps=0.05),
+    "LOTOSEnsemble": partial(LOTOSEnsemble, architecture=("cnn4", "cnn4"), mal=0.3),
 }
 
 
@@ -29,6 +31,7 @@ NAMED = {
         (nets.resnet20, 272_474),
         (nets.resnet34, 21_282_122),
         (nets.resnet50, 23_520_842),
+        (nets.dla, 15_232_314),
     ],
 )
 def test_nets_have_their_published_sizes_and_take_any_image(build, parameters):
@@ -105,6 +108,35 @@ def test_adveoap_ensemble_is_the_callback_on_an_ensemble():
     assert (callback.logdet_weight, callback.task_weight, callback.attack.eps) == (0.2, 0, 0.05)
     make_trainer(AdvEOAP(callback.attack, 0.2, task_weight=0)).fit(plain, loader(16), loader(8))
     assert_same(weights(module), weights(plain))
+
+
+def test_lotos_ensemble_is_the_callback_on_an_ensemble():
+    settings = {"weight": 0.2, "mal": 0.1, "k": 2, "max_norm": 0.7}
+    module = LOTOSEnsemble(4, 1, architecture=["cnn4", "resnet20"], **settings)
+    plain = EnsembleClassifier(pickle.loads(pickle.dumps(list(module.members))))
+    make_trainer().fit(module, loader(16))
+    make_trainer(LOTOS(**settings)).fit(plain, loader(16))
+    assert_same(weights(module), weights(plain))
+    assert module.model.combine == "probabilities"
+    with pytest.raises(ValueError, match="each of two or more members"):
+        LOTOSEnsemble(num_members=3, architecture=["cnn4", "dla"])
+
+
+def test_dla_is_timms_dla34_but_for_its_first_kernel_and_two_strides():
+    ours, theirs = nets.dla().eval(), timm.create_model("dla34", num_classes=10).eval()
+    theirs.base_layer[0] = nn.Conv2d(3, 16, 3, padding=1, bias=False)
+    theirs.level1[0].stride = theirs.level2.tree1.conv1.stride = (1, 1)
+    theirs.level2.downsample = nn.Identity()
+    x, called = torch.rand(2, 3, 16, 16), {ours: [], theirs: []}
+    for net, layers in called.items():
+        for layer in net.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                layer.register_forward_pre_hook(lambda layer, _, layers=layers: layers.append(layer))
+        net(x)
+    for mine, other in zip(*called.values(), strict=True):
+        for name, parameter in other.named_parameters():
+            parameter.data = getattr(mine, name).data.view_as(parameter)
+    torch.testing.assert_close(ours(x), theirs(x))
 
 
 def test_the_trainers_own_adveoap_takes_precedence():

@@ -3,5 +3,6 @@
 from lightning_robust.attacks._base import Attack
 from lightning_robust.attacks._fgsm import FGSM
 from lightning_robust.attacks._pgd import PGD
+from lightning_robust.attacks._transfer import Transfer
 
-__all__ = ["FGSM", "PGD", "Attack"]
+__all__ = ["FGSM", "PGD", "Attack", "Transfer"]

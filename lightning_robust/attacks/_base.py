@@ -73,6 +73,12 @@ class Attack(ABC):
         attack._prepare_for_training(check_number("strength", strength, at_most=1))
         return attack
 
+    def without_early_stop(self: _Attack) -> _Attack:
+        """A copy that looks for the strongest input, and not for the first one that is misclassified."""
+        attack = copy.copy(self)
+        attack._prepare_for_training(1.0)
+        return attack
+
     def _prepare_for_training(self, strength: float) -> None:
         if strength != 1:
             raise ValueError(f"{self!r} has no eps to warm up. Use PGD or FGSM, or leave out the warm-up.")
@@ -96,18 +102,23 @@ class _FunctionAttack(Attack):
         return Outcome(result.detach().to(x.device, x.dtype))
 
 
-def untargeted_attack(attack: Attack | AttackFunction, user: str) -> Attack:
-    """Check the `attack` argument of a callback or metric, which will call it with the true labels."""
+def as_attack(attack: Attack | AttackFunction, user: str) -> Attack:
     if isinstance(attack, type) or not callable(attack) or not _takes_three_arguments(attack):
         raise TypeError(
             f"{user} needs an attack such as PGD(eps=8 / 255), or a function (model, x, y); got {attack!r}."
         )
+    return attack if isinstance(attack, Attack) else _FunctionAttack(attack)
+
+
+def untargeted_attack(attack: Attack | AttackFunction, user: str) -> Attack:
+    """Check the `attack` argument of a callback or metric, which will call it with the true labels."""
+    checked = as_attack(attack, user)
     if getattr(attack, "targeted", False):
         raise ValueError(
             f"{user} passes the true labels to its attack, and a targeted attack would move inputs towards them. "
             "Use targeted=False."
         )
-    return attack if isinstance(attack, Attack) else _FunctionAttack(attack)
+    return checked
 
 
 def _takes_three_arguments(function: AttackFunction) -> bool:

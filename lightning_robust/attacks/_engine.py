@@ -65,14 +65,17 @@ class Engine:
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
         chunks = self._subject.chunks(len(x))
-        return self._or_plain(lambda: torch.cat([self._subject.as_logits(self._forward(x[chunk])) for chunk in chunks]))
+        return self._or_plain(lambda: torch.cat([self._subject.as_logits(self._padded(x[chunk])) for chunk in chunks]))
 
     def logits_and_gradient(self, x: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         """The gradient is that of each sample's own loss, and is finite."""
         chunks = self._subject.chunks(len(x))
-        parts = self._or_plain(lambda: [self._differentiate(self._forward, x[chunk], goal[chunk]) for chunk in chunks])
+        parts = self._or_plain(lambda: [self._differentiate(self._padded, x[chunk], goal[chunk]) for chunk in chunks])
         logits, gradient = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
-        return logits, _vetted(gradient)
+        return logits, vetted_gradient(gradient)
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return self._subject.padded(self._forward, x)
 
     def _forward(self, x: Tensor) -> Tensor:
         precision = torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False) if self._bfloat16 else None
@@ -100,7 +103,7 @@ class Engine:
         _log.debug("The attack takes the plain path: %s.", str(reason))
 
 
-def _vetted(gradient: Tensor) -> Tensor:
+def vetted_gradient(gradient: Tensor) -> Tensor:
     largest = gradient.reshape(len(gradient), -1).abs().amax(dim=1)
     if (largest == 0).any():
         warn(

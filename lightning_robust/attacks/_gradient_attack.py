@@ -48,11 +48,7 @@ class GradientAttack(Attack):
         goal = Goal(read_labels(y, len(x), subject.num_classes), self.targeted)
         if self.eps == 0:
             return Outcome(x)
-        if subject.hides_gradient:
-            warn(
-                "Part of the model runs under no_grad or is detached, so the attack is blind to it and the figure "
-                "may be too good. Freeze that part with requires_grad_(False) instead."
-            )
+        subject.warn_if_gradient_is_hidden()
         region = Region.around(x, self.eps, NORMS[self.norm], self.space)
         if region.is_coarse():
             warn(

@@ -21,7 +21,10 @@ class Norm(ABC):
 
     @abstractmethod
     def random_point(self, uniform: Tensor) -> Tensor:
-        """A point drawn uniformly from the unit ball, made from `(B, D + 1)` uniform numbers."""
+        """A random point of the unit ball, made from `(B, D + 1)` uniform numbers.
+
+        For l2 and l1 its length is uniform. Uniform points lie almost all on the surface, which is a weaker start.
+        """
 
     @abstractmethod
     def steepest(self, gradient: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
@@ -62,7 +65,7 @@ class _L2(Norm):
     order = 2.0
 
     def random_point(self, uniform: Tensor) -> Tensor:
-        return _unit_length(torch.special.ndtri(uniform[:, 1:]), 2) * _random_radius(uniform)
+        return _unit_length(torch.special.ndtri(uniform[:, 1:]), 2) * uniform[:, :1]
 
     def steepest(self, gradient: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
         return eps * _unit_length(gradient, 2)
@@ -85,7 +88,7 @@ class _L1(Norm):
     def random_point(self, uniform: Tensor) -> Tensor:
         centred = 2 * uniform[:, 1:] - 1
         laplace = centred.sign() * -torch.log1p(-centred.abs())
-        return _unit_length(laplace, 1) * _random_radius(uniform)
+        return _unit_length(laplace, 1) * uniform[:, :1]
 
     def steepest(self, gradient: Tensor, eps: float, lower: Tensor, upper: Tensor) -> Tensor:
         # The budget goes to the steepest coordinates in turn, and each takes what its bounds leave room for.
@@ -135,7 +138,3 @@ def _unit_length(vectors: Tensor, order: int) -> Tensor:
     # Dividing by the largest entry first keeps the squares of very small gradients from vanishing.
     vectors = vectors / vectors.abs().amax(dim=1, keepdim=True).clamp(min=tiny)
     return vectors / torch.linalg.vector_norm(vectors, order, dim=1, keepdim=True).clamp(min=tiny)
-
-
-def _random_radius(uniform: Tensor) -> Tensor:
-    return uniform[:, :1] ** (1 / (uniform.shape[1] - 1))

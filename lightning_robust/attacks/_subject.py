@@ -1,9 +1,12 @@
 """The user's own model under attack, and what a few probing passes reveal about it."""
 
 import functools
+import math
 import pickle
 import random
+from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -23,6 +26,9 @@ PROBE_SIZE = 4
 # the allocator reuses memory instead of mapping fresh pages.
 _CHUNK_BYTES = 5 * 2**20
 _SMALLEST_CHUNK = 4
+# torch keeps a compiled kernel for each batch size that it meets. As samples drop out, that would add up to hundreds
+# of megabytes, so chunks come in about this many sizes.
+_SIZES_OF_CHUNK = 10
 _REPEATS_WHEN_DRAWING = 8
 
 
@@ -33,10 +39,10 @@ class Subject:
         num_classes: 2 for a model with one logit.
         repeatable: A sample's output depends on that sample alone, not on chance or on the rest of the batch.
         divisible: Batches may be split and thinned. Otherwise every pass takes the whole batch and none is skipped.
-        hides_gradient: The output depends on the input in a way that autograd does not see.
+        scale: Whether the outputs are logits or probabilities. Those of a model that is no classifier stay as they are.
     """
 
-    def __init__(self, model: Model, x: Tensor) -> None:
+    def __init__(self, model: Model, x: Tensor, *, is_classifier: bool = True) -> None:
         self.model = model
         probe, sharded, tape = x[:PROBE_SIZE], is_sharded(model), Tape()
         random_state = _random_state(x.device)
@@ -45,9 +51,10 @@ class Subject:
         draws = _random_state(x.device) != random_state
         reference = class_logits(output, len(probe)).detach()
         self.num_classes = reference.shape[1]
-        self.hides_gradient = hides_part_of_gradient(tape, output)
-        self._scale, self._has_one_output = scale_of(output, len(probe)), output.numel() == len(probe)
-        if self._scale is not Scale.LOGITS:
+        self._hides_gradient = hides_part_of_gradient(tape, output)
+        self.scale = scale_of(output, len(probe)) if is_classifier else Scale.LOGITS
+        self._has_one_output = output.numel() == len(probe)
+        if self.scale is not Scale.LOGITS:
             warn(
                 "The model's outputs are probabilities, not logits. Saturated probabilities hide gradients, so the "
                 "figure may be too good. Remove the final softmax or sigmoid."
@@ -58,37 +65,52 @@ class Subject:
             alone = self._outputs(probe[:1].expand_as(probe).contiguous())
         self.repeatable = _check_repeatable(reference, again, alone)
         self.divisible = self.repeatable and not sharded
-        self.chunk_size = len(x)
+        self.chunk_size, self._granule = len(x), 1
         if self.divisible and x.is_cpu:
             per_sample = max(tape.largest_activation(len(probe)), probe.nbytes, len(probe)) // len(probe)
             self.chunk_size = max(_CHUNK_BYTES // per_sample, _SMALLEST_CHUNK)
+            self._granule = max(min(self.chunk_size, len(x)) // _SIZES_OF_CHUNK, 1)
             _encourage_memory_reuse()
+
+    def warn_if_gradient_is_hidden(self) -> None:
+        if self._hides_gradient:
+            warn(
+                "Part of the model runs under no_grad or is detached, so the attack is blind to it and the figure "
+                "may be too good. Freeze that part with requires_grad_(False) instead."
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         """`(B, K)` scores, of which the largest is the model's answer."""
         outputs = self._outputs(x)
-        if self._has_one_output and self._scale is not Scale.LOGITS:
-            return class_logits(self._scale.to_logits(outputs[:, 1]), len(x))
+        if self._has_one_output and self.scale is not Scale.LOGITS:
+            return class_logits(self.scale.to_logits(outputs[:, 1]), len(x))
         return outputs
 
     def as_logits(self, scores: Tensor) -> Tensor:
         """The result of `forward` on the scale that losses expect, in float32 or wider."""
         scores = at_least_float32(scores)
-        return scores if self._has_one_output else self._scale.to_logits(scores)
+        return scores if self._has_one_output else self.scale.to_logits(scores)
 
     def _outputs(self, x: Tensor) -> Tensor:
         # The copy protects x from models that work in place.
         return class_logits(self.model(x.clone()), len(x))
 
     def chunks(self, count: int) -> list[slice]:
-        """Equal slices, as near to the chunk size as they can be, that cover `count` samples."""
-        parts = max(1, round(count / self.chunk_size))
-        return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+        """Slices of about the chunk size that cover `count` samples. Only the last may need padding."""
+        parts, granules = max(1, round(count / self.chunk_size)), math.ceil(count / self._granule)
+        return [slice(*ends) for ends in pairwise(granules * p // parts * self._granule for p in range(parts + 1))]
+
+    def padded(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`forward(x)`, run at one of the few sizes that chunks have."""
+        missing = -len(x) % self._granule
+        return (
+            forward(torch.cat([x, x[:1].detach().expand(missing, *x.shape[1:])]))[: len(x)] if missing else forward(x)
+        )
 
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
         """The model's own verdict on a batch that is not empty."""
-        logits = torch.cat([self.forward(x[chunk]) for chunk in self.chunks(len(x))])
+        logits = torch.cat([self.padded(self.forward, x[chunk]) for chunk in self.chunks(len(x))])
         warn_if_invalid(logits)
         return logits
 

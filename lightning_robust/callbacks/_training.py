@@ -47,9 +47,7 @@ class TrainingCallback(RobustCallback):
         self._loss_was_changed = False
         if self._changes_batch or self._changes_loss:
             self._refuse_iterator_step(pl_module, "training_step")
-        rivals = [
-            type(c).__name__ for c in callbacks_of(trainer) if isinstance(c, TrainingCallback) and c._changes_batch
-        ]
+        rivals = [type(callback).__name__ for callback in training_callbacks(trainer) if callback._changes_batch]
         if len(rivals) > 1:
             raise ValueError(f"{' and '.join(rivals)} would each replace the batch's inputs. Keep one of them.")
 
@@ -66,8 +64,8 @@ class TrainingCallback(RobustCallback):
         )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._optimizer_steps is not None:
-            self._optimizer_steps.watch(trainer.optimizers)  # each time, since a callback may replace them
+        for steps in _all_optimizer_steps(trainer):
+            steps.watch(trainer.optimizers)  # each time, since a callback may replace them
         if self._changes_batch or self._changes_loss:
             join_step(pl_module, self.state_key, partial(self._plan_and_track, pl_module, batch_idx))
 
@@ -79,8 +77,8 @@ class TrainingCallback(RobustCallback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         restore_step(pl_module)
-        if self._optimizer_steps is not None:
-            self._optimizer_steps.catch_up()
+        for steps in _all_optimizer_steps(trainer):
+            steps.catch_up()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         restore_step(pl_module)  # a module that returns -1 at a batch's start skips the hook at its end
@@ -124,3 +122,13 @@ class TrainingCallback(RobustCallback):
         if self._optimizer_steps is not None:
             self._optimizer_steps.close()
             self._optimizer_steps = None
+
+
+def training_callbacks(trainer: Trainer) -> list[TrainingCallback]:
+    """By name, so that the order of the Trainer's callbacks cannot change what happens to the weights."""
+    found = [callback for callback in callbacks_of(trainer) if isinstance(callback, TrainingCallback)]
+    return sorted(found, key=lambda callback: callback.state_key)
+
+
+def _all_optimizer_steps(trainer: Trainer) -> list[OptimizerSteps]:
+    return [c._optimizer_steps for c in training_callbacks(trainer) if c._optimizer_steps is not None]

@@ -1,5 +1,7 @@
 """Metrics whose `update` takes `(model, x, y)`. The model is never stored."""
 
 from lightning_robust.metrics._accuracy import AdversarialAccuracy, CleanAccuracy
+from lightning_robust.metrics._diversity import DiversityDecomposition
+from lightning_robust.metrics._transfer import TransferRate
 
-__all__ = ["AdversarialAccuracy", "CleanAccuracy"]
+__all__ = ["AdversarialAccuracy", "CleanAccuracy", "DiversityDecomposition", "TransferRate"]

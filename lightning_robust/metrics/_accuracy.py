@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_robust._discovery import Model
-from lightning_robust._labels import is_soft, read_labels
+from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct
 from lightning_robust.attacks._base import Attack, AttackFunction, run_attack, untargeted_attack
 from lightning_robust.attacks._subject import Subject
@@ -21,13 +22,11 @@ class _Accuracy(ModelMetric):
     total: Tensor
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__("correct", "total", **kwargs)
+        super().__init__(dict.fromkeys(("correct", "total"), torch.tensor(0)), **kwargs)
 
     def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
         subject = Subject(model, x)
-        classes = read_labels(y, len(x), subject.num_classes)
-        if is_soft(classes):
-            raise ValueError("Accuracy needs one class for each sample, but the labels are soft. Mix only in training.")
+        classes = hard_classes(y, len(x), subject.num_classes)
         return {"correct": self._judge(subject, x, classes).sum(), "total": len(x)}
 
     def _judge(self, subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
@@ -52,7 +51,6 @@ class AdversarialAccuracy(_Accuracy):
         kwargs: For `torchmetrics.Metric`.
 
     Example:
-        >>> import torch
         >>> from lightning_robust.attacks import PGD
         >>> metric = AdversarialAccuracy(PGD(eps=0.1))
         >>> x = torch.tensor([[0.9, 0.1], [0.55, 0.45]])  # only the second is within 0.1 of the boundary

@@ -2,10 +2,11 @@
 
 import uuid
 from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_robust._discovery import Model, find_model
@@ -19,13 +20,13 @@ class ModelMetric(Metric):
     is_differentiable = False
     full_state_update = False  # otherwise calling the metric would attack each batch twice
 
-    def __init__(self, *counts: str, **kwargs: Any) -> None:
+    def __init__(self, counts: Mapping[str, Tensor], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         # A MetricCollection merges metrics whose states are equal after one batch, such as two radii that happen to
         # tie. A state with a name of its own prevents that.
-        for name in (*counts, f"_identity_{uuid.uuid4().hex}"):
-            self.add_state(name, torch.tensor(0), dist_reduce_fx="sum")
-        self._counts = counts
+        for name, zero in {**counts, f"_identity_{uuid.uuid4().hex}": torch.tensor(0)}.items():
+            self.add_state(name, zero.clone(), dist_reduce_fx="sum")
+        self._counts = tuple(counts)
 
     @abstractmethod
     def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
@@ -43,6 +44,14 @@ class ModelMetric(Metric):
         for name, count in counts.items():
             # Not in place: a state that was reset in inference mode cannot be changed outside it.
             setattr(self, name, getattr(self, name) + torch.as_tensor(count, device=self.device))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> nn.Module:
+        def move_only(state: Tensor) -> Tensor:
+            # A module that is cast to bfloat16 would otherwise take the sums of its metrics along.
+            moved = fn(state)
+            return moved if moved.dtype == state.dtype else state.to(moved.device)
+
+        return super()._apply(move_only, exclude_state)
 
     def persistent(self, mode: bool = False) -> None:
         """Choose whether the counts are saved in the `state_dict`."""

@@ -2,6 +2,6 @@
 
 from lightning_robust.modules._architectures import ResNet, StandardCNN
 from lightning_robust.modules._classifier import Classifier, EnsembleClassifier
-from lightning_robust.modules._ensembles import AdvEOAPEnsemble
+from lightning_robust.modules._ensembles import AdvEOAPEnsemble, LOTOSEnsemble
 
-__all__ = ["AdvEOAPEnsemble", "Classifier", "EnsembleClassifier", "ResNet", "StandardCNN"]
+__all__ = ["AdvEOAPEnsemble", "Classifier", "EnsembleClassifier", "LOTOSEnsemble", "ResNet", "StandardCNN"]

@@ -1,6 +1,6 @@
 """Ensembles that bring their own training method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from lightning_robust import nets
 from lightning_robust._errors import check_choice, check_count
 from lightning_robust._space import PerChannel
 from lightning_robust.attacks import PGD
-from lightning_robust.callbacks import AdvEOAP
+from lightning_robust.callbacks import LOTOS, AdvEOAP
 from lightning_robust.callbacks._base import callbacks_of
 from lightning_robust.modules._classifier import EnsembleClassifier
 
@@ -20,12 +20,29 @@ _ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "resnet20": nets.resnet20,
     "resnet34": nets.resnet34,
     "resnet50": nets.resnet50,
+    "dla": nets.dla,
     "cnn4": partial(nets.standard_cnn, depth=4),
     "cnn10": partial(nets.standard_cnn, depth=10),
 }
 
 
-class AdvEOAPEnsemble(EnsembleClassifier):
+class _MethodEnsemble(EnsembleClassifier):
+    """Brings one callback, unless the Trainer has one of that class."""
+
+    def _use_method(self, method: type[Callback], *settings: Any) -> None:
+        self._method, self._build_method = method, partial(method, *settings)
+        self._build_method()  # a wrong setting fails here rather than in fit
+
+    def configure_callbacks(self) -> list[Callback]:
+        given = any(isinstance(callback, self._method) for callback in callbacks_of(self.trainer))
+        return [] if given else [self._build_method()]
+
+
+def _builder(architecture: str) -> Callable[..., nn.Module]:
+    return _ARCHITECTURES[check_choice("architecture", architecture, _ARCHITECTURES)]
+
+
+class AdvEOAPEnsemble(_MethodEnsemble):
     """Independently initialised members that average their logits, trained with the `AdvEOAP` callback.
 
     An `AdvEOAP` given to the Trainer is used instead of the module's own, for another attack or norm.
@@ -34,7 +51,7 @@ class AdvEOAPEnsemble(EnsembleClassifier):
         num_classes: The number of logits.
         in_channels: The channels of the input.
         num_members: The size of the ensemble.
-        architecture: `"resnet18"`, `"resnet20"`, `"resnet34"`, `"resnet50"`, `"cnn4"` or `"cnn10"`.
+        architecture: `"resnet18"`, `"resnet20"`, `"resnet34"`, `"resnet50"`, `"dla"`, `"cnn4"` or `"cnn10"`.
         eps: The radius of the linf PGD that is trained against, for pixels in [0, 1].
         steps: Its steps.
         step_size: Its step size. By default as for `PGD`.
@@ -63,11 +80,10 @@ class AdvEOAPEnsemble(EnsembleClassifier):
         std: PerChannel | None = None,
         **training: Any,
     ) -> None:
-        build = _ARCHITECTURES[check_choice("architecture", architecture, _ARCHITECTURES)]
+        build = _builder(architecture)
         count = check_count("num_members", num_members)
         super().__init__([build(num_classes, in_channels, mean=mean, std=std) for _ in range(count)], **training)
-        self._build_method = partial(AdvEOAP, PGD(eps, steps, step_size), logdet_weight, entropy_weight, task_weight)
-        self._build_method()  # a wrong setting fails here rather than in fit
+        self._use_method(AdvEOAP, PGD(eps, steps, step_size), logdet_weight, entropy_weight, task_weight)
         self._remember(
             num_classes=num_classes,
             in_channels=in_channels,
@@ -83,6 +99,59 @@ class AdvEOAPEnsemble(EnsembleClassifier):
             std=std,
         )
 
-    def configure_callbacks(self) -> list[Callback]:
-        given = any(isinstance(callback, AdvEOAP) for callback in callbacks_of(self.trainer))
-        return [] if given else [self._build_method()]
+
+class LOTOSEnsemble(_MethodEnsemble):
+    """Independently initialised members, trained on their own cross-entropies with the `LOTOS` callback.
+
+    A `LOTOS` given to the Trainer is used instead of the module's own, for its other settings.
+
+    Args:
+        num_classes: The number of logits.
+        in_channels: The channels of the input.
+        num_members: The size of the ensemble. By default 3, or the length of a list of architectures.
+        architecture: A name as for `AdvEOAPEnsemble`, or a list with one for each member.
+        combine: As for `Ensemble`. The default is the paper's.
+        weight: As for `LOTOS`.
+        mal: As for `LOTOS`.
+        k: As for `LOTOS`.
+        max_norm: As for `LOTOS`.
+        mean: With `std`, the normalisation that each member applies to its input.
+        std: See `mean`.
+        training: `optimizer`, `lr`, `weight_decay` and `scheduler`, as for `Classifier`.
+    """
+
+    def __init__(
+        self,
+        num_classes: int = 10,
+        in_channels: int = 3,
+        *,
+        num_members: int | None = None,
+        architecture: str | Sequence[str] = "resnet18",
+        combine: str = "probabilities",
+        weight: float = 0.05,
+        mal: float = 0.8,
+        k: int = 1,
+        max_norm: float | None = 1.0,
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
+        **training: Any,
+    ) -> None:
+        count = 3 if num_members is None else check_count("num_members", num_members, at_least=2)
+        names = [architecture] * count if isinstance(architecture, str) else list(architecture)
+        if len(names) < 2 or num_members not in (None, len(names)):
+            raise ValueError(f"architecture must name each of two or more members, got {names} for {num_members=}.")
+        members = [_builder(name)(num_classes, in_channels, mean=mean, std=std) for name in names]
+        super().__init__(members, combine, **training)
+        self._use_method(LOTOS, weight, mal, k, max_norm)
+        self._remember(
+            num_classes=num_classes,
+            in_channels=in_channels,
+            num_members=num_members,
+            architecture=architecture,
+            weight=weight,
+            mal=mal,
+            k=k,
+            max_norm=max_norm,
+            mean=mean,
+            std=std,
+        )

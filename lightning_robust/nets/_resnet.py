@@ -24,7 +24,7 @@ _LAYOUTS = {
 }
 
 
-def _conv_bn(in_channels: int, out_channels: int, size: int, stride: int = 1) -> list[nn.Module]:
+def conv_bn(in_channels: int, out_channels: int, size: int, stride: int = 1) -> list[nn.Module]:
     conv = nn.Conv2d(in_channels, out_channels, size, stride, padding=size // 2, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return [conv, nn.BatchNorm2d(out_channels)]
@@ -36,16 +36,16 @@ class _ResidualBlock(nn.Module):
         self.out_channels = 4 * width if bottleneck else width
         if bottleneck:
             self.branch = nn.Sequential(
-                *_conv_bn(in_channels, width, 1),
+                *conv_bn(in_channels, width, 1),
                 nn.ReLU(),
-                *_conv_bn(width, width, 3, stride),
+                *conv_bn(width, width, 3, stride),
                 nn.ReLU(),
-                *_conv_bn(width, self.out_channels, 1),
+                *conv_bn(width, self.out_channels, 1),
             )
         else:
-            self.branch = nn.Sequential(*_conv_bn(in_channels, width, 3, stride), nn.ReLU(), *_conv_bn(width, width, 3))
+            self.branch = nn.Sequential(*conv_bn(in_channels, width, 3, stride), nn.ReLU(), *conv_bn(width, width, 3))
         reshapes = stride != 1 or in_channels != self.out_channels
-        self.shortcut = nn.Sequential(*(_conv_bn(in_channels, self.out_channels, 1, stride) if reshapes else ()))
+        self.shortcut = nn.Sequential(*(conv_bn(in_channels, self.out_channels, 1, stride) if reshapes else ()))
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.relu(self.branch(x) + self.shortcut(x))
@@ -58,7 +58,7 @@ def resnet(
         raise ValueError(f"depth must be one of {list(_LAYOUTS)}, got {depth!r}.")
     layout = _LAYOUTS[depth]
     channels = layout.width
-    stem = nn.Sequential(*_conv_bn(check_count("in_channels", in_channels), channels, 3), nn.ReLU())
+    stem = nn.Sequential(*conv_bn(check_count("in_channels", in_channels), channels, 3), nn.ReLU())
     blocks = nn.Sequential()
     for stage, count in enumerate(layout.blocks):
         for position in range(count):

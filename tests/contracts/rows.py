@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_robust.attacks import FGSM, PGD
-from lightning_robust.callbacks import AdvEOAP, AdversarialTraining, RobustnessMonitor
+from lightning_robust.attacks import FGSM, PGD, Transfer
+from lightning_robust.callbacks import LOTOS, AdvEOAP, AdversarialTraining, RobustnessMonitor, SpectralClip
 from lightning_robust.callbacks._training import TrainingCallback
-from lightning_robust.ensembles import adveoap_loss
-from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy
+from lightning_robust.ensembles import adveoap_loss, lotos_penalty
+from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy, DiversityDecomposition, TransferRate
+from lightning_robust.spectral import LayerOperator, clip_norm, deflate_top, estimate_singular
 
 ATTACK = PGD(eps=0.1, steps=2)
 BOUND = 0.1
@@ -55,10 +56,53 @@ class ClampByHand:
         return optimizer
 
 
+class SpectralClipByHand:
+    max_norm, k = 0.5, 1
+
+    def on_train_start(self):
+        self.operators = [
+            LayerOperator(net[index], shape) for net in self.nets for index, shape in ((0, (1, 4, 4)), (4, (64,)))
+        ]
+        self.vectors = [estimate_singular(operator, self.k).vectors for operator in self.operators]
+        self.steps, self.drifted = 0, False
+        self.trainer.optimizers[0].register_step_post_hook(lambda *_: self.after_step())
+
+    def after_step(self):
+        if all(parameter.grad is None for parameter in self.parameters()):
+            return
+        self.steps, self.drifted = self.steps + 1, True
+        self.update(lambda operator, vectors: deflate_top(operator, vectors, self.max_norm))
+        is_last = self.trainer.fit_loop.epoch_loop.batch_idx + 1 == self.trainer.num_training_batches
+        if self.steps == 1 or self.steps % 3 == 0 or is_last:
+            self.clip()
+
+    def clip(self):
+        if getattr(self, "drifted", False):
+            self.drifted = False
+            self.update(lambda operator, start: clip_norm(operator, self.max_norm, start=start, seed=self.steps))
+
+    on_validation_start = on_train_epoch_end = clip
+
+    def update(self, function):
+        for index, operator in enumerate(self.operators):
+            if operator.layer.weight.requires_grad:
+                self.vectors[index] = function(operator, self.vectors[index]).vectors
+
+
+class LOTOSByHand(SpectralClipByHand):
+    max_norm, k = 0.9, 2
+
+    def loss(self, batch, batch_idx):
+        layers, vectors = ([items[0::2], items[1::2]] for items in (self.operators, self.vectors))
+        return super().loss(batch, batch_idx) + 0.3 * lotos_penalty(layers, vectors, mal=0.02)
+
+
 class CallbackRow(NamedTuple):
     build: Callable[[], list]
     by_hand: tuple[type, ...]
     """Mixins that write the same method into the module."""
+    reads_values: bool = True
+    """Whether it uses more of a batch than the shape of its inputs."""
 
 
 def adversarial_training():
@@ -69,6 +113,10 @@ def adveoap():
     return AdvEOAP(ATTACK, logdet_weight=0.2, entropy_weight=2.0, task_weight=0.5)
 
 
+def lotos():
+    return LOTOS(weight=0.3, mal=0.02, k=2, max_norm=0.9, layers=["Conv2d", "Linear"], every_n_steps=3)
+
+
 def monitor():
     return RobustnessMonitor({name: build() for name, build in METRICS.items()})
 
@@ -77,8 +125,11 @@ CALLBACKS = {
     "AdversarialTraining": CallbackRow(lambda: [adversarial_training()], (AdversarialByHand,)),
     "AdvEOAP": CallbackRow(lambda: [adveoap()], (AdvEOAPByHand,)),
     "RobustnessMonitor": CallbackRow(lambda: [monitor()], ()),
+    "SpectralClip": CallbackRow(lambda: [SpectralClip(0.5, every_n_steps=3)], (SpectralClipByHand,), False),
+    "LOTOS": CallbackRow(lambda: [lotos()], (LOTOSByHand,), False),
     "stacked": CallbackRow(
-        lambda: [adversarial_training(), Clamp(), adveoap(), monitor()], (ClampByHand, AdvEOAPByHand, AdversarialByHand)
+        lambda: [adversarial_training(), Clamp(), adveoap(), lotos(), monitor()],
+        (ClampByHand, LOTOSByHand, AdvEOAPByHand, AdversarialByHand),
     ),
 }
 
@@ -88,11 +139,28 @@ ATTACKS = {
     "PGD, every step": lambda eps=0.1, **settings: PGD(eps, steps=3, early_stop=False, **settings),
 }
 
-METRICS = {
+
+def transfer(eps=0.1, **settings):
+    """With the model as its own surrogate, so that it fits the tests of the white-box attacks."""
+    attack = ATTACKS["PGD"](eps, **settings)
+    return lambda model, x, y: Transfer(attack, model)(model, x, y)
+
+
+ATTACKS_AND_TRANSFER = ATTACKS | {"Transfer": transfer}
+
+
+ACCURACIES = {
     "clean": CleanAccuracy,
     # So short that the result depends on each sample's random start.
     "pgd": lambda: AdversarialAccuracy(PGD(eps=0.25, steps=2, step_size=0.06)),
 }
+
+ENSEMBLE_METRICS = {
+    "transfer": lambda: TransferRate(PGD(eps=0.2, steps=2, step_size=0.06)),
+    "diversity": lambda: DiversityDecomposition(eps=0.1, pgd_steps=2),
+}
+
+METRICS = ACCURACIES | ENSEMBLE_METRICS
 
 
 def module_class(*bases):

@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_robust import InputSpace
-from tests.contracts.rows import ATTACKS, CALLBACKS, METRICS
+from tests.contracts.rows import ACCURACIES, ATTACKS, CALLBACKS, METRICS
 from tests.support import Plain, make_trainer, samples, small_cnn
 
 every_attack = pytest.mark.parametrize("name", ATTACKS)
@@ -28,7 +28,7 @@ def test_attacks_refuse_bad_batches(name, message):
 
 @pytest.mark.filterwarnings("ignore:The model returned NaN")
 @pytest.mark.parametrize("message", list(BAD_BATCHES)[:4])
-@pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.parametrize("name", [name for name, row in CALLBACKS.items() if row.reads_values])
 def test_callbacks_refuse_bad_batches_before_the_first_step(name, message):
     data = DataLoader(TensorDataset(*BAD_BATCHES[message](*samples(16))), 8)
     trainer = make_trainer(*CALLBACKS[name].build())
@@ -39,7 +39,7 @@ def test_callbacks_refuse_bad_batches_before_the_first_step(name, message):
 
 @pytest.mark.parametrize("name", METRICS)
 def test_metrics_refuse_bad_arguments(name):
-    model, (x, y) = small_cnn(), samples(8)
+    model, (x, y) = Plain(), samples(8)
     for arguments, message in [
         ((model, x, y + 4), "out of range"),
         ((model, x, y[:3]), "same batch axis"),
@@ -94,7 +94,7 @@ def test_bad_settings(name, settings, message):
         ATTACKS[name](**settings)
 
 
-@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize("name", ACCURACIES)
 def test_a_model_that_wants_the_whole_batch(name):
     with pytest.raises(TypeError, match=r"as model\(x\).*model="):
         METRICS[name]().update(lambda x, y: x, *samples(4))

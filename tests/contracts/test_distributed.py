@@ -7,9 +7,20 @@ import sys
 import pytest
 import torch
 
-from tests.contracts.rows import CALLBACKS
+from tests.contracts.rows import CALLBACKS, METRICS
 from tests.contracts.two_ranks import EVALUATIONS, SETTINGS, evaluate
-from tests.support import ROOT, Plain, assert_same, largest_gap, loader, make_trainer, weights
+from tests.support import (
+    ROOT,
+    Plain,
+    assert_same,
+    fitted,
+    largest_gap,
+    loader,
+    make_trainer,
+    samples,
+    true_norm,
+    weights,
+)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +69,24 @@ def test_two_ranks_count_each_sample_once_and_give_the_figure_of_one(ranks, sett
     assert expected["test/counted/total"] == total
     assert total == 1 or 0 < expected["test/pgd"] < expected["test/clean"]
     for results in ranks:
-        assert results[setting, case] == expected
+        assert results[setting, case] == pytest.approx(expected, rel=1e-5, abs=1e-6, nan_ok=True)
+
+
+@pytest.mark.parametrize("setting", ["ddp, own buffers", "fsdp2"])
+def test_ranks_agree_after_clipping_with_their_own_batch_norm_statistics(ranks, setting):
+    first, second = (results[setting, "paired clip"] for results in ranks)
+    assert not torch.equal(first["nets.0.1.running_var"], second["nets.0.1.running_var"])
+    assert_same(parameters_of(first), parameters_of(second))
+    saved = Plain()
+    saved.load_state_dict(first)
+    assert all(0.45 < true_norm(net[:2], (1, 4, 4)) < 0.505 for net in saved.nets)
+
+
+def test_the_transfer_matrix_adds_up_the_ranks(ranks):
+    metric = METRICS["transfer"]()
+    metric.update(fitted(Plain()), *samples(101, seed=2))
+    for results in ranks:
+        torch.testing.assert_close(results["matrix"], metric.matrix(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_loader_whose_padding_cannot_be_seen_warns(ranks):

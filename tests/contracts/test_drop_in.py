@@ -137,7 +137,7 @@ def test_the_default_compile_backend():
 
 def test_callbacks_combine_in_any_order():
     expected = train(Setting(), CALLBACKS["stacked"].build())
-    for order in itertools.islice(itertools.permutations(range(4)), 3, None, 4):
+    for order in itertools.islice(itertools.permutations(range(5)), 14, None, 21):
         callbacks = CALLBACKS["stacked"].build()
         assert_same(train(Setting(), [callbacks[index] for index in order]), expected)
 

@@ -1,5 +1,7 @@
 """Contract 6: whatever could make a figure too good counts against the model, or is named in a warning."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -7,14 +9,15 @@ from torch import nn
 from lightning_robust import Ensemble, RobustnessWarning
 from lightning_robust.attacks import PGD
 from lightning_robust.metrics import AdversarialAccuracy
-from tests.contracts.rows import ATTACKS, METRICS
-from tests.support import Function, fitted, samples, small_cnn
+from tests.contracts.rows import ACCURACIES, ATTACKS, ENSEMBLE_METRICS, METRICS
+from tests.support import Function, fitted, flat, samples, small_cnn
 
 every_metric = pytest.mark.parametrize("name", METRICS)
+every_accuracy = pytest.mark.parametrize("name", ACCURACIES)
 every_attack = pytest.mark.parametrize("name", ATTACKS)
 
 
-@every_metric
+@every_accuracy
 @pytest.mark.filterwarnings("ignore:The input gradients")
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_outputs_that_are_not_finite_count_as_wrong(name, value):
@@ -28,12 +31,12 @@ def test_outputs_that_are_not_finite_count_as_wrong(name, value):
 @pytest.mark.filterwarnings("ignore:The ``compute`` method")
 def test_no_samples_give_nan(name):
     metric = METRICS[name]()
-    assert metric.compute().isnan()
+    assert all(map(math.isnan, flat(name, metric.compute()).values()))
     metric.update(small_cnn(), *samples(0))
-    assert metric.compute().isnan()
+    assert all(map(math.isnan, flat(name, metric.compute()).values()))
 
 
-@every_metric
+@every_accuracy
 @pytest.mark.filterwarnings("ignore:The input gradients")
 @pytest.mark.parametrize(
     ("function", "message"),
@@ -48,6 +51,23 @@ def test_unreliable_outputs_are_named(name, function, message):
     x, y = samples(8)
     with pytest.warns(RobustnessWarning, match=message):
         METRICS[name]().update(Function(small_cnn(), function), x, y % 2)
+
+
+@pytest.mark.parametrize("name", ENSEMBLE_METRICS)
+@pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning")
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda net, x: net(x) * torch.nan, "NaN"),
+        (lambda net, x: net(x - x.mean(dim=0)), "rest of its batch"),
+        (lambda net, x: net((8 * x).round() / 8), "all zero"),
+        (lambda net, x: net(x) + net(x).detach(), "no_grad or is detached"),
+        (lambda net, x: net(x + 0.1 * torch.randn_like(x)), "random"),
+    ],
+)
+def test_unreliable_members_are_named(name, function, message):
+    with pytest.warns(RobustnessWarning, match=message):
+        METRICS[name]().update(Ensemble([small_cnn(), Function(small_cnn(), function)]), *samples(8))
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_robust import Ensemble
 from lightning_robust.metrics import AdversarialAccuracy
-from tests.contracts.rows import ATTACKS, METRICS
+from tests.contracts.rows import ATTACKS_AND_TRANSFER, METRICS
 from tests.support import samples, small_cnn, trace_of
 
 
@@ -22,7 +23,7 @@ def careless_attack(model, x, y):
 
 
 ROWS = {
-    **ATTACKS,
+    **ATTACKS_AND_TRANSFER,
     **{f"metric {name}": (lambda build=build: build().update) for name, build in METRICS.items()},
     "metric with a careless attack": lambda: AdversarialAccuracy(careless_attack).update,
 }
@@ -33,7 +34,7 @@ class Untidy(nn.Module):
 
     def __init__(self, fails_at):
         super().__init__()
-        self.net, self.dropout = small_cnn(), nn.Dropout().eval()
+        self.net, self.dropout = Ensemble([small_cnn(), small_cnn()]), nn.Dropout().eval()
         self.register_buffer("calls", torch.tensor(0))
         self.fails_at = fails_at
 
@@ -51,8 +52,8 @@ class Untidy(nn.Module):
 def test_no_trace(name, fails_at, context):
     model, (x, y) = Untidy(fails_at), samples(12)
     model.net(x).sum().backward()
-    model.net[0].bias.grad = None
-    model.net[-1].weight.requires_grad_(False)
+    model.net.members[0][0].bias.grad = None
+    model.net.members[1][-1].weight.requires_grad_(False)
     run = ROWS[name]()
     before = trace_of(model, x, y)
     with context():
@@ -66,7 +67,7 @@ def test_no_trace(name, fails_at, context):
 
 @pytest.mark.parametrize("name", ROWS)
 def test_a_pending_backward_pass_is_unharmed(name):
-    model, (x, y) = small_cnn(), samples(12)
+    model, (x, y) = Ensemble([small_cnn(), small_cnn()]), samples(12)
     loss = model(x).square().sum()
     expected = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
     ROWS[name]()(model, x, y)

@@ -10,17 +10,22 @@ from torchmetrics import MetricCollection
 from lightning_robust.attacks import PGD
 from lightning_robust.callbacks import RobustnessMonitor
 from lightning_robust.metrics import AdversarialAccuracy
-from tests.contracts.rows import METRICS, module_class
-from tests.support import EvaluationSteps, Plain, Steps, fitted, loader, make_trainer, samples
+from tests.contracts.rows import ACCURACIES, METRICS, module_class
+from tests.support import EvaluationSteps, Plain, Steps, assert_same, fitted, flat, loader, make_trainer, samples
 
 every_metric = pytest.mark.parametrize("name", METRICS)
 
 
-def figure(name, module, batch_size=101, order=None):
+def figure(name, module, batch_size=101, order=None, prefix=""):
     metric, (x, y) = METRICS[name](), samples(101, seed=2)
     for index in (torch.arange(101) if order is None else order).split(batch_size):
         metric.update(module, x[index], y[index])
-    return metric.compute().item()
+    return flat(prefix + name, metric.compute())
+
+
+def up_to_rounding(figures):
+    """Far less than one sample's worth."""
+    return pytest.approx(figures, rel=1e-5, abs=1e-6)
 
 
 @pytest.fixture
@@ -31,8 +36,8 @@ def module():
 @every_metric
 @pytest.mark.parametrize("batch_size", [1, 7, 50])
 def test_batch_size_and_order_do_not_matter(module, name, batch_size):
-    assert 0 < figure(name, module) < 1
-    assert figure(name, module, batch_size, torch.randperm(101)) == figure(name, module)
+    assert any(0 < value < 1 for value in figure(name, module).values())
+    assert figure(name, module, batch_size, torch.randperm(101)) == up_to_rounding(figure(name, module))
 
 
 @every_metric
@@ -46,10 +51,10 @@ def test_fit_validate_and_test_of_a_default_trainer(module, name, precision):
     monitor, data = Records({name: METRICS[name]()}), loader(101, 16, seed=2)
     trainer = make_trainer(monitor, precision=precision)
     trainer.fit(module, loader(), data)
-    expected = figure(name, module)
-    assert trainer.callback_metrics[f"val/{name}"] == expected
-    assert trainer.validate(module, data, verbose=False) == [{f"val/{name}": expected}]
-    assert trainer.test(module, data, verbose=False) == [{f"test/{name}": expected}]
+    val, test = (up_to_rounding(figure(name, module, prefix=prefix)) for prefix in ("val/", "test/"))
+    assert {key: value.item() for key, value in trainer.callback_metrics.items()} == val
+    assert trainer.validate(module, data, verbose=False) == [val]
+    assert trainer.test(module, data, verbose=False) == [test]
     assert monitor.was_in_inference_mode
 
 
@@ -57,7 +62,8 @@ def test_fit_validate_and_test_of_a_default_trainer(module, name, precision):
 def test_a_trainer_from_pytorch_lightning(name):
     module = fitted(module_class(EvaluationSteps, Steps, pytorch_lightning.LightningModule)())
     trainer = pytorch_lightning.Trainer(callbacks=RobustnessMonitor({name: METRICS[name]()}), logger=False)
-    assert trainer.test(module, loader(101, 16, seed=2), verbose=False) == [{f"test/{name}": figure(name, module)}]
+    (logged,) = trainer.test(module, loader(101, 16, seed=2), verbose=False)
+    assert logged == up_to_rounding(figure(name, module, prefix="test/"))
 
 
 @every_metric
@@ -68,19 +74,32 @@ def test_inside_the_users_own_test_step(name, compiled):
             self.metric.update(self, *batch)
 
         def on_test_epoch_end(self):
-            self.log("figure", self.metric)
+            if name == "diversity":  # Lightning logs only metrics that give one number
+                self.log_dict(flat(name, self.metric.compute()))
+                self.metric.reset()
+            else:
+                self.log(name, self.metric)
 
     module = fitted(OwnsMetric())
     module.metric = METRICS[name]()
     runnable = torch.compile(module, backend="aot_eager") if compiled else module
     for _ in range(2):  # the second run starts from states that were reset in inference mode
         assert make_trainer().test(runnable, loader(101, 64, seed=2), verbose=False) == [
-            {"figure": figure(name, module)}
+            up_to_rounding(figure(name, module))
         ]
     assert module.state_dict().keys() == Plain().state_dict().keys()
 
 
 @every_metric
+def test_in_a_collection(module, name):
+    collection = MetricCollection({key: build() for key, build in METRICS.items()})
+    for batch in loader(101, 64, seed=2):
+        collection.update(module, *batch)
+    expected = {key.split("/")[-1]: value for key, value in figure(name, module).items()}
+    assert {key: collection.compute()[key].item() for key in expected} == up_to_rounding(expected)
+
+
+@pytest.mark.parametrize("name", ACCURACIES)
 def test_in_a_collection_beside_a_metric_that_ties_at_first(module, name):
     collection = MetricCollection({name: METRICS[name](), "broken": AdversarialAccuracy(PGD(eps=1.0))})
     x, y = samples(101, seed=2)
@@ -90,15 +109,15 @@ def test_in_a_collection_beside_a_metric_that_ties_at_first(module, name):
     collection.update(module, x, y)
     result = collection.compute()
     assert result["broken"] == 0
-    assert result[name].item() == pytest.approx(figure(name, module) * 101 / 104)
+    assert result[name].item() == pytest.approx(figure(name, module)[name] * 101 / 104)
 
 
 @every_metric
 def test_calling_a_metric_gives_the_batch_figure_and_keeps_the_total(module, name):
     metric, (x, y) = METRICS[name](), samples(101, seed=2)
     metric(module, x[:60], y[:60])
-    assert metric(module, x[60:], y[60:]).item() == figure(name, module, order=torch.arange(60, 101))
-    assert metric.compute().item() == figure(name, module)
+    assert flat(name, metric(module, x[60:], y[60:])) == figure(name, module, order=torch.arange(60, 101))
+    assert flat(name, metric.compute()) == up_to_rounding(figure(name, module))
 
 
 @every_metric
@@ -107,9 +126,10 @@ def test_counts_survive_pickling_saving_and_low_precision_without_the_model(modu
     for _ in range(3):  # past 256, where bfloat16 stops counting
         metric.update(module, *samples(101, seed=2))
     assert b"BatchNorm" not in pickle.dumps(metric)
-    assert pickle.loads(pickle.dumps(metric)).compute().item() == figure(name, module)
+    assert flat(name, pickle.loads(pickle.dumps(metric)).compute()) == up_to_rounding(figure(name, module))
     other = METRICS[name]()
     metric.persistent(True)
     other.persistent(True)
     other.load_state_dict(metric.state_dict())
-    assert other.total == 303
+    assert_same(other.state_dict(), metric.state_dict())
+    assert name == "transfer" or other.total == 303

@@ -25,7 +25,7 @@ def test_resumed_run_ends_with_the_weights_of_an_unbroken_one(name):
     train(name, 1)[1].save_checkpoint("stopped.ckpt")
     (resumed, trainer), (unbroken, reference) = train(name, 3, "stopped.ckpt"), train(name, 3)
     assert_same(weights(resumed), weights(unbroken))
-    assert [c.state_dict() for c in trainer.callbacks] == [c.state_dict() for c in reference.callbacks]
+    assert_same([c.state_dict() for c in trainer.callbacks], [c.state_dict() for c in reference.callbacks])
 
 
 @pytest.mark.parametrize("name", CALLBACKS)
@@ -53,4 +53,4 @@ def test_callbacks_pickle_after_a_run_without_the_model(name):
     for callback in train(name, 1)[1].callbacks:
         del callback.log, callback.log_dict  # Lightning binds these to the module
         assert b"BatchNorm" not in pickle.dumps(callback)
-        assert pickle.loads(pickle.dumps(callback)).state_dict() == callback.state_dict()
+        assert_same(pickle.loads(pickle.dumps(callback)).state_dict(), callback.state_dict())

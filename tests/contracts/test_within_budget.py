@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_robust import InputSpace
-from tests.contracts.rows import ATTACKS
+from tests.contracts.rows import ATTACKS_AND_TRANSFER as ATTACKS
 from tests.support import samples, small_cnn
 
 pytestmark = pytest.mark.parametrize("name", ATTACKS)

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_robust.callbacks import RobustnessMonitor
+from lightning_robust.callbacks import RobustnessMonitor, SpectralClip
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.metrics import AdversarialAccuracy
 from lightning_robust.modules import StandardCNN
@@ -114,6 +114,11 @@ def main(folder):
             results[setting, name] = train(setting, row.build()), train(setting, by_hand=row.by_hand)
     for name in CALLBACKS:
         results["resumed", name] = resumed("ddp", name, f"{folder}/{name}.ckpt")
+    for setting in ("ddp, own buffers", "fsdp2"):
+        results[setting, "paired clip"] = train(setting, [SpectralClip(0.5, every_n_steps=3, batch_norm="paired")])
+    transfer = METRICS["transfer"]()
+    transfer.update(fitted(Plain()), *(part[torch.distributed.get_rank() :: 2] for part in samples(101, seed=2)))
+    results["matrix"] = transfer.matrix()
     results["wrapped in ddp"] = measure_wrapped_in_ddp()
     for case in EVALUATIONS:
         for setting in ("ddp", "fsdp2"):

@@ -1,0 +1,140 @@
+"""LOTOS: members whose layers are sensitive to different directions, so that attacks transfer less."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+
+from lightning_robust._errors import check_choice, check_count, check_number, warn
+from lightning_robust._members import bare_member, find_members
+from lightning_robust.callbacks._spectral import SpectralCallback
+from lightning_robust.callbacks._step_wrapper import StepChange
+from lightning_robust.ensembles._lotos import REDUCTIONS, is_frozen, lotos_penalty, normalised_weights, pair_layers
+from lightning_robust.spectral._layers import FoundLayer, LayerChoice, check_layers, choose_operators, trace_layers
+
+
+class LOTOS(SpectralCallback):
+    """Clips each member's layers as `SpectralClip` does, and adds `weight * lotos_penalty` to the module's loss.
+
+    Members may differ in architecture. A layer with `requires_grad=False` is never changed, and the others avoid it.
+
+    Args:
+        weight: The factor on the penalty.
+        mal: The gain that a layer may have on another member's top vectors without a penalty.
+        k: The number of top singular vectors of each layer. Linear layers need many.
+        max_norm: The limit on each layer's norm, or `None` for no clipping.
+        vector_weights: `k` weights for those vectors. By default 1, 0.99, 0.98 and so on.
+        reduction: `"sum"` over all ordered pairs of layers, or their `"mean"`.
+        layers: The layers in the penalty, chosen within each member as for `SpectralClip`. By default its convolutions.
+        clip_layers: The layers that are clipped. By default all convolutions and linear layers.
+        every_n_steps: The most optimiser steps between two full clips.
+        batch_norm: As for `SpectralClip`.
+        push_up: As for `SpectralClip`.
+        log_layers: Log each layer's norm, and not only the largest and the mean.
+        members: The dotted path of the `Ensemble` or `ModuleList`, if there are several.
+        input_key: Where the inputs are in a batch.
+
+    Attributes:
+        paired_layers: From the first batch on, the dotted paths of each group of layers in the penalty.
+        unpaired_layers: The chosen layers for which no other member has a partner.
+    """
+
+    _changes_loss = True
+    _log_prefix = "lotos"
+
+    def __init__(
+        self,
+        weight: float = 0.05,
+        mal: float = 0.8,
+        k: int = 1,
+        max_norm: float | None = 1.0,
+        *,
+        vector_weights: Sequence[float] | None = None,
+        reduction: str = "sum",
+        layers: LayerChoice | None = None,
+        clip_layers: LayerChoice | None = None,
+        every_n_steps: int = 100,
+        batch_norm: str | None = None,
+        push_up: bool = False,
+        log_layers: bool = False,
+        members: str | None = None,
+        input_key: str | int | None = None,
+    ) -> None:
+        super().__init__(max_norm, every_n_steps, batch_norm, push_up, log_layers, input_key)
+        self.weight = check_number("weight", weight)
+        self.mal = check_number("mal", mal)
+        self.k = check_count("k", k)
+        normalised_weights(self.k, vector_weights)  # a wrong setting fails here rather than in fit
+        self.vector_weights = None if vector_weights is None else [float(value) for value in vector_weights]
+        self.reduction = check_choice("reduction", reduction, REDUCTIONS)
+        self.layers = check_layers("layers", layers)
+        self.clip_layers = check_layers("clip_layers", clip_layers)
+        self._members_path = members
+        self.paired_layers: list[tuple[str, ...]] = []
+        self.unpaired_layers: list[str] = []
+        if max_norm is None and (clip_layers is not None or batch_norm is not None or push_up):
+            raise ValueError("clip_layers, batch_norm and push_up need clipping. Remove them, or give a max_norm.")
+        if self.max_norm is not None and self.mal >= self.max_norm:
+            warn(f"mal={mal:g} is not below max_norm={max_norm:g}, so clipped layers get no penalty. Lower mal.")
+
+    def _find_layers(self, pl_module: LightningModule, example: Tensor) -> None:
+        members = find_members(pl_module, example, self._members_path)
+        if len(members) == 1:
+            raise ValueError("LOTOS found one member, and needs two or more. For one network, use SpectralClip.")
+        networks = [trace_layers(pl_module, bare_member(member), member, example) for member in members]
+        chosen = choose_operators(networks, self.layers or _convolutions(networks))
+        groups = pair_layers(chosen)
+        operators = {name: operator for member in chosen for name, operator in member.items()}
+        self.paired_layers = [tuple(group.values()) for group in groups]
+        paired = [name for names in self.paired_layers for name in names]
+        self.unpaired_layers = [name for name in operators if name not in paired]
+        if not groups:
+            shapes = {name: operator.input_shape for name, operator in operators.items()}
+            raise ValueError(
+                f"LOTOS pairs layers that get the same input shape in different members, and found none in {shapes}. "
+                "Choose others with layers=."
+            )
+        if all(is_frozen(operators[name]) for name in paired):
+            raise ValueError("All layers that LOTOS can pair are frozen. Let one member train, or change layers=.")
+        if left_out := [index for index in range(len(members)) if not any(index in group for group in groups)]:
+            warn(f"LOTOS found no layer to pair in the members {left_out}. Choose other layers with layers=.")
+        rank_zero_info(self._describe_pairs(len(members)))
+        for name in paired:
+            self._follow(name, operators[name], self.k)
+        if self.max_norm is not None:
+            clipped = choose_operators(networks, self.clip_layers, self.batch_norm, "clip_layers")
+            self._clip_layers({name: operator for member in clipped for name, operator in member.items()})
+
+    def _describe_pairs(self, members: int) -> str:
+        lines = [f"LOTOS pairs {len(self.paired_layers)} groups of layers from {members} members:"]
+        lines += [f"  {', '.join(names)}" for names in self.paired_layers]
+        if self.unpaired_layers:
+            lines.append(f"  Without a partner: {', '.join(self.unpaired_layers)}")
+        return "\n".join(lines)
+
+    def _plan_step(self, pl_module: LightningModule, batch_idx: int, batch: Any) -> StepChange:
+        def term() -> Tensor:
+            penalty = lotos_penalty(
+                [[self._operators[name] for name in names] for names in self.paired_layers],
+                [[self._estimates[name].vectors for name in names] for names in self.paired_layers],
+                self.mal,
+                vector_weights=self.vector_weights,
+                reduction=self.reduction,
+                skip_frozen=True,
+            )
+            loss = self.weight * penalty
+            self._log(pl_module, 1, penalty=penalty, loss=loss)
+            return loss
+
+        return StepChange(term=term)
+
+
+def _convolutions(networks: list[list[FoundLayer]]) -> list[str | int]:
+    if not any(layer.matches("_ConvNd") for layers in networks for layer in layers):
+        raise ValueError(
+            "LOTOS works on convolutions by default, and the members have none. For linear layers, pass "
+            'layers="Linear" and a k near their width.'
+        )
+    return ["_ConvNd"]

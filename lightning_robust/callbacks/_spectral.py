@@ -1,0 +1,181 @@
+"""What SpectralClip and LOTOS share: following the norms of layers, and clipping them at the right moments."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_robust._batches import BatchReader
+from lightning_robust._errors import check_count, check_number, warn
+from lightning_robust._sharding import copy_from_first_rank, reshard
+from lightning_robust.attacks._subject import PROBE_SIZE
+from lightning_robust.callbacks._training import TrainingCallback, training_callbacks
+from lightning_robust.ensembles._lotos import is_frozen
+from lightning_robust.spectral import (
+    LayerOperator,
+    SingularEstimate,
+    clip_norm,
+    deflate_top,
+    estimate_singular,
+    refine_singular,
+)
+from lightning_robust.spectral._layers import check_batch_norm
+
+
+class SpectralCallback(TrainingCallback):
+    """A subclass finds the layers in `_find_layers`, and hands them to `_clip_layers` and `_follow`."""
+
+    def __init__(
+        self,
+        max_norm: float | None,
+        every_n_steps: int,
+        batch_norm: str | None,
+        push_up: bool,
+        log_layers: bool,
+        input_key: str | int | None,
+    ) -> None:
+        super().__init__()
+        self.max_norm = None if max_norm is None else check_number("max_norm", max_norm, positive=True)
+        self.every_n_steps = check_count("every_n_steps", every_n_steps)
+        self.batch_norm = check_batch_norm(batch_norm)
+        self.push_up = push_up
+        self.log_layers = log_layers
+        self._reader = BatchReader(input_key)
+        self._operators: dict[str, LayerOperator] = {}
+        self._clipped: list[str] = []
+        self._estimates: dict[str, SingularEstimate] = {}
+        self._input_shape = torch.Size()
+        self._has_drifted = self._in_last_batch = False
+
+    @property
+    def norm_estimates(self) -> dict[str, float]:
+        """The latest estimate, from below, of each layer's norm."""
+        return {name: estimate.values[0].item() for name, estimate in self._estimates.items()}
+
+    def _find_layers(self, pl_module: LightningModule, example: Tensor) -> None:
+        raise NotImplementedError
+
+    def _follow(self, name: str, operator: LayerOperator, k: int = 1) -> None:
+        """Keep `k` vectors of this layer up to date. The first call for a name decides."""
+        if name in self._operators:
+            return
+        if k > operator.input_size:
+            raise ValueError(f"k={k} exceeds the {operator.input_size} values in the input of {name!r}. Lower k.")
+        self._operators[name] = operator
+        saved = self._estimates.get(name)
+        if saved is None or saved.vectors.shape != (k, *operator.input_shape):
+            self._estimates[name] = estimate_singular(operator, k)
+        else:
+            self._estimates[name] = SingularEstimate(*(part.to(operator.layer.weight.device) for part in saved))
+
+    def _clip_layers(self, operators: dict[str, LayerOperator]) -> None:
+        self._clipped = list(operators)
+        for name, operator in operators.items():
+            self._follow(name, operator)
+        frozen = sum(map(is_frozen, operators.values()))
+        if frozen == len(operators):
+            warn(f"All layers of {type(self).__name__} are frozen, and only layers that are trained get clipped.")
+        rank_zero_info(
+            f"{type(self).__name__} clips {len(operators) - frozen} layers to the norm {self.max_norm:g}"
+            + (f", and leaves {frozen} frozen ones alone." if frozen else ".")
+        )
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if self._acts_in(stage):
+            self._refuse_iterator_step(pl_module, "training_step")
+            if trainer.global_step == 0:
+                self._estimates, self._has_drifted = {}, False
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        x = self._reader.inputs(batch)
+        if not self._operators:
+            with trainer.precision_plugin.forward_context():
+                self._find_layers(pl_module, x[:PROBE_SIZE])
+            self._estimates = {name: self._estimates[name] for name in self._operators}
+            self._input_shape = x.shape[1:]
+        if x.shape[1:].numel() > self._input_shape.numel() and self._has_convolutions():
+            warn(
+                f"{type(self).__name__} works at the first batch's input shape, {tuple(self._input_shape)}. This "
+                "batch is larger, and a convolution's norm can be higher there. Start with the largest size."
+            )
+        self._in_last_batch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+
+    def _after_optimizer_step(self, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self._has_drifted = True
+        clippable = self._clippable(pl_module)
+        for name, operator in self._operators.items():
+            vectors = self._estimates[name].vectors
+            if self.max_norm is not None and name in clippable:
+                self._estimates[name] = deflate_top(operator, vectors, self.max_norm)
+                if pl_module.trainer.world_size > 1 and operator.norm_layer is not None:
+                    copy_from_first_rank(clippable[name])  # each rank has its own running statistics
+            elif not is_frozen(operator):
+                self._estimates[name] = refine_singular(operator, vectors)
+        if self._steps_taken == 1 or self._steps_taken % self.every_n_steps == 0 or self._in_last_batch:
+            self._clip(pl_module)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        norms = torch.stack([estimate.values[0].float() for estimate in self._estimates.values()])
+        logged = {"norm_estimate/max": norms.max(), "norm_estimate/mean": norms.mean()}
+        if self.log_layers:
+            logged |= {f"norm_estimate/layer/{name}": norm for name, norm in zip(self._estimates, norms, strict=True)}
+        self._log(pl_module, 1, **logged)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _clip_all(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        _clip_all(trainer, pl_module)  # for a run that stops within an epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        estimates = {name: [part.cpu() for part in estimate] for name, estimate in self._estimates.items()}
+        return {**super().state_dict(), "estimates": estimates, "has_drifted": self._has_drifted}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._estimates = {name: SingularEstimate(*parts) for name, parts in state_dict["estimates"].items()}
+        self._has_drifted = state_dict["has_drifted"]
+
+    def _has_convolutions(self) -> bool:
+        return any(len(operator.input_shape) > 1 for operator in self._operators.values())
+
+    def _clippable(self, pl_module: LightningModule) -> dict[str, nn.Parameter]:
+        """The parameters to change, by their operators' names: only those that an optimiser trains."""
+        if not self._clipped:
+            return {}
+        reshard(pl_module)  # or the change could go to a gathered copy
+        optimizers = pl_module.trainer.optimizers
+        owned = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+        parameters = {name: self._operators[name].parameter for name in self._clipped}
+        return {name: p for name, p in parameters.items() if p is not None and p in owned and p.requires_grad}
+
+    def _clip(self, pl_module: LightningModule) -> None:
+        if self.max_norm is None or not self._has_drifted or not self._operators:
+            return
+        self._has_drifted = False
+        for name, parameter in self._clippable(pl_module).items():
+            start = self._estimates[name].vectors
+            self._estimates[name] = clip_norm(
+                self._operators[name], self.max_norm, start=start, push_up=self.push_up, seed=self._steps_taken
+            )
+            if pl_module.trainer.world_size > 1:  # rounding may differ between devices
+                copy_from_first_rank(parameter)
+
+    def _detach(self, pl_module: LightningModule) -> None:
+        super()._detach(pl_module)
+        self._operators, self._clipped = {}, []
+
+
+def _clip_all(trainer: Trainer, pl_module: LightningModule) -> None:
+    for callback in training_callbacks(trainer):
+        if isinstance(callback, SpectralCallback):
+            callback._clip(pl_module)

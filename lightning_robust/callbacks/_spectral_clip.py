@@ -1,0 +1,66 @@
+"""SpectralClip: a limit on how much each layer can stretch its input."""
+
+from typing import cast
+
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from lightning_robust._discovery import find_model, has_forward
+from lightning_robust._errors import check_number
+from lightning_robust._members import bare_member, find_members
+from lightning_robust.callbacks._spectral import SpectralCallback
+from lightning_robust.spectral._layers import LayerChoice, check_layers, choose_operators, trace_layers
+
+
+class SpectralClip(SpectralCallback):
+    """Clips the spectral norm of each linear layer and convolution, as the operator that it is at its input size.
+
+    After each optimiser step it deflates the top direction. It clips in full after the first step, every
+    `every_n_steps`, before each validation and at each epoch's end.
+
+    Args:
+        max_norm: The limit.
+        layers: Dotted paths of layers or their containers, with `*` as a wildcard; class names such as `"Conv2d"`; or
+            positions in the order of the calls, from 0. By default all.
+        every_n_steps: The most optimiser steps between two full clips.
+        batch_norm: `"alone"` also clips each batch norm. `"paired"` clips it together with the layer before it.
+        push_up: Also scale smaller layers up to the limit.
+        log_layers: Log each layer's norm, and not only the largest and the mean.
+        model: The dotted path of the network, if it is not the module's `forward`.
+        input_key: Where the inputs are in a batch.
+    """
+
+    _log_prefix = "spectral"
+
+    def __init__(
+        self,
+        max_norm: float = 1.0,
+        *,
+        layers: LayerChoice | None = None,
+        every_n_steps: int = 100,
+        batch_norm: str | None = None,
+        push_up: bool = False,
+        log_layers: bool = False,
+        model: str | None = None,
+        input_key: str | int | None = None,
+    ) -> None:
+        max_norm = check_number("max_norm", max_norm, positive=True)
+        super().__init__(max_norm, every_n_steps, batch_norm, push_up, log_layers, input_key)
+        self.layers = check_layers("layers", layers)
+        self._model_path = model
+
+    def _find_layers(self, pl_module: LightningModule, example: Tensor) -> None:
+        networks = [trace_layers(pl_module, bare_member(run), run, example) for run in self._runs(pl_module, example)]
+        chosen = choose_operators(networks, self.layers, self.batch_norm)
+        self._clip_layers({name: operator for operators in chosen for name, operator in operators.items()})
+
+    def _runs(self, pl_module: LightningModule, example: Tensor) -> list[nn.Module]:
+        try:
+            return [cast(nn.Module, find_model(pl_module, self._model_path))]
+        except ValueError as error:
+            if self._model_path is not None or has_forward(pl_module):
+                raise
+            try:  # an ensemble that only its training_step runs
+                return find_members(pl_module, example)
+            except ValueError:
+                raise error from None

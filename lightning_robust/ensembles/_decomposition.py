@@ -1,0 +1,131 @@
+"""An ensemble's first-order adversarial loss, as its members' average loss less three kinds of diversity."""
+
+import math
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_robust._discovery import Model
+from lightning_robust._errors import check_choice, check_number
+from lightning_robust._guard import evaluation_guard
+from lightning_robust._labels import hard_classes
+from lightning_robust._logits import class_logits, find_logits
+from lightning_robust._space import InputSpace, along_channels
+from lightning_robust.attacks._engine import vetted_gradient
+from lightning_robust.ensembles._linearised import Ball, logits_after_step, value_and_gradient
+
+LOSSES = ("cross_entropy", "squared")
+
+
+class Decomposition(NamedTuple):
+    """One float64 value for each sample, with `ensemble_loss = average_loss - prediction - gradient - cross`."""
+
+    ensemble_loss: Tensor
+    average_loss: Tensor
+    prediction: Tensor
+    gradient: Tensor
+    cross: Tensor
+
+
+def diversity_decomposition(
+    members: Sequence[nn.Module],
+    x: Tensor,
+    y: Tensor,
+    eps: float,
+    norm: str | float = "linf",
+    loss: str = "cross_entropy",
+    *,
+    space: InputSpace | None = None,
+) -> Decomposition:
+    """Linearise each member, and the mean of their outputs, at `x`, and attack each in the whole eps-ball.
+
+    Args:
+        members: They run in eval mode and without a trace.
+        x: `(B, ...)` inputs.
+        y: Classes, or for the squared loss one number for each sample.
+        eps: The radius, in pixel units.
+        norm: `"linf"`, `"l2"`, `"l1.5"`, or any number from 1 up.
+        loss: `"cross_entropy"` of one logit or several, or `"squared"` for one output.
+        space: Gives the normalisation that `x` has. Its bounds play no part.
+
+    Example:
+        >>> members = [nn.Linear(4, 3) for _ in range(3)]
+        >>> parts = diversity_decomposition(members, torch.rand(5, 4), torch.tensor([0, 1, 2, 0, 1]), eps=0.1)
+        >>> torch.allclose(parts.ensemble_loss, parts.average_loss - parts.prediction - parts.gradient - parts.cross)
+        True
+    """
+    std = 1.0 if space is None or space.std is None else space.std
+    ball = Ball(check_number("eps", eps), norm_order(norm), 1 / along_channels(std, x.double()))
+    decompose = _squared if check_choice("loss", loss, LOSSES) == "squared" else _cross_entropy
+    if not len(members):
+        raise ValueError("The decomposition needs at least one member.")
+    with evaluation_guard(nn.ModuleList(members), x, y.to(x.device)) as (x, y):
+        return decompose(members, x, y, ball)
+
+
+def norm_order(norm: str | float) -> float:
+    """The p of an lp norm, from the ways people type it."""
+    text = re.sub(r"^l[_-]?|\s", "", str(norm).strip().lower())
+    try:
+        order = math.inf if text in ("infty", "∞") else float(text)
+    except ValueError:
+        order = math.nan
+    if not order >= 1:
+        raise ValueError(f'norm must be "linf", or name a p of at least 1, such as "l2" or 1.5; got {norm!r}.')
+    return order
+
+
+def _scalar_output(model: Model, x: Tensor) -> Tensor:
+    output = find_logits(model(x.clone()))
+    if output.numel() != len(x):
+        raise ValueError(
+            f"The squared loss needs one output for each sample, but the model returned {tuple(output.shape)}. "
+            'For a classifier, use loss="cross_entropy".'
+        )
+    return output.reshape(len(x))
+
+
+def scalar_targets(y: Tensor, batch_size: int) -> Tensor:
+    if y.numel() != batch_size:
+        raise ValueError(f"The squared loss needs one target for each of {batch_size} samples, got {tuple(y.shape)}.")
+    return y.reshape(batch_size).double()
+
+
+def _squared(members: Sequence[nn.Module], x: Tensor, y: Tensor, ball: Ball) -> Decomposition:
+    linearised = [value_and_gradient(partial(_scalar_output, member), x) for member in members]
+    outputs, gradients = (torch.stack(part) for part in zip(*linearised, strict=True))
+    if ball.eps > 0:
+        gradients = torch.stack([vetted_gradient(gradient) for gradient in gradients])
+    targets = scalar_targets(y, len(x))
+    errors, error = (outputs - targets).abs(), (outputs.mean(dim=0) - targets).abs()
+    reaches, reach = torch.stack([ball.reach(gradient) for gradient in gradients]), ball.reach(gradients.mean(dim=0))
+    return Decomposition(
+        ensemble_loss=(error + reach).square(),
+        average_loss=(errors + reaches).square().mean(dim=0),
+        prediction=(outputs - outputs.mean(dim=0)).square().mean(dim=0),
+        gradient=reaches.square().mean(dim=0) - reach.square(),
+        cross=2 * ((reaches * errors).mean(dim=0) - reach * error),
+    )
+
+
+def _cross_entropy(members: Sequence[nn.Module], x: Tensor, y: Tensor, ball: Ball) -> Decomposition:
+    def mean_logits(x: Tensor) -> Tensor:
+        return torch.stack([class_logits(member(x.clone()), len(x)) for member in members]).mean(dim=0)
+
+    with torch.no_grad():
+        classes = hard_classes(y, len(x), mean_logits(x).shape[1])
+    each = torch.stack([logits_after_step(member, x, classes, ball) for member in members])
+    together = logits_after_step(mean_logits, x, classes, ball)
+    log_each, log_together = each.log_softmax(dim=2), together.log_softmax(dim=1)
+    one_hot = nn.functional.one_hot(classes, together.shape[1])
+    return Decomposition(
+        ensemble_loss=-(one_hot * log_together).sum(dim=1),
+        average_loss=-(one_hot * log_each).sum(dim=2).mean(dim=0),
+        prediction=together.new_zeros(len(x)),
+        gradient=((log_together.exp() - one_hot) * (each.mean(dim=0) - together)).sum(dim=1),
+        cross=(log_together.exp() * (log_together - log_each)).sum(dim=2).mean(dim=0),
+    )

@@ -1,0 +1,89 @@
+"""What one steepest step in an lp ball does to a model that is linearised at its input."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from lightning_robust._discovery import Model
+from lightning_robust._logits import class_logits
+from lightning_robust._space import at_least_float32
+from lightning_robust.attacks._engine import vetted_gradient
+from lightning_robust.attacks._goal import Goal
+
+# Stands in for the minus infinity of a masked class, which would give 0 * inf.
+_LOWEST_LOGIT = -1e30
+
+
+class Ball(NamedTuple):
+    eps: float
+    order: float
+    scale: Tensor
+    """Input units for each pixel unit."""
+
+    def step(self, gradient: Tensor) -> Tensor:
+        """For each sample, the change of input that gains most along a float64 gradient."""
+        slope = (gradient * self.scale).reshape(len(gradient), -1)
+        # Relative sizes, so that no power of them overflows or vanishes.
+        sizes = slope.abs() / slope.abs().amax(dim=1, keepdim=True).clamp(min=torch.finfo(slope.dtype).tiny)
+        if self.order == math.inf:
+            lengths = torch.ones_like(sizes)
+        elif self.order == 1:
+            lengths = torch.zeros_like(sizes).scatter(1, sizes.argmax(dim=1, keepdim=True), 1.0)
+        else:
+            lengths = sizes ** (1 / (self.order - 1))
+            lengths = lengths / torch.linalg.vector_norm(lengths, self.order, dim=1, keepdim=True).clamp(min=1)
+        return self.eps * (slope.sign() * lengths).reshape(gradient.shape) * self.scale
+
+    def reach(self, gradient: Tensor) -> Tensor:
+        """That gain: eps times the dual norm of the gradient."""
+        return _dot(gradient, self.step(gradient))
+
+
+def value_and_gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """In float64, for a function with one value for each sample."""
+    x = x.detach().requires_grad_()
+    values = function(x)
+    return values.detach().double(), _gradient(values, x)
+
+
+def logits_after_step(model: Model, x: Tensor, classes: Tensor, ball: Ball) -> Tensor:
+    """`z + J delta` in float64, where delta is the steepest step on the model's own cross-entropy."""
+
+    def logits_of(x: Tensor) -> Tensor:
+        return at_least_float32(class_logits(model(x.clone()), len(x)))
+
+    inputs = x.detach().requires_grad_()
+    logits = logits_of(inputs)
+    gradient = _gradient(Goal(classes).loss(logits), inputs)
+    if ball.eps > 0:
+        gradient = vetted_gradient(gradient)
+    logits = logits.detach().double().clamp(min=_LOWEST_LOGIT)
+    if logits.shape[1] == 2:  # only the margin matters, and its gradient is at hand
+        return logits.scatter_add(1, 1 - classes.unsqueeze(1), ball.reach(gradient).unsqueeze(1))
+    return logits + _directional_derivative(logits_of, x, ball.step(gradient), logits.shape[1])
+
+
+def _directional_derivative(logits_of: Callable[[Tensor], Tensor], x: Tensor, step: Tensor, classes: int) -> Tensor:
+    try:
+        with torch.no_grad(), forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(logits_of(forward_ad.make_dual(x, step.to(x.dtype)))).tangent
+        if tangent is not None:
+            return tangent.double()
+    except RuntimeError:
+        pass  # some operations have no forward-mode rule
+    rows = (value_and_gradient(lambda x, c=c: logits_of(x)[:, c], x)[1] for c in range(classes))  # type: ignore[misc]
+    return torch.stack([_dot(row, step) for row in rows], dim=1)
+
+
+def _gradient(values: Tensor, x: Tensor) -> Tensor:
+    if not values.requires_grad:
+        return torch.zeros_like(x, dtype=torch.float64)
+    return torch.autograd.grad(values.sum(), x, materialize_grads=True)[0].double()
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).reshape(len(first), -1).sum(dim=1)

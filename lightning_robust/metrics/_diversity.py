@@ -1,0 +1,154 @@
+"""Why an ensemble's adversarial loss is lower than its members'."""
+
+import math
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from lightning_robust._discovery import Model
+from lightning_robust._ensemble import Ensemble
+from lightning_robust._errors import check_choice, check_count, check_number, warn
+from lightning_robust._labels import hard_classes
+from lightning_robust._logits import class_logits
+from lightning_robust._members import bare_member, find_members
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks import PGD
+from lightning_robust.attacks._base import run_attack
+from lightning_robust.attacks._outputs import Scale
+from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+from lightning_robust.ensembles._decomposition import (
+    LOSSES,
+    Decomposition,
+    diversity_decomposition,
+    norm_order,
+    scalar_targets,
+)
+from lightning_robust.metrics._base import ModelMetric
+
+
+class DiversityDecomposition(ModelMetric):
+    """The first-order adversarial loss of an ensemble that averages its members' logits, and its parts.
+
+    `compute` gives a dict of means, with `ensemble_loss = average_loss - prediction - gradient - cross`. Each model is
+    linearised at the input, so these are approximations and no bounds. The input's bounds play no part.
+
+    Args:
+        eps: The radius, in pixel units.
+        norm: `"linf"`, `"l2"`, `"l1.5"`, or any number from 1 up.
+        loss: `"cross_entropy"` of one logit or several, for which `prediction` is 0 and part of `cross`; or
+            `"squared"`, for members with one output.
+        pgd_steps: Also attack the real ensemble with this many steps of PGD in the same ball, and report `pgd_loss`
+            and `gap = pgd_loss - ensemble_loss`. For linf, l2 and l1.
+        space: The normalisation that batches arrive with.
+        members: The dotted path of the `Ensemble` or `ModuleList` in the model, if there are several.
+        kwargs: For `torchmetrics.Metric`.
+
+    Example:
+        >>> ensemble = Ensemble([nn.Linear(4, 3) for _ in range(3)])
+        >>> list(DiversityDecomposition(eps=0.1)(ensemble, torch.rand(2, 4), torch.tensor([0, 2])))
+        ['ensemble_loss', 'average_loss', 'prediction', 'gradient', 'cross']
+    """
+
+    total: Tensor
+
+    def __init__(
+        self,
+        eps: float,
+        norm: str | float = "linf",
+        loss: str = "cross_entropy",
+        *,
+        pgd_steps: int | None = None,
+        space: InputSpace | None = None,
+        members: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        parts = Decomposition._fields + (() if pgd_steps is None else ("pgd_loss",))
+        sums = dict.fromkeys(parts, torch.tensor(0, dtype=torch.float64))
+        super().__init__({**sums, "total": torch.tensor(0)}, **kwargs)
+        if space is not None and not isinstance(space, InputSpace):
+            raise TypeError(f"space must be an InputSpace, such as InputSpace(mean=0.5, std=0.25); got {space!r}.")
+        self.eps = check_number("eps", eps)
+        self.norm = f"l{norm_order(norm):.15g}"
+        self.loss = check_choice("loss", loss, LOSSES)
+        self.space = space
+        self._parts = parts
+        self._members_path = members
+        self._attack = None
+        if pgd_steps is not None:
+            if self.norm not in ("linf", "l2", "l1"):
+                raise ValueError(f"PGD works in linf, l2 and l1, not in {self.norm}. Leave out pgd_steps.")
+            unbounded = InputSpace(None) if space is None else InputSpace(None, space.mean, space.std)
+            steps = check_count("pgd_steps", pgd_steps)
+            self._attack = PGD(eps, steps, norm=self.norm, early_stop=False, space=unbounded)
+
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        self._check_inputs(x)
+        members = find_members(cast(nn.Module, model), x[:PROBE_SIZE], self._members_path)
+        subjects = [Subject(member, x, is_classifier=self.loss == "cross_entropy") for member in members]
+        for subject in subjects:
+            self._check_member(subject)
+        # Random members have had their warning, and no two passes of them would agree.
+        is_random = not all(subject.repeatable for subject in subjects)
+        self._refuse_other_combinations(cast(nn.Module, model), members, x, is_random)
+        parts = diversity_decomposition(members, x, y, self.eps, self.norm, self.loss, space=self.space)._asdict()
+        if self._attack is not None:
+            parts["pgd_loss"] = self._loss_under(self._attack, model, x, y)
+        if not all(part.isfinite().all() for part in parts.values()):
+            warn("The model returned NaN or infinite outputs or gradients, so the decomposition is NaN.")
+        return {**{name: part.sum() for name, part in parts.items()}, "total": len(x)}
+
+    def compute(self) -> dict[str, Tensor]:
+        """The means over all samples, in float64, or NaN if there were none."""
+        means = {name: getattr(self, name) / self.total for name in self._parts}
+        return means if self._attack is None else {**means, "gap": means["pgd_loss"] - means["ensemble_loss"]}
+
+    def _check_inputs(self, x: Tensor) -> None:
+        (self.space or InputSpace(None)).check(x)
+        looks_like_pixels = self.space is None and x.min() >= 0 and x.max() <= 1
+        low, high = (0, 1) if looks_like_pixels else (self.space and self.space.bounds) or (0, math.inf)
+        if self.eps > (high - low) * x[0].numel() ** (1 / norm_order(self.norm)):
+            raise ValueError(
+                f"eps={self.eps:g} exceeds the {self.norm} distance between any two inputs in [{low:g}, {high:g}]. "
+                f"Did you mean {self.eps:g}/255? For inputs in another range, pass space=InputSpace(bounds=...)."
+            )
+
+    @torch.no_grad()
+    def _refuse_other_combinations(
+        self, model: nn.Module, members: list[nn.Module], x: Tensor, is_random: bool
+    ) -> None:
+        own = {bare_member(member) for member in members}
+        ensembles = [part for part in model.modules() if isinstance(part, Ensemble) and set(part.members) == own]
+        outputs = torch.stack([class_logits(member(x.clone()), len(x)) for member in members])
+        actual = class_logits(model(x.clone()), len(x))
+        rounding = max(8 * torch.finfo(actual.dtype).eps, 1e-5) * outputs.nan_to_num(0, 0, 0).abs().max().clamp(min=1)
+        actual, mean = actual.double(), outputs.double().mean(dim=0)
+        if self.loss == "cross_entropy" and actual.shape == mean.shape:  # a shift of all logits changes nothing
+            actual, mean = actual.log_softmax(dim=1), mean.log_softmax(dim=1)
+        differs = actual.shape != mean.shape or bool(((actual - mean).abs() > rounding).any())
+        if (differs and not is_random) or any(ensemble.combine != "logits" for ensemble in ensembles):
+            raise ValueError(
+                "The decomposition holds only for the mean of the members' logits, and this model combines them in "
+                'another way. Use combine="logits", or measure Ensemble(members) to study the same members.'
+            )
+
+    def _check_member(self, member: Subject) -> None:
+        if member.scale is not Scale.LOGITS:
+            raise ValueError(
+                "The decomposition holds only for the mean of logits, but the members return probabilities. "
+                "Remove their final softmax or sigmoid."
+            )
+        member.warn_if_gradient_is_hidden()
+
+    def _loss_under(self, attack: PGD, model: Model, x: Tensor, y: Tensor) -> Tensor:
+        subject = Subject(model, x, is_classifier=self.loss == "cross_entropy")
+
+        def logits_after(classes: Tensor) -> Tensor:
+            return subject.logits(run_attack(attack, subject, x, classes).inputs).double()
+
+        if self.loss == "cross_entropy":
+            classes = hard_classes(y, len(x), subject.num_classes)
+            return nn.functional.cross_entropy(logits_after(classes), classes, reduction="none")
+        # Read as a logit, the output is driven up by the label 0 and down by the label 1.
+        extremes = [logits_after(torch.full((len(x),), label, device=x.device))[:, 1] for label in (0, 1)]
+        return (torch.stack(extremes) - scalar_targets(y, len(x))).square().amax(dim=0)

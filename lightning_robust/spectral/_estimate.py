@@ -1,0 +1,133 @@
+"""The top singular values and vectors of an operator, from products with it and its transpose alone."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_robust._errors import check_count
+from lightning_robust.spectral._operator import LayerOperator, Snapshot
+
+
+class SingularEstimate(NamedTuple):
+    values: Tensor
+    """`(k,)`, largest first. They come from below, so they prove nothing: see `norm_upper_bound`."""
+    vectors: Tensor
+    """`(k, *input_shape)` orthonormal right singular vectors."""
+
+
+def estimate_singular(
+    operator: LayerOperator, k: int = 1, *, start: Tensor | None = None, iterations: int = 40, seed: int = 0
+) -> SingularEstimate:
+    """Estimate the `k` largest singular values by block Lanczos. Weights that are not finite give NaN.
+
+    Args:
+        operator: The layer.
+        k: At most the size of its input.
+        start: The vectors of an earlier estimate, with which fewer iterations are enough.
+        iterations: Each applies the layer and its transpose to `k` vectors, and keeps them in memory.
+        seed: Of a private generator.
+
+    Example:
+        >>> layer = torch.nn.Conv1d(1, 1, 3, padding=1, padding_mode="circular")
+        >>> _ = torch.nn.init.ones_(layer.weight)  # as a matrix, this kernel has the norm 1.73
+        >>> round(estimate_singular(LayerOperator(layer, (1, 100))).values.item(), 2)
+        3.0
+    """
+    if check_count("k", k) > operator.input_size:
+        raise ValueError(f"k={k} exceeds the {operator.input_size} values in the layer's input. Lower k.")
+    check_count("iterations", iterations)
+    with operator.snapshot() as snapshot:
+        shape = (k, *operator.input_shape)
+        start = torch.zeros(shape) if start is None else checked_vectors(operator, start, k)
+        return lanczos(snapshot, start, iterations, torch.Generator().manual_seed(seed))
+
+
+def refine_singular(operator: LayerOperator, vectors: Tensor) -> SingularEstimate:
+    """One step of the power method, which follows the top vectors while training moves the weights.
+
+    The values are those that the given `(k, *input_shape)` orthonormal vectors reach, and the vectors are the next.
+    """
+    with operator.snapshot() as snapshot:
+        return power_step(snapshot, checked_vectors(operator, vectors, len(vectors)))
+
+
+def power_step(snapshot: Snapshot, vectors: Tensor) -> SingularEstimate:
+    rows = vectors.detach().to(snapshot.weight, copy=True).flatten(1)
+    images, pulled_back = _there_and_back(snapshot, rows, vectors.shape[1:])
+    values, rotation = _singular_rows(images)
+    pulled_back = rotation @ pulled_back
+    moved = pulled_back.norm() > 0  # not for a layer of zeros, or one with NaN
+    return SingularEstimate(values, _orthonormal(torch.where(moved, pulled_back, rows)).reshape(vectors.shape))
+
+
+def checked_vectors(operator: LayerOperator, vectors: Tensor, k: int) -> Tensor:
+    if vectors.shape != (k, *operator.input_shape):
+        raise ValueError(f"Expected vectors of shape {(k, *operator.input_shape)}, got {tuple(vectors.shape)}.")
+    return vectors
+
+
+def lanczos(snapshot: Snapshot, start: Tensor, iterations: int, generator: torch.Generator) -> SingularEstimate:
+    """The best vectors in the span of all iterates. On a clipped layer's flat spectrum the last one alone lags."""
+    k, shape, size = len(start), start.shape[1:], start[0].numel()
+    weight = snapshot.weight
+    if size <= k * iterations:
+        rows = torch.eye(size, dtype=weight.dtype, device=weight.device)
+    else:
+        # Without noise, a start inside an invariant subspace would never find a larger value outside it.
+        noise = _orthonormal(torch.randn(k, size, generator=generator, dtype=torch.float32, device="cpu").to(weight))
+        block = _orthonormal(start.detach().to(weight).flatten(1) + 0.5 * noise)
+        rows = _orthonormal(_ritz_vectors(snapshot, block, shape, iterations))
+    values, rotation = _singular_rows(snapshot.apply(rows.reshape(-1, *shape), weight).flatten(1))
+    return SingularEstimate(values[:k], (rotation[:k] @ rows).reshape(start.shape))
+
+
+def _ritz_vectors(snapshot: Snapshot, block: Tensor, shape: torch.Size, iterations: int) -> Tensor:
+    k = len(block)
+    basis = block.new_empty(k * iterations, block.shape[1])
+    projected = block.new_zeros(len(basis), len(basis))
+    for end in range(k, len(basis) + 1, k):
+        basis[end - k : end] = block
+        known = basis[:end]
+        _, block = _there_and_back(snapshot, block, shape)
+        overlaps = block @ known.T
+        projected[end - k : end, :end] = overlaps
+        fresh = _new_directions(block - overlaps @ known, known)
+        if fresh is None:
+            break
+        block = fresh
+    _, vectors = torch.linalg.eigh(projected[:end, :end].nan_to_num(0, 0, 0).cpu().double())
+    return vectors[:, -k:].T.to(known) @ known
+
+
+def _new_directions(remainder: Tensor, known: Tensor) -> Tensor | None:
+    """The remainder may be mostly rounding error, so it is projected again until that takes nothing from it."""
+    for _ in range(3):
+        rows = _orthonormal(remainder)
+        remainder = rows - (rows @ known.T) @ known
+        if remainder.norm(dim=1).min() > 0.99:
+            return _orthonormal(remainder)
+    return None
+
+
+def _there_and_back(snapshot: Snapshot, rows: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """`A v` and `Aᵀ A v` for each row."""
+    inputs = rows.detach().reshape(-1, *shape).requires_grad_()
+    images = snapshot.apply(inputs, snapshot.weight)
+    (pulled_back,) = torch.autograd.grad(images, inputs, images.detach())
+    return images.detach().flatten(1), pulled_back.flatten(1)
+
+
+def _singular_rows(images: Tensor) -> tuple[Tensor, Tensor]:
+    """The singular values, and the rotation that sorts the rows by them."""
+    if len(images) == 1:
+        return images.norm(dim=1), images.new_ones(1, 1)
+    gram = (images @ images.T).nan_to_num(0, 0, 0)
+    rotation = torch.linalg.eigh(gram.cpu().double()).eigenvectors.flip(1).T.to(images)
+    return (rotation @ images).norm(dim=1), rotation
+
+
+def _orthonormal(rows: Tensor) -> Tensor:
+    if len(rows) == 1:
+        return rows / rows.norm().clamp(min=torch.finfo(rows.dtype).tiny)
+    return torch.linalg.qr(rows.T).Q.T
