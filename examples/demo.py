@@ -1,4 +1,4 @@
-"""Train a three-member ensemble on digits without and with AdvEOAP, and compare the two under attack."""
+"""Train a three-member ensemble on digits plainly, with clipping, with LOTOS and with AdvEOAP, and attack each."""
 
 import logging
 import warnings
@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust.attacks import PGD
-from lightning_robust.callbacks import AdvEOAP, RobustnessMonitor
+from lightning_robust.callbacks import LOTOS, AdvEOAP, RobustnessMonitor, SpectralClip
 from lightning_robust.data import DigitsDataModule
-from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy
+from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy, TransferRate
 
 EPS = 0.15
+TRANSFER_EPS = 0.1
 EPOCHS = 20
 
 
@@ -43,11 +44,12 @@ class ThreeNets(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=3e-3)
 
 
-def train_and_test(*callbacks: lightning.Callback, epochs: int = EPOCHS) -> tuple[float, float]:
-    """Clean and PGD accuracy on the test set."""
+def train_and_test(*callbacks: lightning.Callback, epochs: int = EPOCHS) -> tuple[float, float, float]:
+    """Clean accuracy, PGD accuracy and the transfer rate between members, on the test set."""
     lightning.seed_everything(0, verbose=False)
     attack = PGD(eps=EPS, steps=50, restarts=5)
-    monitor = RobustnessMonitor({"clean": CleanAccuracy(), "pgd": AdversarialAccuracy(attack)})
+    transfer = TransferRate(PGD(eps=TRANSFER_EPS))
+    monitor = RobustnessMonitor({"clean": CleanAccuracy(), "pgd": AdversarialAccuracy(attack), "transfer": transfer})
     trainer = lightning.Trainer(
         callbacks=[*callbacks, monitor],
         max_epochs=epochs,
@@ -61,17 +63,24 @@ def train_and_test(*callbacks: lightning.Callback, epochs: int = EPOCHS) -> tupl
     module, data = ThreeNets(), DigitsDataModule(batch_size=64)
     trainer.fit(module, data)
     (figures,) = trainer.test(module, data, verbose=False)
-    return figures["test/clean"], figures["test/pgd"]
+    return figures["test/clean"], figures["test/pgd"], figures["test/transfer"]
 
 
 def main() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
-    print(f"Three members on digits. Test accuracy, clean and under PGD (linf, eps {EPS}, 50 steps, 5 restarts).\n")
-    print(f"{'':10}{'clean':>8}{'PGD':>8}", flush=True)
-    for name, callbacks in {"plain": [], "AdvEOAP": [AdvEOAP(PGD(eps=EPS, steps=7))]}.items():
-        clean, robust = train_and_test(*callbacks)
-        print(f"{name:10}{clean:8.1%}{robust:8.1%}", flush=True)
+    print(f"Three members on digits. Test accuracy, clean and under PGD (linf, eps {EPS}, 50 steps, 5 restarts),")
+    print(f"and how often an attack that fools one member (eps {TRANSFER_EPS}) also fools another.\n")
+    print(f"{'':10}{'clean':>8}{'PGD':>8}{'transfer':>10}", flush=True)
+    methods = {
+        "plain": [],
+        "clipped": [SpectralClip(layers=0)],
+        "LOTOS": [LOTOS(weight=0.5, mal=0.3, k=16, layers=0, clip_layers=0)],  # on each member's first layer
+        "AdvEOAP": [AdvEOAP(PGD(eps=EPS, steps=7))],
+    }
+    for name, callbacks in methods.items():
+        clean, robust, transfer = train_and_test(*callbacks)
+        print(f"{name:10}{clean:8.1%}{robust:8.1%}{transfer:10.2f}", flush=True)
 
 
 if __name__ == "__main__":

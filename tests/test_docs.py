@@ -50,11 +50,13 @@ def test_configs_stack_and_train(monkeypatch):
     trainer = LightningCLI(AdvEOAPEnsemble, DigitsDataModule, seed_everything_default=0).trainer
     assert {type(callback).__name__ for callback in trainer.callbacks} >= set(callbacks.__all__)
     assert {"train/adveoap/loss", "train/adversarial/loss", "val/pgd"} <= trainer.logged_metrics.keys()
+    assert {"train/lotos/penalty", "train/spectral/norm_estimate/max"} <= trainer.logged_metrics.keys()
 
 
-def test_demo_shows_adveoap_plainly_more_robust(capsys):
+def test_demo_shows_what_each_method_is_for(capsys):
     runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
-    rows = re.findall(r"(\w+) +([\d.]+)% +([\d.]+)%", capsys.readouterr().out)
-    figures = {name: (float(clean), float(robust)) for name, clean, robust in rows}
-    assert min(figures["plain"][0], figures["AdvEOAP"][0]) > 90
+    rows = re.findall(r"(\w+) +([\d.]+)% +([\d.]+)% +([\d.]+)", capsys.readouterr().out)
+    figures = {name: [float(value) for value in values] for name, *values in rows}
+    assert min(clean for clean, _, _ in figures.values()) > 90
     assert figures["AdvEOAP"][1] > figures["plain"][1] + 30
+    assert figures["LOTOS"][2] < min(figures["plain"][2], figures["clipped"][2]) - 0.05
