@@ -21,6 +21,8 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.pgd_memory
 	$(BIN)/python -m benchmarks.lotos_cost
 	$(BIN)/python -m benchmarks.lotos_transfer --sweep
+	$(BIN)/python -m benchmarks.soft_cost
+	$(BIN)/python -m benchmarks.soft_dials
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

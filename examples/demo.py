@@ -1,4 +1,4 @@
-"""Train a three-member ensemble on digits plainly, with clipping, with LOTOS and with AdvEOAP, and attack each."""
+"""On digits: an ensemble trained with each defence and attacked, and a CNN with and without soft equivariance."""
 
 import logging
 import warnings
@@ -6,15 +6,22 @@ import warnings
 import lightning
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from lightning_robust.attacks import PGD
-from lightning_robust.callbacks import LOTOS, AdvEOAP, RobustnessMonitor, SpectralClip
+from lightning_robust.callbacks import LOTOS, AdvEOAP, RobustnessMonitor, SoftEquivariance, SpectralClip
 from lightning_robust.data import DigitsDataModule
-from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy, TransferRate
+from lightning_robust.metrics import (
+    AdversarialAccuracy,
+    CleanAccuracy,
+    EquivarianceError,
+    TransferRate,
+    TransformedAccuracy,
+)
+from lightning_robust.modules import StandardCNN
 
 EPS = 0.15
 TRANSFER_EPS = 0.1
-EPOCHS = 20
 
 
 class ThreeNets(lightning.LightningModule):
@@ -44,14 +51,11 @@ class ThreeNets(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=3e-3)
 
 
-def train_and_test(*callbacks: lightning.Callback, epochs: int = EPOCHS) -> tuple[float, float, float]:
-    """Clean accuracy, PGD accuracy and the transfer rate between members, on the test set."""
-    lightning.seed_everything(0, verbose=False)
-    attack = PGD(eps=EPS, steps=50, restarts=5)
-    transfer = TransferRate(PGD(eps=TRANSFER_EPS))
-    monitor = RobustnessMonitor({"clean": CleanAccuracy(), "pgd": AdversarialAccuracy(attack), "transfer": transfer})
+def train_and_test(
+    module: lightning.LightningModule, callbacks: list[lightning.Callback], metrics: dict[str, Metric], epochs: int
+) -> dict[str, float]:
     trainer = lightning.Trainer(
-        callbacks=[*callbacks, monitor],
+        callbacks=[*callbacks, RobustnessMonitor(metrics)],
         max_epochs=epochs,
         limit_val_batches=0,
         accelerator="cpu",
@@ -60,18 +64,21 @@ def train_and_test(*callbacks: lightning.Callback, epochs: int = EPOCHS) -> tupl
         enable_model_summary=False,
         enable_progress_bar=False,
     )
-    module, data = ThreeNets(), DigitsDataModule(batch_size=64)
+    data = DigitsDataModule(batch_size=64)
     trainer.fit(module, data)
     (figures,) = trainer.test(module, data, verbose=False)
-    return figures["test/clean"], figures["test/pgd"], figures["test/transfer"]
+    return {key.removeprefix("test/"): value for key, value in figures.items()}
 
 
-def main() -> None:
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module=r"lightning\.")
+def compare_ensembles() -> None:
     print(f"Three members on digits. Test accuracy, clean and under PGD (linf, eps {EPS}, 50 steps, 5 restarts),")
     print(f"and how often an attack that fools one member (eps {TRANSFER_EPS}) also fools another.\n")
     print(f"{'':10}{'clean':>8}{'PGD':>8}{'transfer':>10}", flush=True)
+    metrics = {
+        "clean": CleanAccuracy(),
+        "pgd": AdversarialAccuracy(PGD(eps=EPS, steps=50, restarts=5)),
+        "transfer": TransferRate(PGD(eps=TRANSFER_EPS)),
+    }
     methods = {
         "plain": [],
         "clipped": [SpectralClip(layers=0)],
@@ -79,8 +86,29 @@ def main() -> None:
         "AdvEOAP": [AdvEOAP(PGD(eps=EPS, steps=7))],
     }
     for name, callbacks in methods.items():
-        clean, robust, transfer = train_and_test(*callbacks)
-        print(f"{name:10}{clean:8.1%}{robust:8.1%}{transfer:10.2f}", flush=True)
+        lightning.seed_everything(0, verbose=False)
+        figures = train_and_test(ThreeNets(), callbacks, metrics, epochs=20)
+        print(f"{name:10}{figures['clean']:8.1%}{figures['pgd']:8.1%}{figures['transfer']:10.2f}", flush=True)
+
+
+def compare_symmetry() -> None:
+    print("\nOne CNN, trained on upright digits without and with SoftEquivariance. Test accuracy, upright and after")
+    print("quarter turns, and the relative change of its logits under those turns.\n")
+    print(f"{'':10}{'upright':>8}{'turned':>8}{'error':>10}", flush=True)
+    metrics = {"accuracy": TransformedAccuracy("C4"), "error": EquivarianceError("C4", "relative")}
+    for name, callbacks in {"free": [], "soft": [SoftEquivariance("C4", max_error=0.02)]}.items():
+        lightning.seed_everything(0, verbose=False)
+        module = StandardCNN(in_channels=1, depth=4, lr=1e-2, scheduler="cosine")
+        figures = train_and_test(module, callbacks, metrics, epochs=10)
+        upright, turned = figures["accuracy/clean"], figures["accuracy/mean"]
+        print(f"{name:10}{upright:8.1%}{turned:8.1%}{figures['error']:10.2f}", flush=True)
+
+
+def main() -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"lightning\.")
+    compare_ensembles()
+    compare_symmetry()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Finding the model in a user's module."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,19 @@ def submodule_at(module: nn.Module, path: str, keyword: str) -> nn.Module:
         raise ValueError(
             f"{keyword}={path!r} is not a submodule of {type(module).__name__}: it has {names}."
         ) from error
+
+
+def module_paths(root: nn.Module) -> dict[nn.Module, str]:
+    """Without the wrappers of torch.compile, so that choices and saved state hold with and without it."""
+    return {
+        module: ".".join(part for part in name.split(".") if part != "_orig_mod")
+        for name, module in root.named_modules()
+    }
+
+
+def copy_without_trainer(module: nn.Module) -> nn.Module:
+    """A deep copy of a LightningModule would otherwise take its Trainer along."""
+    return copy.deepcopy(module, {id(getattr(module, "_trainer", None)): None})
 
 
 def has_forward(module: nn.Module) -> bool:

@@ -166,6 +166,15 @@ def test_ensembles_that_do_not_average_logits_are_refused(model):
         DiversityDecomposition(0.1).update(model(), *samples(4))
 
 
+def test_mean_probabilities_are_refused_in_bfloat16_too():
+    nets = nn.ModuleList(fitted(small_cnn(), 5) for _ in range(3)).bfloat16()
+    model = Function(nets, lambda nets, x: torch.stack([net(x) for net in nets]).softmax(dim=2).mean(dim=0).log())
+    x, y = samples(32)
+    DiversityDecomposition(0.1).update(Ensemble(nets), x.bfloat16(), y)
+    with pytest.raises(ValueError, match="only for the mean"):
+        DiversityDecomposition(0.1).update(model, x.bfloat16(), y)
+
+
 def test_a_log_softmax_after_the_mean_is_the_same_ensemble():
     model = combined_by(lambda z: z.mean(dim=0).log_softmax(dim=1))
     metric = DiversityDecomposition(0.1)
@@ -179,6 +188,8 @@ def test_clear_errors():
         (lambda: DiversityDecomposition(0.1, "l0.5"), "at least 1"),
         (lambda: DiversityDecomposition(0.1, loss="hinge"), "'squared'"),
         (lambda: DiversityDecomposition(0.1, 3, pgd_steps=5), "Leave out pgd_steps"),
+        (lambda: diversity_decomposition(ensemble, x, y, 0.1), "pass its .members"),
+        (lambda: diversity_decomposition([nn.Sequential(small_cnn(), nn.Softmax(1))], x, y, 0.1), "probabilities"),
         (lambda: DiversityDecomposition(8).update(ensemble, x, y), "8/255"),
         (lambda: DiversityDecomposition(0.1, loss="squared").update(ensemble, x, y), "one output for each sample"),
         (lambda: DiversityDecomposition(0.1, space=InputSpace()).update(ensemble, 3 * x, y), "outside the bounds"),

@@ -10,6 +10,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning_robust import callbacks
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.modules import AdvEOAPEnsemble
+from lightning_robust.nets import standard_cnn
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("callbacks/*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -60,3 +61,26 @@ def test_demo_shows_what_each_method_is_for(capsys):
     assert min(clean for clean, _, _ in figures.values()) > 90
     assert figures["AdvEOAP"][1] > figures["plain"][1] + 30
     assert figures["LOTOS"][2] < min(figures["plain"][2], figures["clipped"][2]) - 0.05
+    assert figures["soft"][1] > figures["free"][1] + 30
+    assert figures["soft"][2] < figures["free"][2] / 4
+
+
+@pytest.mark.parametrize(
+    ("name", "figure", "sign"),
+    [
+        ("segmentation", "turned mIoU", 1),
+        ("trajectories", "displacement, anywhere", -1),
+        ("o5_regression", "test MSE", -1),
+    ],
+)
+def test_soft_equivariance_helps_in_the_examples(name, figure, sign):
+    plain, soft = runpy.run_path(str(ROOT / f"examples/{name}.py"))["compare"]().values()
+    assert soft["error"] < plain["error"] / 2
+    assert sign * soft[figure] > sign * plain[figure]
+
+
+def test_the_fine_tuning_example_on_a_small_model():
+    finetune = runpy.run_path(str(ROOT / "examples/finetune_pretrained.py"))["finetune"]
+    figures = finetune(standard_cnn(depth=4), 8, 3e-3, DigitsDataModule(), {"softness": 0}, 1200, 100)
+    assert figures["test/quarter_turns/mean"] == figures["test/quarter_turns/clean"] > 0.5
+    assert figures["test/kl"] < 1e-6

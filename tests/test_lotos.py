@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_robust import RobustnessWarning
+from lightning_robust import Ensemble, RobustnessWarning
 from lightning_robust.callbacks import LOTOS
 from lightning_robust.ensembles import lotos_penalty
-from lightning_robust.modules import EnsembleClassifier
+from lightning_robust.modules import Classifier, EnsembleClassifier
 from lightning_robust.spectral import LayerOperator, estimate_singular
 from tests.support import (
     ROOT,
@@ -206,5 +206,8 @@ def test_clear_errors(members, settings, message):
 def test_settings_that_do_nothing_warn():
     with pytest.warns(RobustnessWarning, match="not below max_norm"):
         LOTOS(max_norm=0.5)
+    stem = nn.Sequential(nn.Conv2d(1, 1, 1), Ensemble([convnet(2), convnet(2)]))
+    with pytest.warns(RobustnessWarning, match=r"not \['model.0'\] before them"):
+        make_trainer(LOTOS()).fit(Classifier(stem), loader(8))
     with pytest.warns(RobustnessWarning, match=r"no layer to pair in the members \[2\]"):
         make_trainer(LOTOS()).fit(EnsembleClassifier([convnet(2), convnet(2), convnet()]), loader(8))

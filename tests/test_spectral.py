@@ -258,6 +258,8 @@ def test_bad_arguments():
     for call, message in [
         (lambda: LayerOperator(layer), r"input_shape=\(3, size, size\)"),
         (lambda: LayerOperator(layer, (1, *shape)), "without a batch"),
+        (lambda: LayerOperator(layer, shape, batch_norm=nn.BatchNorm2d(4)), "the layer's 5 outputs"),
+        (lambda: LayerOperator(nn.Linear(5, 6), (6, 5), batch_norm=nn.BatchNorm1d(6)), "on axis 1"),
         (lambda: LayerOperator(nn.ReLU()), "got a ReLU"),
         (lambda: LayerOperator(nn.LazyLinear(3)), "no weights yet"),
         (lambda: estimate_singular(LayerOperator(nn.Linear(3, 9)), 4), "k=4 exceeds the 3 values"),

@@ -100,6 +100,18 @@ def test_batch_norm(batch_norm):
     assert (together <= 1.01) == (batch_norm is not None)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "averager",
+    [lambda: pl.callbacks.EMAWeightAveraging(decay=0.9), lambda: pl.callbacks.StochasticWeightAveraging(0.05, 1)],
+)
+def test_the_limit_holds_for_averaged_weights(averager, order):
+    module, callbacks = Classifier(digits_net(), lr=0.05), [SpectralClip(batch_norm="paired"), averager()]
+    make_trainer(*callbacks[::order], max_epochs=3).fit(module, DigitsDataModule())
+    assert 0.9 < max(*norms(module.model), true_norm(module.model[:2], (1, 8, 8))) <= 1.01
+    assert "on_train_end" not in vars(module)
+
+
 def test_only_chosen_layers_that_are_trained_change():
     class TrainsOne(Plain):
         def configure_optimizers(self):

@@ -45,7 +45,8 @@ def test_a_known_answer_with_an_empty_denominator():
     metric.update(Ensemble([threshold(0.5), threshold(0.4), threshold(0.1)]), x, torch.ones(5))
     expected = torch.tensor([[math.nan, 2 / 3, 0], [1, math.nan, 0], [math.nan] * 3])
     torch.testing.assert_close(metric.matrix(), expected, equal_nan=True)
-    assert metric.compute().item() == pytest.approx((2 / 3 + 1) / 4)
+    with pytest.warns(RobustnessWarning, match="left out of the mean"):
+        assert metric.compute().item() == pytest.approx((2 / 3 + 1) / 4)
 
 
 def test_the_matrix_is_the_conditional_rate_of_an_attack_that_runs_every_step(nets):
@@ -106,6 +107,22 @@ def test_transfer_attacks_the_surrogate_in_full_and_leaves_no_trace_on_it(nets):
     assert trace_of(surrogate) == before
     clean, black_box, white_box = (AdversarialAccuracy(a)(nets[2], x, y) for a in (PGD(0), attack, FULL))
     assert clean > black_box > white_box
+
+
+def test_an_attack_inside_a_function_does_not_stop_early_either(nets):
+    (x, y), attack = samples(100, seed=3), PGD(**SETTINGS)
+
+    def function(model, x, y):
+        return attack(model, x, y)
+
+    assert TransferRate(function)(nn.ModuleList(nets), x, y) == TransferRate(FULL)(Ensemble(nets), x, y)
+    assert_same(Transfer(function, nets[1])(nets[2], x, y), FULL(nets[1], x, y))
+    assert not torch.equal(attack(nets[1], x, y), FULL(nets[1], x, y))
+
+
+def test_an_untrained_surrogate_is_named(nets):
+    with pytest.warns(RobustnessWarning, match="surrogate.*guessing"):
+        Transfer(FULL, small_cnn())(nets[2], *samples(100))
 
 
 def test_transfer_needs_no_gradient_of_the_model(nets):

@@ -4,6 +4,7 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -17,6 +18,9 @@ from lightning_robust.attacks._subject import Subject
 
 AttackFunction = Callable[[Model, Tensor, Tensor], Tensor]
 _Attack = TypeVar("_Attack", bound="Attack")
+
+# Reaches the attacks of this library that a user's function calls.
+_runs_every_step: ContextVar[bool] = ContextVar("runs_every_step", default=False)
 
 
 class Outcome(NamedTuple):
@@ -47,7 +51,8 @@ class Attack(ABC):
         check_batch(x, y)
         self._check_inputs(x)
         with evaluation_guard(model, x, y.to(x.device)) as (x, y):
-            return self._perturb(Subject(model, x), x, y).inputs if len(x) else x
+            attack = self.without_early_stop() if _runs_every_step.get() else self
+            return attack._perturb(Subject(model, x), x, y).inputs if len(x) else x
 
     def _check_inputs(self, x: Tensor) -> None:  # noqa: B027  # optional for subclasses
         """Raise if the attack cannot work on this batch. Runs before the model sees it."""
@@ -92,11 +97,20 @@ class _FunctionAttack(Attack):
 
     def __init__(self, function: AttackFunction) -> None:
         self.function = function
+        self.early_stop = True
+
+    def _prepare_for_training(self, strength: float) -> None:
+        super()._prepare_for_training(strength)
+        self.early_stop = False
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
         # A guard of its own, so that nothing it does to the model or the batch reaches the verdict.
-        with evaluation_guard(subject.model, x, y) as copies:
-            result = self.function(subject.model, *copies)
+        token = _runs_every_step.set(_runs_every_step.get() or not self.early_stop)
+        try:
+            with evaluation_guard(subject.model, x, y) as copies:
+                result = self.function(subject.model, *copies)
+        finally:
+            _runs_every_step.reset(token)
         if not isinstance(result, Tensor) or result.shape != x.shape:
             raise ValueError(f"The attack {self.function!r} must return a tensor shaped like x, {tuple(x.shape)}.")
         return Outcome(result.detach().to(x.device, x.dtype))

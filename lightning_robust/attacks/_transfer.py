@@ -6,15 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_robust._discovery import Model, find_model
-from lightning_robust._errors import check_count
+from lightning_robust._discovery import Model, copy_without_trainer, find_model
+from lightning_robust._errors import check_count, warn
 from lightning_robust._guard import evaluation_guard
-from lightning_robust._labels import read_labels
+from lightning_robust._labels import main_classes, read_labels
+from lightning_robust._logits import is_correct, is_invalid
 from lightning_robust._members import find_members
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, as_attack, run_attack
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+
+_FEWEST_TO_JUDGE = 32
 
 
 class Transfer(Attack):
@@ -23,8 +26,8 @@ class Transfer(Attack):
     Accuracy under it describes an attacker who does not have the model. It is no measure of white-box robustness.
 
     Args:
-        attack: An attack or a function `(model, x, y)`. It never stops early, since an input that only just fools the
-            surrogate rarely transfers.
+        attack: An attack or a function `(model, x, y)`. Early stopping is switched off, since an input that only just
+            fools the surrogate rarely transfers. A function with a search of its own has to see to that itself.
         surrogate: A model of the same inputs and classes. It is not changed, and is in no checkpoint.
         per_member: Attack each member of the surrogate alone, and keep for each sample the result that does most harm
             to the model under test.
@@ -100,9 +103,21 @@ class Transfer(Attack):
                         f"The surrogate has {subject.num_classes} classes and the model has {num_classes}. "
                         "Train the surrogate on the same task."
                     )
+                clean = subject.logits(x)
+                self._check_source(clean, main_classes(read_labels(y, len(x), num_classes)))
                 inputs = run_attack(attack, subject, x, y).inputs
-                results.append((torch.stack([subject.logits(x), subject.logits(inputs)]), inputs))
+                results.append((torch.stack([clean, subject.logits(inputs)]), inputs))
         return results
+
+    def _check_source(self, logits: Tensor, classes: Tensor) -> None:
+        chance = 1 / logits.shape[1]
+        can_tell = len(classes) >= _FEWEST_TO_JUDGE and not self.targeted
+        guesses = can_tell and is_correct(logits, classes).float().mean() < chance + (1 - chance) / 5
+        if guesses or is_invalid(logits).any():
+            warn(
+                "The surrogate returns NaN or is little better than guessing, so its attacks will hardly transfer and "
+                "the figure may be too good. Check that it is trained, and that its weights were loaded."
+            )
 
 
 def _matched(surrogate: Model, x: Tensor) -> Model:
@@ -112,6 +127,4 @@ def _matched(surrogate: Model, x: Tensor) -> Model:
     parameters = [parameter for parameter in surrogate.parameters() if parameter.is_floating_point()]
     if all((parameter.device, parameter.dtype) == (x.device, x.dtype) for parameter in parameters):
         return surrogate
-    # A LightningModule's copy would otherwise take its Trainer along.
-    trainer = getattr(surrogate, "_trainer", None)
-    return copy.deepcopy(surrogate, {id(trainer): None}).to(x.device, x.dtype)
+    return copy_without_trainer(surrogate).to(x.device, x.dtype)

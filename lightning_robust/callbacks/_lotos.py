@@ -5,11 +5,13 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_robust._errors import check_choice, check_count, check_number, warn
 from lightning_robust._members import bare_member, find_members
+from lightning_robust.callbacks._base import callbacks_of
 from lightning_robust.callbacks._spectral import SpectralCallback
+from lightning_robust.callbacks._spectral_clip import SpectralClip
 from lightning_robust.callbacks._step_wrapper import StepChange
 from lightning_robust.ensembles._lotos import REDUCTIONS, is_frozen, lotos_penalty, normalised_weights, pair_layers
 from lightning_robust.spectral._layers import FoundLayer, LayerChoice, check_layers, choose_operators, trace_layers
@@ -28,7 +30,7 @@ class LOTOS(SpectralCallback):
         vector_weights: `k` weights for those vectors. By default 1, 0.99, 0.98 and so on.
         reduction: `"sum"` over all ordered pairs of layers, or their `"mean"`.
         layers: The layers in the penalty, chosen within each member as for `SpectralClip`. By default its convolutions.
-        clip_layers: The layers that are clipped. By default all convolutions and linear layers.
+        clip_layers: The layers that are clipped. By default the members' convolutions and linear layers.
         every_n_steps: The most optimiser steps between two full clips.
         batch_norm: As for `SpectralClip`.
         push_up: As for `SpectralClip`.
@@ -106,6 +108,7 @@ class LOTOS(SpectralCallback):
         if self.max_norm is not None:
             clipped = choose_operators(networks, self.clip_layers, self.batch_norm, "clip_layers")
             self._clip_layers({name: operator for member in clipped for name, operator in member.items()})
+            _warn_of_layers_before_members(pl_module, members, example)
 
     def _describe_pairs(self, members: int) -> str:
         lines = [f"LOTOS pairs {len(self.paired_layers)} groups of layers from {members} members:"]
@@ -129,6 +132,19 @@ class LOTOS(SpectralCallback):
             return loss
 
         return StepChange(term=term)
+
+
+def _warn_of_layers_before_members(pl_module: LightningModule, members: list[nn.Module], example: Tensor) -> None:
+    if bare_member(members[0]) is members[0] or any(
+        isinstance(c, SpectralClip) for c in callbacks_of(pl_module.trainer)
+    ):
+        return
+    inside = {module for member in members for module in bare_member(member).modules()}
+    layers = trace_layers(pl_module, pl_module, members[0], example)
+    if paths := [
+        layer.path for layer in layers if layer.runs and layer.position is not None and layer.module not in inside
+    ]:
+        warn(f"LOTOS clips only the members, and not {paths} before them. Add SpectralClip(layers={paths}).")
 
 
 def _convolutions(networks: list[list[FoundLayer]]) -> list[str | int]:

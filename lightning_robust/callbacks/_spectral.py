@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 
 from lightning_robust._batches import BatchReader
 from lightning_robust._errors import check_count, check_number, warn
-from lightning_robust._sharding import copy_from_first_rank, reshard
+from lightning_robust._shadowing import put_back
+from lightning_robust._sharding import class_names, copy_from_first_rank, reshard
 from lightning_robust.attacks._subject import PROBE_SIZE
-from lightning_robust.callbacks._training import TrainingCallback, training_callbacks
+from lightning_robust.callbacks._base import callbacks_of
+from lightning_robust.callbacks._training import TrainingCallback, parameters_of, training_callbacks
 from lightning_robust.ensembles._lotos import is_frozen
 from lightning_robust.spectral import (
     LayerOperator,
@@ -114,6 +116,8 @@ class SpectralCallback(TrainingCallback):
                 self._estimates[name] = deflate_top(operator, vectors, self.max_norm)
                 if pl_module.trainer.world_size > 1 and operator.norm_layer is not None:
                     copy_from_first_rank(clippable[name])  # each rank has its own running statistics
+                for keeper in _keepers(pl_module.trainer, clippable[name]):
+                    keeper._absorb_change(clippable[name])
             elif not is_frozen(operator):
                 self._estimates[name] = refine_singular(operator, vectors)
         if self._steps_taken == 1 or self._steps_taken % self.every_n_steps == 0 or self._in_last_batch:
@@ -124,7 +128,9 @@ class SpectralCallback(TrainingCallback):
     ) -> None:
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         norms = torch.stack([estimate.values[0].float() for estimate in self._estimates.values()])
-        logged = {"norm_estimate/max": norms.max(), "norm_estimate/mean": norms.mean()}
+        trained = [index for index, operator in enumerate(self._operators.values()) if not is_frozen(operator)]
+        summarised = norms[trained] if trained else norms
+        logged = {"norm_estimate/max": summarised.max(), "norm_estimate/mean": summarised.mean()}
         if self.log_layers:
             logged |= {f"norm_estimate/layer/{name}": norm for name, norm in zip(self._estimates, norms, strict=True)}
         self._log(pl_module, 1, **logged)
@@ -135,6 +141,27 @@ class SpectralCallback(TrainingCallback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
         _clip_all(trainer, pl_module)  # for a run that stops within an epoch
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        averagers = {"WeightAveraging", "StochasticWeightAveraging"}
+        if self.max_norm is not None and any(class_names(callback) & averagers for callback in callbacks_of(trainer)):
+            self._scale_after_averaging(pl_module, self.max_norm)
+        super().on_train_end(trainer, pl_module)
+
+    def _scale_after_averaging(self, pl_module: LightningModule, max_norm: float) -> None:
+        """An average carries the drift of its steps. Only the module's hook is sure to come after it is in place."""
+        operators = {name: self._operators[name] for name in self._clippable(pl_module)}
+        previous = vars(pl_module).get("on_train_end")
+
+        def on_train_end() -> None:
+            put_back(pl_module, "on_train_end", previous)
+            for name, operator in operators.items():
+                factor = self._factor_to_limit(name, operator, max_norm, pl_module.trainer)
+                with operator.snapshot() as snapshot:
+                    operator.assign(snapshot.weight * factor)
+            pl_module.on_train_end()
+
+        vars(pl_module)["on_train_end"] = on_train_end
 
     def state_dict(self) -> dict[str, Any]:
         estimates = {name: [part.cpu() for part in estimate] for name, estimate in self._estimates.items()}
@@ -153,8 +180,7 @@ class SpectralCallback(TrainingCallback):
         if not self._clipped:
             return {}
         reshard(pl_module)  # or the change could go to a gathered copy
-        optimizers = pl_module.trainer.optimizers
-        owned = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+        owned = parameters_of(pl_module.trainer.optimizers)
         parameters = {name: self._operators[name].parameter for name in self._clipped}
         return {name: p for name, p in parameters.items() if p is not None and p in owned and p.requires_grad}
 
@@ -169,10 +195,29 @@ class SpectralCallback(TrainingCallback):
             )
             if pl_module.trainer.world_size > 1:  # rounding may differ between devices
                 copy_from_first_rank(parameter)
+            for keeper in _keepers(pl_module.trainer, parameter):
+                keeper._absorb_change(parameter)
+                factor = self._factor_to_limit(name, self._operators[name], self.max_norm, pl_module.trainer)
+                keeper._rescale(parameter, factor)
+
+    def _factor_to_limit(self, name: str, operator: LayerOperator, max_norm: float, trainer: Trainer) -> Tensor:
+        """Unlike deflation, scaling keeps what other callbacks ask of a weight."""
+        start = self._estimates[name].vectors
+        values, vectors = estimate_singular(operator, len(start), start=start, seed=self._steps_taken)
+        is_scaled = values[0] > (0 if self.push_up else max_norm)
+        factor = torch.where(is_scaled & values[0].isfinite(), max_norm / values[0], 1)
+        if trainer.world_size > 1:
+            copy_from_first_rank(factor)
+        self._estimates[name] = SingularEstimate(values * factor, vectors)
+        return factor
 
     def _detach(self, pl_module: LightningModule) -> None:
         super()._detach(pl_module)
         self._operators, self._clipped = {}, []
+
+
+def _keepers(trainer: Trainer, parameter: nn.Parameter) -> list[TrainingCallback]:
+    return [callback for callback in training_callbacks(trainer) if callback._constrains(parameter)]
 
 
 def _clip_all(trainer: Trainer, pl_module: LightningModule) -> None:

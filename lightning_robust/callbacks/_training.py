@@ -1,10 +1,11 @@
 """The base of the training callbacks, which joins them to the step wrapper and to the optimiser's real steps."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_robust.callbacks._base import RobustCallback, callbacks_of
@@ -17,6 +18,7 @@ class TrainingCallback(RobustCallback):
 
     _changes_batch = False
     _changes_loss = False
+    _acts_first = False
     _log_prefix: str
 
     def __init__(self) -> None:
@@ -30,6 +32,16 @@ class TrainingCallback(RobustCallback):
 
     def _after_optimizer_step(self, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """Runs after each step that changed weights, with gradients and autocast off."""
+
+    def _constrains(self, parameter: nn.Parameter) -> bool:
+        """Whether it keeps this parameter in a set. Another callback then changes it only with the next two."""
+        return False
+
+    def _absorb_change(self, parameter: nn.Parameter) -> None:
+        """Keep what the set allows of a change that was just made to the parameter."""
+
+    def _rescale(self, parameter: nn.Parameter, factor: Tensor) -> None:
+        """Multiply the parameter by a number, which stays within the set."""
 
     def _log(self, pl_module: LightningModule, batch_size: int, **values: Tensor | float) -> None:
         for name, value in values.items():
@@ -127,7 +139,11 @@ class TrainingCallback(RobustCallback):
 def training_callbacks(trainer: Trainer) -> list[TrainingCallback]:
     """By name, so that the order of the Trainer's callbacks cannot change what happens to the weights."""
     found = [callback for callback in callbacks_of(trainer) if isinstance(callback, TrainingCallback)]
-    return sorted(found, key=lambda callback: callback.state_key)
+    return sorted(found, key=lambda callback: (not callback._acts_first, callback.state_key))
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> set[nn.Parameter]:
+    return {parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _all_optimizer_steps(trainer: Trainer) -> list[OptimizerSteps]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from lightning_robust._labels import hard_classes
 from lightning_robust._logits import class_logits, find_logits
 from lightning_robust._space import InputSpace, along_channels
 from lightning_robust.attacks._engine import vetted_gradient
+from lightning_robust.attacks._outputs import Scale, scale_of
+from lightning_robust.attacks._subject import PROBE_SIZE
 from lightning_robust.ensembles._linearised import Ball, logits_after_step, value_and_gradient
 
 LOSSES = ("cross_entropy", "squared")
@@ -61,8 +63,8 @@ def diversity_decomposition(
     std = 1.0 if space is None or space.std is None else space.std
     ball = Ball(check_number("eps", eps), norm_order(norm), 1 / along_channels(std, x.double()))
     decompose = _squared if check_choice("loss", loss, LOSSES) == "squared" else _cross_entropy
-    if not len(members):
-        raise ValueError("The decomposition needs at least one member.")
+    if not isinstance(members, Sized) or not len(members):
+        raise ValueError("members must be a list of one or more networks. For an Ensemble, pass its .members.")
     with evaluation_guard(nn.ModuleList(members), x, y.to(x.device)) as (x, y):
         return decompose(members, x, y, ball)
 
@@ -77,6 +79,14 @@ def norm_order(norm: str | float) -> float:
     if not order >= 1:
         raise ValueError(f'norm must be "linf", or name a p of at least 1, such as "l2" or 1.5; got {norm!r}.')
     return order
+
+
+def refuse_probabilities(scale: Scale) -> None:
+    if scale is not Scale.LOGITS:
+        raise ValueError(
+            "The decomposition holds only for the mean of logits, but the members return probabilities. "
+            "Remove their final softmax or sigmoid."
+        )
 
 
 def _scalar_output(model: Model, x: Tensor) -> Tensor:
@@ -116,6 +126,9 @@ def _cross_entropy(members: Sequence[nn.Module], x: Tensor, y: Tensor, ball: Bal
     def mean_logits(x: Tensor) -> Tensor:
         return torch.stack([class_logits(member(x.clone()), len(x)) for member in members]).mean(dim=0)
 
+    for member in members:
+        probe = x[:PROBE_SIZE].detach().requires_grad_()
+        refuse_probabilities(scale_of(find_logits(member(probe.clone())), len(probe)))
     with torch.no_grad():
         classes = hard_classes(y, len(x), mean_logits(x).shape[1])
     each = torch.stack([logits_after_step(member, x, classes, ball) for member in members])

@@ -2,6 +2,17 @@
 
 from lightning_robust.metrics._accuracy import AdversarialAccuracy, CleanAccuracy
 from lightning_robust.metrics._diversity import DiversityDecomposition
+from lightning_robust.metrics._sweep import Sweep, softness_sweep
+from lightning_robust.metrics._symmetry import EquivarianceError, TransformedAccuracy
 from lightning_robust.metrics._transfer import TransferRate
 
-__all__ = ["AdversarialAccuracy", "CleanAccuracy", "DiversityDecomposition", "TransferRate"]
+__all__ = [
+    "AdversarialAccuracy",
+    "CleanAccuracy",
+    "DiversityDecomposition",
+    "EquivarianceError",
+    "Sweep",
+    "TransferRate",
+    "TransformedAccuracy",
+    "softness_sweep",
+]

@@ -32,10 +32,13 @@ class ModelMetric(Metric):
     def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
         """What a batch, never an empty one, adds to each count."""
 
+    def _find_model(self, model: Model) -> Model:
+        return find_model(model)
+
     @torch.compiler.disable
     def update(self, model: Model, x: Tensor, y: Tensor) -> None:
         """Measure `model` on the inputs `x` with the labels `y`."""
-        model = find_model(model)
+        model = self._find_model(model)
         check_batch(x, y)
         if not len(x):
             return

@@ -15,13 +15,13 @@ from lightning_robust._members import bare_member, find_members
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks import PGD
 from lightning_robust.attacks._base import run_attack
-from lightning_robust.attacks._outputs import Scale
 from lightning_robust.attacks._subject import PROBE_SIZE, Subject
 from lightning_robust.ensembles._decomposition import (
     LOSSES,
     Decomposition,
     diversity_decomposition,
     norm_order,
+    refuse_probabilities,
     scalar_targets,
 )
 from lightning_robust.metrics._base import ModelMetric
@@ -123,9 +123,12 @@ class DiversityDecomposition(ModelMetric):
         actual = class_logits(model(x.clone()), len(x))
         rounding = max(8 * torch.finfo(actual.dtype).eps, 1e-5) * outputs.nan_to_num(0, 0, 0).abs().max().clamp(min=1)
         actual, mean = actual.double(), outputs.double().mean(dim=0)
+        rival = outputs.double().softmax(dim=2).mean(dim=0).log()
         if self.loss == "cross_entropy" and actual.shape == mean.shape:  # a shift of all logits changes nothing
             actual, mean = actual.log_softmax(dim=1), mean.log_softmax(dim=1)
         differs = actual.shape != mean.shape or bool(((actual - mean).abs() > rounding).any())
+        if self.loss == "cross_entropy" and not differs:  # in low precision, rounding alone could hide this one
+            differs = bool((actual - mean).norm() > 1.25 * (actual - rival).norm() + rounding / 8)
         if (differs and not is_random) or any(ensemble.combine != "logits" for ensemble in ensembles):
             raise ValueError(
                 "The decomposition holds only for the mean of the members' logits, and this model combines them in "
@@ -133,11 +136,7 @@ class DiversityDecomposition(ModelMetric):
             )
 
     def _check_member(self, member: Subject) -> None:
-        if member.scale is not Scale.LOGITS:
-            raise ValueError(
-                "The decomposition holds only for the mean of logits, but the members return probabilities. "
-                "Remove their final softmax or sigmoid."
-            )
+        refuse_probabilities(member.scale)
         member.warn_if_gradient_is_hidden()
 
     def _loss_under(self, attack: PGD, model: Model, x: Tensor, y: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from lightning_robust._discovery import Model
-from lightning_robust._errors import import_extra
+from lightning_robust._discovery import Model, has_forward
+from lightning_robust._errors import import_extra, warn
 from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct
 from lightning_robust._members import find_members
@@ -28,8 +28,8 @@ class TransferRate(ModelMetric):
     rate says that members fail differently. It does not say that the ensemble is robust: attack that as a whole too.
 
     Args:
-        attack: An untargeted attack or a function `(model, x, y)`. It never stops early. With a `Transfer` attack,
-            the sources are its surrogate or the surrogate's members, and the one target is the whole model.
+        attack: An untargeted attack or a function `(model, x, y)`, without early stopping as for `Transfer`. With a
+            `Transfer` attack, the sources are its surrogate or that one's members, and the target is the whole model.
         per_pair: Give a dict, with `"mean"` and a key such as `"0_to_1"` for each pair.
         members: The dotted path of the `Ensemble` or `ModuleList` in the model, if there are several.
         kwargs: For `torchmetrics.Metric`.
@@ -59,6 +59,10 @@ class TransferRate(ModelMetric):
         self.attack = untargeted_attack(attack, type(self).__name__).without_early_stop()
         self.per_pair = per_pair
         self._members_path = members
+
+    def _find_model(self, model: Model) -> Model:
+        needs_only_members = isinstance(model, nn.Module) and not isinstance(self.attack, Transfer)
+        return model if needs_only_members and not has_forward(cast(nn.Module, model)) else super()._find_model(model)
 
     def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
         self.attack._check_inputs(x)
@@ -96,6 +100,11 @@ class TransferRate(ModelMetric):
     def compute(self) -> Tensor | dict[str, Tensor]:
         """The mean rate, which is NaN if no pair has one; or with `per_pair` a dict."""
         rates = self.transferred / self.fooled
+        if self.fooled.any() and rates[self.measured > 0].isnan().any():
+            warn(
+                "Some pairs have no transfer rate and are left out of the mean. A member that cannot be fooled may be "
+                "one that always gives the same answer, which makes the mean too good. Check matrix() and each member."
+            )
         if not self.per_pair:
             return rates.nanmean()
         pairs = {f"{source}_to_{target}": rates[source, target] for source, target in self.measured.nonzero().tolist()}
@@ -113,9 +122,10 @@ class TransferRate(ModelMetric):
     def plot(self, val: Tensor | None = None, ax: Any = None) -> tuple[Any, Any]:
         """Draw `matrix()`, or the matrix `val`, as a heat map, and return matplotlib's figure and axes."""
         pyplot = import_extra("matplotlib.pyplot", "report")
-        rates = (self.matrix() if val is None else val).detach().cpu()
-        if rates.ndim != 2 or not rates.numel():
+        rates = self.matrix() if val is None else val
+        if not isinstance(rates, Tensor) or rates.ndim != 2 or not rates.numel():
             raise ValueError("There is no matrix to plot. Call update() first, and pass nothing or matrix().")
+        rates = rates.cpu()
         ax = pyplot.subplots()[1] if ax is None else ax
         image = ax.imshow(rates, vmin=0, vmax=1, cmap=pyplot.get_cmap("Blues").with_extremes(bad="0.85"))
         ax.figure.colorbar(image, ax=ax, label="Transfer rate")

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_robust._errors import check_number, warn
-from lightning_robust.spectral._estimate import SingularEstimate, checked_vectors, lanczos, power_step
+from lightning_robust.spectral._estimate import SingularEstimate, checked_vectors, lanczos, power_step, top_of_matrix
 from lightning_robust.spectral._operator import CONVOLUTIONS, LayerOperator, Snapshot
 
 _TOLERANCE = 1.01
@@ -45,8 +45,13 @@ def clip_norm(
             if not _TOLERANCE * max_norm < values[0] < torch.inf:
                 break
             weight = _deflated(snapshot._replace(weight=weight), vectors, max_norm)
-        start = torch.cat([vectors, start[1:].to(vectors)])
-        values, vectors = lanczos(snapshot._replace(weight=weight), start, _FINAL_ITERATIONS, generator)
+        if operator.is_matrix and len(start) > 1 and weight.isfinite().all():
+            # From before the clamp, which keeps the vectors but makes their values tie.
+            values, vectors = top_of_matrix(snapshot.weight, len(start))
+            values = values.clamp(max=max_norm)
+        else:
+            start = torch.cat([vectors, start[1:].to(vectors)])
+            values, vectors = lanczos(snapshot._replace(weight=weight), start, _FINAL_ITERATIONS, generator)
         if not values[0].isfinite():
             warn("A layer's weights are NaN or infinite, so it cannot be clipped. Lower the learning rate.")
         elif values[0] > max_norm or (push_up and values[0] > 0):

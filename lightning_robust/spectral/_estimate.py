@@ -40,7 +40,16 @@ def estimate_singular(
     with operator.snapshot() as snapshot:
         shape = (k, *operator.input_shape)
         start = torch.zeros(shape) if start is None else checked_vectors(operator, start, k)
+        if operator.is_matrix and k > 1 and snapshot.weight.isfinite().all():
+            return top_of_matrix(snapshot.weight, k)
         return lanczos(snapshot, start, iterations, torch.Generator().manual_seed(seed))
+
+
+def top_of_matrix(matrix: Tensor, k: int) -> SingularEstimate:
+    """For many vectors an SVD is far cheaper than the iteration. Rows of zeros supply those beyond the rank."""
+    padded = torch.nn.functional.pad(matrix, (0, 0, 0, max(k - len(matrix), 0)))
+    _, values, right = torch.linalg.svd(padded, full_matrices=False)
+    return SingularEstimate(values[:k].clone(), right[:k].clone())
 
 
 def refine_singular(operator: LayerOperator, vectors: Tensor) -> SingularEstimate:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_robust._discovery import module_paths
 from lightning_robust._errors import check_choice, warn
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._shadowing import shadowed
@@ -28,6 +29,7 @@ class FoundLayer:
     """The dotted path in its network."""
     path: str
     """The dotted path in the module that holds the network."""
+    runs: bool = False
     input_shape: tuple[int, ...] | None = None
     position: int | None = None
     """Among the linear layers and convolutions, in the order of their first calls."""
@@ -83,7 +85,7 @@ def check_batch_norm(batch_norm: str | None) -> str | None:
 
 def trace_layers(root: nn.Module, network: nn.Module, run: nn.Module, example: Tensor) -> list[FoundLayer]:
     """The layers of `network`, which is part of `root`, in the order in which `run(example)` calls them."""
-    names, paths = _names(network), _names(root)
+    names, paths = module_paths(network), module_paths(root)
     kinds = (*WEIGHTED_LAYERS, _BatchNorm)
     found = {module: FoundLayer(module, names[module], paths[module]) for module in names if isinstance(module, kinds)}
     called: dict[nn.Module, FoundLayer] = {}
@@ -91,7 +93,7 @@ def trace_layers(root: nn.Module, network: nn.Module, run: nn.Module, example: T
 
     def note(layer: FoundLayer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         x = (*args, *kwargs.values())[0]
-        called.setdefault(layer.module, layer)
+        called.setdefault(layer.module, layer).runs = True
         if isinstance(layer.module, _BatchNorm):
             for output, version, source in outputs:
                 if output is x and version == x._version:  # an in-place ReLU returns the same tensor
@@ -164,11 +166,3 @@ def _build(layers: list[FoundLayer], batch_norm: str | None, skipped: dict[str, 
         if batch_norm == "paired" and layer.follower is not None:
             add(f"{layer.path}+{layer.follower.path}", layer, layer.follower.module)
     return operators
-
-
-def _names(root: nn.Module) -> dict[nn.Module, str]:
-    """Without the wrappers of torch.compile, so that choices and saved state hold with and without it."""
-    return {
-        module: ".".join(part for part in name.split(".") if part != "_orig_mod")
-        for name, module in root.named_modules()
-    }

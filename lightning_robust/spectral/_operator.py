@@ -51,6 +51,11 @@ class LayerOperator:
             _check_layer(layer, WEIGHTED_LAYERS)
             _check_layer(batch_norm, (_BatchNorm,))
         self.input_shape = _checked_shape(layer, input_shape)
+        if batch_norm is not None:
+            is_linear = isinstance(layer, nn.Linear)
+            channels = self.layer.out_features if is_linear else self.layer.out_channels
+            if self.norm_layer.num_features != channels or (is_linear and len(self.input_shape) > 1):
+                raise ValueError(f"batch_norm must act on the layer's {channels} outputs, and find them on axis 1.")
         if not self.is_stock:
             self._check_is_bilinear()
 
@@ -64,6 +69,12 @@ class LayerOperator:
         stock = next((kind for kind in WEIGHTED_LAYERS if isinstance(self.layer, kind)), None)
         methods = ("forward", "_conv_forward")
         return stock is None or all(getattr(type(self.layer), m, None) is getattr(stock, m, None) for m in methods)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether the operator is the layer's weight as it stands."""
+        is_alone = self.batch_norm is None and len(self.input_shape) == 1
+        return isinstance(self.layer, nn.Linear) and self.is_stock and is_alone
 
     @property
     def norm_layer(self) -> Any:

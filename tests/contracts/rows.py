@@ -4,13 +4,30 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from lightning.pytorch.callbacks import WeightAveraging
 
+from lightning_robust._sharding import overwrite, whole
 from lightning_robust.attacks import FGSM, PGD, Transfer
-from lightning_robust.callbacks import LOTOS, AdvEOAP, AdversarialTraining, RobustnessMonitor, SpectralClip
+from lightning_robust.callbacks import (
+    LOTOS,
+    AdvEOAP,
+    AdversarialTraining,
+    RobustnessMonitor,
+    SoftEquivariance,
+    SpectralClip,
+)
 from lightning_robust.callbacks._training import TrainingCallback
 from lightning_robust.ensembles import adveoap_loss, lotos_penalty
-from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy, DiversityDecomposition, TransferRate
+from lightning_robust.metrics import (
+    AdversarialAccuracy,
+    CleanAccuracy,
+    DiversityDecomposition,
+    EquivarianceError,
+    TransferRate,
+    TransformedAccuracy,
+)
 from lightning_robust.spectral import LayerOperator, clip_norm, deflate_top, estimate_singular
+from lightning_robust.symmetry import as_representation, invariant_projector, soften
 
 ATTACK = PGD(eps=0.1, steps=2)
 BOUND = 0.1
@@ -83,6 +100,12 @@ class SpectralClipByHand:
 
     on_validation_start = on_train_epoch_end = clip
 
+    def on_train_end(self):
+        if any(isinstance(callback, WeightAveraging) for callback in self.trainer.callbacks):
+            for operator, start in zip(self.operators, self.vectors, strict=True):
+                norm = estimate_singular(operator, self.k, start=start, seed=self.steps).values[0]
+                operator.layer.weight.data *= (self.max_norm / norm).clamp(max=1)
+
     def update(self, function):
         for index, operator in enumerate(self.operators):
             if operator.layer.weight.requires_grad:
@@ -97,12 +120,50 @@ class LOTOSByHand(SpectralClipByHand):
         return super().loss(batch, batch_idx) + 0.3 * lotos_penalty(layers, vectors, mal=0.02)
 
 
+class MaxErrorByHand:
+    def on_train_start(self):
+        self.limit_error()
+        self.trainer.optimizers[0].register_step_post_hook(lambda *_: self.limit_error())
+
+    def limit_error(self):
+        soften(self, "D4", max_error=0.2)
+
+
+class LatentByHand:
+    """The latent rule in the module's hooks. test_soft_equivariance.py has the filter in the forward pass instead."""
+
+    def on_train_start(self):
+        self.kernels = [net[0].weight for net in self.nets]
+        self.latents, self.swapped = [whole(kernel).detach().clone() for kernel in self.kernels], False
+        self.show_filtered()
+        self.trainer.optimizers[0].register_step_post_hook(lambda *_: self.show_filtered())
+
+    def on_before_optimizer_step(self, optimizer):
+        gradients = [parameter.grad for parameter in self.parameters()]
+        if all(gradient is not None and whole(gradient).isfinite().all() for gradient in gradients):
+            self.swapped = True
+            for kernel, latent in zip(self.kernels, self.latents, strict=True):
+                overwrite(kernel.grad, self.filtered(whole(kernel.grad)))
+                overwrite(kernel, latent)
+
+    def show_filtered(self):
+        if self.swapped:
+            self.latents, self.swapped = [whole(kernel).detach().clone() for kernel in self.kernels], False
+        for kernel, latent in zip(self.kernels, self.latents, strict=True):
+            overwrite(kernel, self.filtered(latent))
+
+    def filtered(self, kernel):
+        return invariant_projector(as_representation("C4", "grid(3, 3)"), 0.5)(kernel.flatten(1)).view_as(kernel)
+
+
 class CallbackRow(NamedTuple):
     build: Callable[[], list]
     by_hand: tuple[type, ...]
     """Mixins that write the same method into the module."""
     reads_values: bool = True
     """Whether it uses more of a batch than the shape of its inputs."""
+    refuses: tuple[str, ...] = ()
+    """The settings of test_drop_in.py in which it has to refuse to run."""
 
 
 def adversarial_training():
@@ -127,6 +188,12 @@ CALLBACKS = {
     "RobustnessMonitor": CallbackRow(lambda: [monitor()], ()),
     "SpectralClip": CallbackRow(lambda: [SpectralClip(0.5, every_n_steps=3)], (SpectralClipByHand,), False),
     "LOTOS": CallbackRow(lambda: [lotos()], (LOTOSByHand,), False),
+    "SoftEquivariance": CallbackRow(
+        lambda: [SoftEquivariance("C4", softness=0.5)], (LatentByHand,), False, ("LBFGS", "bf16-mixed, bf16 layers")
+    ),
+    "SoftEquivariance, max_error": CallbackRow(
+        lambda: [SoftEquivariance("D4", max_error=0.2)], (MaxErrorByHand,), False, ("bf16-mixed, bf16 layers",)
+    ),
     "stacked": CallbackRow(
         lambda: [adversarial_training(), Clamp(), adveoap(), lotos(), monitor()],
         (ClampByHand, LOTOSByHand, AdvEOAPByHand, AdversarialByHand),
@@ -160,7 +227,12 @@ ENSEMBLE_METRICS = {
     "diversity": lambda: DiversityDecomposition(eps=0.1, pgd_steps=2),
 }
 
-METRICS = ACCURACIES | ENSEMBLE_METRICS
+SYMMETRY_METRICS = {
+    "eta": lambda: EquivarianceError("C4"),
+    "turned": lambda: TransformedAccuracy("SO(2)", degrees=30, samples=2),
+}
+
+METRICS = ACCURACIES | ENSEMBLE_METRICS | SYMMETRY_METRICS
 
 
 def module_class(*bases):

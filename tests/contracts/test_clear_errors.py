@@ -46,6 +46,8 @@ def test_metrics_refuse_bad_arguments(name):
         ((model, x, torch.full((8, 4), 0.25)), "labels are soft"),
         ((x, y, model), r"\(model, x, y\)"),
     ]:
+        if name == "eta" and message in ("out of range", "labels are soft"):
+            continue  # it reads no labels
         with pytest.raises((ValueError, TypeError), match=message):
             METRICS[name]().update(*arguments)
 

@@ -82,6 +82,16 @@ def test_ranks_agree_after_clipping_with_their_own_batch_norm_statistics(ranks, 
     assert all(0.45 < true_norm(net[:2], (1, 4, 4)) < 0.505 for net in saved.nets)
 
 
+@pytest.mark.parametrize("setting", ["ddp, own buffers", "fsdp2"])
+def test_clipping_and_equivariance_both_hold_on_two_ranks(ranks, setting):
+    assert_same(*(parameters_of(results[setting, "clipped and strict"]) for results in ranks))
+    saved = Plain()
+    saved.load_state_dict(ranks[0][setting, "clipped and strict"])
+    for net in saved.nets:
+        assert 0.4 < true_norm(net[0], (1, 4, 4)) < 0.505
+        assert_same(net[0].weight.rot90(1, (2, 3)), net[0].weight, atol=1e-7)
+
+
 def test_the_transfer_matrix_adds_up_the_ranks(ranks):
     metric = METRICS["transfer"]()
     metric.update(fitted(Plain()), *samples(101, seed=2))

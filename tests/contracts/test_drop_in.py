@@ -119,6 +119,10 @@ def train(setting, callbacks=(), by_hand=(), prepare=True):
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_same_weights_as_by_hand(name, setting):
     torch.compiler.reset()
+    if setting in CALLBACKS[name].refuses:
+        with pytest.raises(ValueError, match=r"LBFGS|frozen"):
+            train(SETTINGS[setting], CALLBACKS[name].build())
+        return
     row, setting = CALLBACKS[name], SETTINGS[setting]
     expected = train(setting, by_hand=row.by_hand, prepare=False)
     assert_same(train(setting, row.build()), expected, setting.atol)
@@ -153,7 +157,7 @@ def test_strategies_that_cannot_be_right_are_refused_before_the_first_step(name,
     assert trainer.global_step == 0
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.parametrize("name", [name for name in CALLBACKS if not name.startswith("SoftEquivariance")])
 def test_steps_that_fetch_their_own_batches_are_refused(name):
     class Fetches(Plain):
         def training_step(self, dataloader_iter):

@@ -74,7 +74,7 @@ def test_inside_the_users_own_test_step(name, compiled):
             self.metric.update(self, *batch)
 
         def on_test_epoch_end(self):
-            if name == "diversity":  # Lightning logs only metrics that give one number
+            if name in ("diversity", "turned"):  # Lightning logs only metrics that give one number
                 self.log_dict(flat(name, self.metric.compute()))
                 self.metric.reset()
             else:
@@ -96,7 +96,8 @@ def test_in_a_collection(module, name):
     for batch in loader(101, 64, seed=2):
         collection.update(module, *batch)
     expected = {key.split("/")[-1]: value for key, value in figure(name, module).items()}
-    assert {key: collection.compute()[key].item() for key in expected} == up_to_rounding(expected)
+    result = collection.compute()  # it puts the metric's name before a key that occurs twice
+    assert {key: result.get(f"{name}_{key}", result.get(key)).item() for key in expected} == up_to_rounding(expected)
 
 
 @pytest.mark.parametrize("name", ACCURACIES)

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_robust.callbacks import RobustnessMonitor, SpectralClip
+from lightning_robust.callbacks import RobustnessMonitor, SoftEquivariance, SpectralClip
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.metrics import AdversarialAccuracy
 from lightning_robust.modules import StandardCNN
@@ -116,6 +116,8 @@ def main(folder):
         results["resumed", name] = resumed("ddp", name, f"{folder}/{name}.ckpt")
     for setting in ("ddp, own buffers", "fsdp2"):
         results[setting, "paired clip"] = train(setting, [SpectralClip(0.5, every_n_steps=3, batch_norm="paired")])
+        both = [SpectralClip(0.5, every_n_steps=3), SoftEquivariance("C4", softness=0)]
+        results[setting, "clipped and strict"] = train(setting, both)
     transfer = METRICS["transfer"]()
     transfer.update(fitted(Plain()), *(part[torch.distributed.get_rank() :: 2] for part in samples(101, seed=2)))
     results["matrix"] = transfer.matrix()

@@ -1,0 +1,216 @@
+"""SoftEquivariance: one dial between an unconstrained network and an equivariant one."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from lightning_robust._discovery import submodule_at
+from lightning_robust._sharding import overwrite, reshard, whole
+from lightning_robust.callbacks._training import TrainingCallback, parameters_of
+from lightning_robust.symmetry import Group, SoftenReport, as_group
+from lightning_robust.symmetry._dial import Dial, Setting
+from lightning_robust.symmetry._soften import SoftWeight, plan_weights, warn_of_centre_pixels
+from lightning_robust.symmetry._targets import Targets, check_targets
+
+_FROZEN = "It is frozen, or in no optimiser."
+
+
+class SoftEquivariance(TrainingCallback):
+    """Keeps kernels, position tables and chosen linear layers near a symmetry, with no new parameters in the model.
+
+    Give one of the three dials. Each takes a number, a `Schedule`, or a dict of those by dotted path.
+
+    Args:
+        group: A `Group` or its name, such as `"C4"` or `"SO(2)"`.
+        softness: From 0, exactly equivariant, to 1, unconstrained. It trains as if the forward pass used `B theta`.
+        cutoff: The same filter, set by the singular value below which directions are kept.
+        max_error: After each step, each layer's error is at most this. Training cannot undo it.
+        smooth: For the first two, damp the other directions rather than remove them.
+        targets: By default all kernels and position tables. A list of dotted paths narrows that down. A dict such as
+            `{"layers.0": "V -> T2"}` gives the representations of linear layers.
+        model: The dotted path of the part to work on. Other paths are then within it.
+
+    Attributes:
+        report: What was projected and skipped, with each layer's bound, as of the start or the last epoch's end.
+    """
+
+    _log_prefix = "soft_equivariance"
+    _acts_first = True  # until then the model holds latent weights
+
+    def __init__(
+        self,
+        group: Group | str,
+        softness: Setting | None = None,
+        cutoff: Setting | None = None,
+        max_error: Setting | None = None,
+        smooth: bool = True,
+        targets: Targets | None = None,
+        *,
+        model: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.group = as_group(group)
+        self._dial = Dial(softness, cutoff, max_error)
+        self.smooth = smooth
+        check_targets(self.group, targets)  # a wrong setting fails here rather than in fit
+        self.targets = targets
+        self._model_path = model
+        self.report: SoftenReport | None = None
+        self._planned: list[SoftWeight] = []
+        self._skipped: dict[str, str] = {}
+        self._active: dict[str, SoftWeight] = {}
+        self._latents: dict[str, Tensor] = {}
+        self._swapped: list[str] = []
+        self._epoch: int | None = None
+
+    @property
+    def _has_latents(self) -> bool:
+        return self._dial.name != "max_error"
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        if self._has_latents and any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
+            raise ValueError(
+                f"LBFGS runs the model within its step, where {self._dial.name} has the latent weights in place. "
+                "Use max_error, or another optimiser."
+            )
+        reshard(pl_module)
+        model = pl_module if self._model_path is None else submodule_at(pl_module, self._model_path, "model")
+        self._planned, self._skipped = plan_weights(model, self.group, self._dial, self.smooth, self.targets)
+        self._start_epoch(trainer, pl_module)
+        if not self._active:
+            raise ValueError("All layers of SoftEquivariance are frozen. To project them once, call symmetry.soften.")
+        self._epoch = None  # the first batch looks again, after callbacks that unfreeze layers
+        self._update_report()
+        rank_zero_info(str(self.report))
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._epoch != trainer.current_epoch:
+            self._start_epoch(trainer, pl_module)
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        super().on_before_optimizer_step(trainer, pl_module, optimizer)
+        if not self._has_latents or _will_be_skipped(trainer, optimizer):
+            return
+        for path, weight in self._stepped_by(optimizer, pl_module).items():
+            gradient = weight.target.parameter.grad
+            overwrite(gradient, weight.softened(whole(gradient)))
+            self._swapped.append(path)
+            weight.write(self._latents[path])
+
+    def _after_optimizer_step(self, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        stepped = self._stepped_by(optimizer, pl_module)
+        if self._has_latents and not stepped.keys() <= set(self._swapped):
+            raise ValueError(
+                f"The optimiser stepped without Lightning's hooks, which {self._dial.name} needs. Step the one from "
+                "self.optimizers(), without use_pl_optimizer=False, or use max_error."
+            )
+        for path in self._swapped:
+            self._latents[path].copy_(self._active[path].read())
+        self._project(self._swapped if self._has_latents else list(stepped))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        self._project(self._swapped)  # after a step that was announced and not taken
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        bounds = torch.tensor([layer.bound for layer in self._update_report().layers.values()], device=pl_module.device)
+        for name, value in {"max": bounds.max(), "mean": bounds.mean()}.items():
+            # Every rank holds the same value already. sync_dist only keeps Lightning from warning.
+            pl_module.log(f"train/{self._log_prefix}/layer_bound/{name}", value.float(), sync_dist=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        latents = {path: latent.to("cpu", copy=True) for path, latent in self._latents.items()}
+        return {**super().state_dict(), "latents": latents}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._latents = {path: latent.clone() for path, latent in state_dict["latents"].items()}
+
+    def _constrains(self, parameter: nn.Parameter) -> bool:
+        return self._path_of(parameter) is not None
+
+    def _absorb_change(self, parameter: nn.Parameter) -> None:
+        if (path := self._path_of(parameter)) is not None:
+            weight = self._active[path]
+            if self._has_latents:
+                self._latents[path] += weight.read() - weight.softened(self._latents[path])
+            self._project([path])
+
+    def _rescale(self, parameter: nn.Parameter, factor: Tensor) -> None:
+        if (path := self._path_of(parameter)) is not None:
+            if self._has_latents:
+                self._latents[path] *= factor
+            else:
+                self._active[path].write(self._active[path].read() * factor)
+            self._project([path])
+
+    def _path_of(self, parameter: nn.Parameter) -> str | None:
+        return next((path for path, weight in self._active.items() if weight.target.parameter is parameter), None)
+
+    def _stepped_by(self, optimizer: Optimizer, pl_module: LightningModule) -> dict[str, SoftWeight]:
+        reshard(pl_module)
+        stepped = {parameter for parameter in parameters_of([optimizer]) if parameter.grad is not None}
+        return {path: weight for path, weight in self._active.items() if weight.target.parameter in stepped}
+
+    def _start_epoch(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Follow the schedule, and take up the layers that are trained by now."""
+        self._epoch = trainer.current_epoch
+        reshard(pl_module)
+        owned = parameters_of(trainer.optimizers)
+        changed = []
+        for weight in self._planned:
+            path, parameter, setting = weight.target.path, weight.target.parameter, weight.setting
+            weight.set_epoch(self._epoch)
+            if path in self._active:
+                changed += [path] if weight.setting != setting else []
+            elif parameter in owned and parameter.requires_grad:
+                self._active[path] = weight
+                changed.append(path)
+                if self._has_latents:
+                    self._latents[path] = self._first_latent(weight, is_resumed=trainer.global_step > 0)
+        warn_of_centre_pixels([self._active[path] for path in changed])
+        self._project(changed)
+
+    def _first_latent(self, weight: SoftWeight, is_resumed: bool) -> Tensor:
+        present, known = weight.read(), self._latents.get(weight.target.path)
+        if known is not None and known.shape == present.shape:
+            known = known.to(present)
+            # A new run on the weights that this callback left must not filter them a second time.
+            if is_resumed or torch.allclose(weight.softened(known), present):
+                return known
+        return present.clone()
+
+    def _project(self, paths: list[str]) -> None:
+        for path in paths:
+            weight = self._active[path]
+            weight.write(weight.softened(self._latents[path] if self._has_latents else weight.read()))
+        self._swapped = [path for path in self._swapped if path not in paths]
+
+    def _update_report(self) -> SoftenReport:
+        frozen = {weight.target.path: _FROZEN for weight in self._planned if weight.target.path not in self._active}
+        layers = {path: weight.report() for path, weight in self._active.items()}
+        self.report = SoftenReport(self.group.name, self._dial.name, layers, self._skipped | frozen)
+        return self.report
+
+    def _detach(self, pl_module: LightningModule) -> None:
+        super()._detach(pl_module)
+        self._project(self._swapped)
+        self._planned, self._active, self._epoch = [], {}, None
+
+
+def _will_be_skipped(trainer: Trainer, optimizer: Optimizer) -> bool:
+    """No hook follows a step that the scaler cancels, so weight averaging could read the latent weights."""
+    if getattr(trainer.precision_plugin, "scaler", None) is None:
+        return False
+    gradients = [parameter.grad for parameter in parameters_of([optimizer]) if parameter.grad is not None]
+    checks = [(g.coalesce().values() if g.is_sparse else g).isfinite().all() for g in gradients]
+    return bool(checks) and not torch.stack(checks).all()

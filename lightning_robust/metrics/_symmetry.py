@@ -1,0 +1,159 @@
+"""How a model answers when its input is turned, flipped or shifted."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust._errors import check_choice
+from lightning_robust._labels import hard_classes
+from lightning_robust._logits import find_logits, is_correct
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+from lightning_robust.metrics._base import ModelMetric
+from lightning_robust.symmetry import Group, Representation, as_group, equivariance_errors
+from lightning_robust.symmetry._actions import Action, sample_elements
+from lightning_robust.symmetry._measure import black, check_kind
+
+
+class EquivarianceError(ModelMetric):
+    """How far `model(g x)` is from `g model(x)`, as a mean over samples and group elements. Labels play no part.
+
+    Args:
+        group: A `Group` or its name. One with up to 17 elements is tested in full.
+        kind: `"eta"` divides the distance by `|J|_F |x|`, and `"relative"` by the output's length. `"kl"` is the
+            divergence between the two predictions.
+        inputs: `"image"`, or the representation on their last axis. By default images for a group of the plane and
+            4-D batches, and otherwise `"V"`.
+        outputs: `"invariant"`; `"map"` for dense outputs, of which only pixels in the frame count; or the
+            representation on their last axis, such as `"V"`.
+        over_group: `"max"` takes each sample's largest error among the tested elements.
+        degrees: For `"SO(2)"` and `"O(2)"`, the widest angle. By default the whole circle.
+        samples: How many elements of a larger group are tested.
+        seed: Chooses them.
+        space: The normalisation that batches arrive with, so that turned images are filled with black.
+        kwargs: For `torchmetrics.Metric`.
+
+    Example:
+        >>> metric = EquivarianceError("SO(3)", "relative", outputs="V")
+        >>> bool(metric(lambda x: 2 * x, torch.rand(4, 3), torch.zeros(4)) < 1e-6)
+        True
+    """
+
+    higher_is_better = False
+    plot_lower_bound = 0.0
+
+    error: Tensor
+    total: Tensor
+
+    def __init__(
+        self,
+        group: Group | str,
+        kind: str = "eta",
+        *,
+        inputs: str | Representation | None = None,
+        outputs: str | Representation = "invariant",
+        over_group: str = "mean",
+        degrees: float | None = None,
+        samples: int = 8,
+        seed: int = 0,
+        space: InputSpace | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__({"error": torch.tensor(0, dtype=torch.float64), "total": torch.tensor(0)}, **kwargs)
+        self.group = as_group(group)
+        self._on_outputs = Action(self.group, outputs)
+        self.kind = check_kind(kind, self._on_outputs)
+        self.over_group = check_choice("over_group", over_group, ("mean", "max"))
+        _check_settings(self.group, inputs, degrees, samples, seed, space)
+        self._settings: dict[str, Any] = {"inputs": inputs, "outputs": outputs, "space": space}
+        self._settings |= {"degrees": degrees, "samples": samples, "seed": seed}
+
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        (self._settings["space"] or InputSpace(None)).check(x)
+        with torch.no_grad():
+            output = find_logits(model(x[:PROBE_SIZE].clone()))
+        if self._on_outputs.is_trivial and output.ndim <= 2:  # for its warnings about the outputs
+            Subject(model, x, is_classifier=self.kind == "kl" or not y.is_floating_point())
+        errors = equivariance_errors(model, x, self.group, self.kind, **self._settings)
+        return {"error": (errors.amax(1) if self.over_group == "max" else errors.mean(1)).sum(), "total": len(x)}
+
+    def compute(self) -> Tensor:
+        """In float64. NaN if there were no samples, or if an output was NaN."""
+        return self.error / self.total
+
+
+class TransformedAccuracy(ModelMetric):
+    """Accuracy on inputs that a group has moved. `compute` gives a dict.
+
+    `clean` is the plain accuracy, `mean` that over the tested elements other than the identity, and `combined` their
+    geometric mean. `worst` is the share of samples that are right as they are and under every element. If only some
+    elements are tested it is named `worst_sampled`, and is an estimate from above.
+
+    The settings are those of `EquivarianceError`.
+
+    Example:
+        >>> metric = TransformedAccuracy("flip", inputs="V")  # mirrors the first coordinate
+        >>> result = metric(lambda x: 3 * x, torch.tensor([[1.0, 0.0], [0.0, 1.0]]), torch.tensor([0, 1]))
+        >>> result["clean"].item(), result["worst"].item()
+        (1.0, 0.5)
+    """
+
+    higher_is_better = True
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+
+    clean: Tensor
+    transformed: Tensor
+    always: Tensor
+    total: Tensor
+
+    def __init__(
+        self,
+        group: Group | str,
+        *,
+        inputs: str | Representation | None = None,
+        degrees: float | None = None,
+        samples: int = 8,
+        seed: int = 0,
+        space: InputSpace | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(dict.fromkeys(("clean", "transformed", "always", "total"), torch.tensor(0)), **kwargs)
+        self.group = as_group(group)
+        _check_settings(self.group, inputs, degrees, samples, seed, space)
+        self._elements, self._is_complete = sample_elements(self.group, samples, degrees, seed)
+        self._inputs, self._space = inputs, space
+
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        (self._space or InputSpace(None)).check(x)
+        subject, act = Subject(model, x), Action.on_inputs(self.group, self._inputs, x)
+        classes = hard_classes(y, len(x), subject.num_classes)
+        clean = is_correct(subject.logits(x), classes)
+        fill = black(self._space, x)
+        moved = torch.stack([is_correct(subject.logits(act(element, x, fill)), classes) for element in self._elements])
+        always = clean & moved.all(dim=0)
+        return {"clean": clean.sum(), "transformed": moved.sum(), "always": always.sum(), "total": len(x)}
+
+    def compute(self) -> dict[str, Tensor]:
+        """Shares of all samples, or NaN if there were none."""
+        clean, mean = self.clean / self.total, self.transformed / (self.total * len(self._elements))
+        worst = "worst" if self._is_complete else "worst_sampled"
+        return {"clean": clean, "mean": mean, worst: self.always / self.total, "combined": (clean * mean).sqrt()}
+
+
+def _check_settings(
+    group: Group,
+    inputs: str | Representation | None,
+    degrees: float | None,
+    samples: int,
+    seed: int,
+    space: InputSpace | None,
+) -> None:
+    if not sample_elements(group, samples, degrees, seed).elements:
+        raise ValueError(f"{group} holds only the identity, so there is nothing to test. Choose a larger group.")
+    if inputs is not None and Action(group, inputs).is_trivial:
+        raise ValueError('Inputs that are "invariant" never move. Say inputs="image", or name a representation.')
+    if space is not None and not isinstance(space, InputSpace):
+        raise TypeError(f"space must be an InputSpace, such as InputSpace(mean=0.5, std=0.25); got {space!r}.")

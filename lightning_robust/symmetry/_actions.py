@@ -1,0 +1,123 @@
+"""Choosing elements of a group to test with, and applying them to batches."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_robust._errors import check_count, check_number
+from lightning_robust._space import at_least_float32
+from lightning_robust.symmetry._grid import in_array_axes, source_places
+from lightning_robust.symmetry._group import Element, Group, as_group
+from lightning_robust.symmetry._representation import Representation, as_representation
+
+_ALWAYS_ENUMERATED = 16
+
+
+class Sample(NamedTuple):
+    elements: list[Element]
+    """Without the identity."""
+    is_complete: bool
+
+
+def sample_elements(group: Group, count: int, degrees: float | None, seed: int) -> Sample:
+    """All elements of a small group. Otherwise `count` of them, evenly spread for rotations of the plane."""
+    check_count("samples", count)
+    generator = torch.Generator().manual_seed(check_count("seed", seed, at_least=0))
+    is_plane_rotation = group in (as_group("SO(2)"), as_group("O(2)"))
+    if degrees is not None:
+        check_number("degrees", degrees, at_most=180, positive=True)
+        if not is_plane_rotation:
+            raise ValueError(f'degrees limits the angles of "SO(2)" or "O(2)", and not of {group}. Leave it out.')
+    if is_plane_rotation:
+        if degrees is None or degrees == 180:
+            angles = [360 * step / (count + 1) for step in range(1, count + 1)]
+        else:  # in pairs of both signs, from the widest in
+            pairs = math.ceil(count / 2)
+            angles = [(-1) ** index * degrees * (pairs - index // 2) / pairs for index in range(count)]
+        words = [(), (0,)] if group.finite_generators else [()]
+        return Sample([Element((math.radians(angle),), word) for word in words for angle in angles], False)
+    if group.words is not None:
+        words = group.words[1:]
+        if len(words) <= max(count, _ALWAYS_ENUMERATED):
+            return Sample([Element((), word) for word in words], True)
+        chosen = torch.randperm(len(words), generator=generator)[:count].tolist()
+        return Sample([Element((), words[index]) for index in chosen], False)
+    elements = []
+    for index in range(count):
+        uniform = torch.rand(len(group.lie_generators), generator=generator, dtype=torch.float64)
+        length = index + 1 if group.finite_generators else 0
+        word = torch.randint(max(len(group.finite_generators), 1), (length,), generator=generator)
+        elements.append(Element(tuple((math.pi * (2 * uniform - 1)).tolist()), tuple(word.tolist())))
+    return Sample(elements, False)
+
+
+class Action:
+    """How a group acts on a batch: `"invariant"`, `"map"` for pixels, or a representation on the last axis."""
+
+    def __init__(self, group: Group, kind: str | Representation) -> None:
+        self.group = group
+        name = kind.strip().lower() if isinstance(kind, str) else None
+        self.is_trivial, self.is_map = name == "invariant", name in ("map", "image")
+        self._representation = as_representation(group, "V" if self.is_trivial or self.is_map else kind)
+
+    @classmethod
+    def on_inputs(cls, group: Group, kind: str | Representation | None, x: Tensor) -> "Action":
+        if kind is None:
+            kind = "map" if group.shift_sizes or (group.dimension == 2 and x.ndim == 4) else "V"
+            if kind == "V" and x.ndim > 2 and x.shape[-1] != group.dimension:
+                raise ValueError(
+                    f'Cannot tell how {group} acts on inputs of the shape {tuple(x.shape)}. Say inputs="image", or '
+                    'name the representation on their last axis, as in inputs="V".'
+                )
+        return cls(group, kind)
+
+    def __call__(self, element: Element, batch: Tensor, fill: Tensor | float = 0.0) -> Tensor:
+        """`fill` is for pixels that come from outside the frame."""
+        if self.is_trivial:
+            return batch
+        if not self.is_map:
+            return self._on_features(element, batch)
+        if self.group.shift_sizes:
+            axes = len(self.group.shift_sizes)
+            if batch.ndim <= axes:
+                raise ValueError(f"{self.group} needs {axes} axes after the batch, got {tuple(batch.shape)}.")
+            return batch.roll([element.word.count(axis) for axis in range(axes)], list(range(-axes, 0)))
+        if self.group.dimension != 2 or batch.ndim < 3:
+            raise ValueError(
+                f"Images and maps need a group of the plane and a shape that ends in (height, width). Got {self.group} "
+                f"and {tuple(batch.shape)}."
+            )
+        return _resampled(batch, in_array_axes(self._representation.matrix(element).inverse()), fill)
+
+    def in_frame(self, element: Element, batch: Tensor) -> Tensor:
+        """1 where the transformed batch holds nothing of the fill, and otherwise 0."""
+        if not self.is_map or self.group.shift_sizes:
+            return batch.new_ones(())
+        return (self(element, batch.new_ones(1, *batch.shape[-2:])) > 1 - 1e-4).to(batch.dtype)[0]
+
+    def _on_features(self, element: Element, batch: Tensor) -> Tensor:
+        size = self._representation.size
+        if batch.ndim < 2 or batch.shape[-1] % size:
+            raise ValueError(
+                f"{self._representation} of {self.group} needs a last axis that is a multiple of {size}, got the shape "
+                f"{tuple(batch.shape)}. Name the right representations with inputs= and outputs=."
+            )
+        features = at_least_float32(batch).unflatten(-1, (-1, size))
+        return (features @ self._representation.matrix(element).T.to(features)).flatten(-2).to(batch.dtype)
+
+
+def _resampled(images: Tensor, inverse: Tensor, fill: Tensor | float) -> Tensor:
+    """Bilinear, and exact wherever pixels land on pixels."""
+    shape = tuple(images.shape[-2:])
+    places = source_places(inverse, shape)
+    planes = at_least_float32(images).reshape(len(images), -1, *shape)
+    grid = ((2 * places + 1) / torch.tensor(shape) - 1).flip(1).view(1, *shape, 2).to(planes)
+    mode = "nearest" if torch.equal(places, places.round()) else "bilinear"
+
+    def sample(planes: Tensor) -> Tensor:
+        return nn.functional.grid_sample(planes, grid.expand(len(planes), -1, -1, -1), mode, align_corners=False)
+
+    outside = 1 - sample(planes.new_ones(1, 1, *shape))[0, 0]
+    return (sample(planes).view(images.shape) + outside * fill).to(images.dtype)

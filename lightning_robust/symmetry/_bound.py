@@ -1,0 +1,81 @@
+"""How far one weight is from equivariant, and bringing that down to a limit.
+
+The error is `max_g |W rho(g) - rho'(g) W|_F / |W|_F`, which bounds the layer's eta. A finite group is enumerated. For
+an infinite one with orthogonal representations, integrating along `exp(t A)` puts `radius |L w| / |w|` above it.
+"""
+
+import math
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from lightning_robust.symmetry._projector import equivariant_projector, to_blocks
+from lightning_robust.symmetry._representation import Representation
+from lightning_robust.symmetry._spectrum import constraint_squares, on_the_left
+
+_LARGEST_ERROR = 2.0  # of orthogonal representations, by the triangle inequality
+_LARGEST_COMPRESSED = 256
+
+
+class ErrorBound:
+    """For weights that map copies of `rep_in` to copies of `rep_out`."""
+
+    def __init__(self, rep_in: Representation, rep_out: Representation) -> None:
+        self._reps = rep_in, rep_out
+        self._group = rep_in.group
+        self._is_orthogonal = rep_in.is_orthogonal and rep_out.is_orthogonal
+        self.exists = self._group.order is not None or (self._is_orthogonal and self._group.radius is not None)
+        self.strict = equivariant_projector(rep_in, rep_out)
+
+    def __call__(self, weight: Tensor) -> float:
+        """Infinite if there is no bound."""
+        if not self.exists or not weight.isfinite().all():
+            return math.inf
+        violation, length = self._violation(weight)
+        error = violation / length if length else 0.0
+        return min(error, _LARGEST_ERROR) if self._is_orthogonal else error
+
+    def shrunk(self, weight: Tensor, max_error: float) -> Tensor:
+        """The weight with just so much less of its non-equivariant part that its error is `max_error`."""
+        if not weight.isfinite().all() or (self._is_orthogonal and max_error >= _LARGEST_ERROR):
+            return weight
+        violation, length = self._violation(weight)
+        if violation <= max_error * length:
+            return weight
+        exact = self.strict(weight.double())
+        rest = weight.double() - exact
+        # Rounding to the weight's dtype must not carry it over the limit again.
+        steepest = _LARGEST_ERROR if self._group.order else (self._group.radius or 0) * float(self.strict.spectrum[-1])
+        limit = max(max_error - steepest * max(torch.finfo(weight.dtype).eps, 1e-12), 0)
+        room = violation**2 - (limit * float(rest.norm())) ** 2
+        return exact.add_(rest, alpha=limit * float(exact.norm()) / math.sqrt(room)).to(weight.dtype)
+
+    def _violation(self, weight: Tensor) -> tuple[float, float]:
+        """The error before it is divided by the weight's length, and that length."""
+        blocks = _compressed(to_blocks(weight.detach(), *self._reps))
+        if self._group.words is not None:
+            return self._largest_over_elements(blocks, self._group.words), float(blocks.norm())
+        pairs = [(a.to(blocks), b.to(blocks)) for a, b in zip(*(rep.generators for rep in self._reps), strict=True)]
+        return (self._group.radius or math.inf) * float(constraint_squares(blocks, pairs).sum().sqrt()), float(
+            blocks.norm()
+        )
+
+    def _largest_over_elements(self, blocks: Tensor, words: list[tuple[int, ...]]) -> float:
+        source, target = ([matrix.to(blocks) for matrix in rep.finite_matrices] for rep in self._reps)
+        largest = 0.0
+        # `W rho(g)` and `rho'(g) W` each take one product from those of a word that is one letter shorter.
+        right = left = {words[0]: blocks}
+        for _, same_length in groupby(words[1:], len):
+            right = {word: right[word[:-1]] @ source[word[-1]] for word in same_length}
+            left = {word: on_the_left(target[word[0]], left[word[1:]]) for word in right}
+            largest = max(largest, *(float((right[word] - left[word]).norm()) for word in right))
+        return largest
+
+
+def _compressed(blocks: Tensor) -> Tensor:
+    """As many blocks as one has entries, which every linear map sends to the same total length as it does these."""
+    rows = blocks.flatten(1)
+    if rows.shape[1] > _LARGEST_COMPRESSED or len(rows) <= 16 * rows.shape[1]:
+        return blocks
+    return torch.linalg.qr(rows, mode="r").R.reshape(-1, *blocks.shape[1:])

@@ -1,0 +1,66 @@
+"""How a group moves the pixels of a grid, which is flattened row by row.
+
+The origin is the grid's centre. The first coordinate points right, the second up, and a third along the first axis.
+"""
+
+import functools
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_robust.symmetry._group import Group
+
+
+def grid_generators(group: Group, shape: tuple[int, ...]) -> tuple[list[Tensor], list[Tensor]]:
+    """The matrices of the group's Lie generators and of its finite ones."""
+    if group.shift_sizes:
+        if shape != group.shift_sizes:
+            raise ValueError(f"{group} acts only on grids of the shape {group.shift_sizes}.")
+        return [], list(group.finite_generators)
+    if len(shape) != group.dimension:
+        raise ValueError(f"{group} acts on grids with {group.dimension} axes.")
+    lie = [_flow(in_array_axes(matrix), shape) for matrix in group.lie_generators]
+    return lie, [_resampling(in_array_axes(matrix.inverse()), shape, group) for matrix in group.finite_generators]
+
+
+def in_array_axes(matrix: Tensor) -> Tensor:
+    """The same map for coordinates in the order of an array's axes, where rows count downwards."""
+    signs = torch.tensor([-1.0 if axis == 1 else 1.0 for axis in range(len(matrix))], dtype=matrix.dtype)
+    return (signs[:, None] * matrix * signs).flip(0, 1)
+
+
+def source_places(inverse: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`(pixels, axes)`: where each output pixel reads the input. A place within rounding of a pixel is put on it."""
+    centre = (torch.tensor(shape, dtype=torch.float64) - 1) / 2
+    pixels = torch.cartesian_prod(*(torch.arange(size, dtype=torch.float64) for size in shape)).reshape(-1, len(shape))
+    places = (pixels - centre) @ inverse.T + centre
+    return torch.where((places - places.round()).abs() < 1e-9, places.round(), places)
+
+
+def _resampling(inverse: Tensor, shape: tuple[int, ...], group: Group) -> Tensor:
+    """Linear interpolation that wraps around the edges. Quarter turns and flips come out as permutations."""
+    if len(set(shape)) > 1 and (inverse - inverse.diag().diag()).abs().max() > 1e-9:
+        raise ValueError(f"{group} turns the grid, which therefore has to be square.")
+    places, sizes = source_places(inverse, shape), torch.tensor(shape)
+    strides = torch.tensor([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    matrix = places.new_zeros(len(places), len(places))
+    for offset in itertools.product((0, 1), repeat=len(shape)):
+        corner = places.floor() + torch.tensor(offset)
+        columns = (corner.long() % sizes * strides).sum(dim=1, keepdim=True)
+        matrix.scatter_add_(1, columns, (1 - (places - corner).abs()).prod(dim=1, keepdim=True))
+    return matrix
+
+
+def _flow(generator: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`-(G p) . grad`, with the derivative of band-limited interpolation. It is skew if `G` is."""
+    total = generator.new_zeros(math.prod(shape), math.prod(shape))
+    for along, by in generator.nonzero().tolist():
+        factors = [torch.eye(size, dtype=torch.float64) for size in shape]
+        steps = torch.arange(shape[along], dtype=torch.float64)
+        gaps = steps[:, None] - steps
+        factors[along] = torch.where(gaps == 0, 0, (1 - 2 * (gaps % 2)) / gaps)
+        factors[by] = (torch.arange(shape[by], dtype=torch.float64) - (shape[by] - 1) / 2)[:, None] * factors[by]
+        total -= generator[along, by] * functools.reduce(torch.kron, factors)
+    return total
