@@ -4,12 +4,14 @@ The goal is at most 1.10 times the time over a whole clipping period, and 1.15 t
 """
 
 import argparse
+import multiprocessing
 import statistics
 import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from benchmarks.common import (
@@ -41,45 +43,54 @@ def batches(count: int) -> DataLoader:
 
 
 class Stopwatch(Callback):
-    """Times each step from the end of the last, and now and then a plain step in a bare torch loop between two."""
+    """Times each step, and calls `pause` between two."""
 
-    def __init__(self, period: int, plain_every: int) -> None:
-        self.period, self.plain_every = period, plain_every
-        self.module = ensemble()
-        self.optimizer = self.module.configure_optimizers()
-        self.lotos_seconds: list[float] = []
-        self.plain_seconds: list[float] = []
-        self.norms_before_clip: list[float] = []
+    def __init__(self, pause: Callable[[LightningModule, list[float]], object]) -> None:
+        self.pause = pause
+        self.seconds: list[float] = []
 
     def on_train_start(self, *_: object) -> None:
         self.start = time.perf_counter()
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: object, batch: tuple[Tensor, Tensor], index: int
-    ) -> None:
-        self.lotos_seconds.append(time.perf_counter() - self.start)
-        x, y = batch
-        if index % self.plain_every == 0:
-            start = time.perf_counter()
-            self.optimizer.zero_grad()
-            sum(nn.functional.cross_entropy(member(x), y) for member in self.module.members).backward()
-            self.optimizer.step()
-            self.plain_seconds.append(time.perf_counter() - start)
-        if trainer.global_step == self.period - 1:
-            operators = find_operators(module.members[0], x[:2]).values()
-            self.norms_before_clip = [estimate_singular(operator).values.item() for operator in operators]
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
+        self.seconds.append(time.perf_counter() - self.start)
+        self.pause(module, self.seconds)
         self.start = time.perf_counter()
 
 
+def train_plainly(pipe: Connection, steps: int) -> None:
+    """One step on each request. It has its own process, since two runs on one heap change each other's page faults."""
+
+    def report_and_wait(_: LightningModule, seconds: list[float]) -> None:
+        pipe.send(seconds[-1])
+        pipe.recv()
+
+    quiet_trainer(Stopwatch(report_and_wait), max_epochs=1).fit(ensemble(), batches(steps))
+
+
 def compare_time(period: int, plain_every: int) -> None:
-    watch = Stopwatch(period, plain_every)
+    pipe, far_end = multiprocessing.Pipe()
+    peer = multiprocessing.get_context("spawn").Process(target=train_plainly, args=(far_end, period + 2), daemon=True)
+    peer.start()
+    pipe.recv()  # the first step also sets up buffers
+    plain_seconds, norms = [], []
+
+    def between_steps(module: LightningModule, seconds: list[float]) -> None:
+        if len(seconds) % plain_every == 0:
+            pipe.send("step")
+            plain_seconds.append(pipe.recv())
+        if len(seconds) == period - 1:
+            operators = find_operators(module.members[0], torch.zeros(2, 3, 32, 32)).values()
+            norms.extend(estimate_singular(operator).values.item() for operator in operators)
+
+    watch = Stopwatch(between_steps)
     quiet_trainer(LOTOS(every_n_steps=period), watch, max_steps=period + 1).fit(ensemble(), batches(period + 2))
-    first, *steps = watch.lotos_seconds
-    plain = statistics.mean(watch.plain_seconds[1:])  # the first of each also sets up buffers
-    print(f"plain step {plain:.2f} s. Against it, with LOTOS:")
-    print(f"  mean of {period} steps with one clip  {statistics.mean(steps) / plain:.3f}x")
+    peer.terminate()
+    first, *steps = watch.seconds
+    plain = statistics.mean(plain_seconds)
+    print(f"plain step {plain:.2f} s, standard deviation {statistics.stdev(plain_seconds):.2f} s. With LOTOS:")
+    print(f"  mean of {period} steps with one full clip  {statistics.mean(steps) / plain:.3f}x")
     print(f"  the step that clips  {steps[period - 2] / plain:.2f}x; the first step of a run  {first / plain:.2f}x")
-    norms = watch.norms_before_clip
     print(f"norms of one member just before that clip: median {statistics.median(norms):.2f}, largest {max(norms):.2f}")
 
 
@@ -92,7 +103,7 @@ def peak_of_training(with_lotos: bool) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--period", type=int, default=LOTOS().every_n_steps)
-    parser.add_argument("--plain-every", type=int, default=4, help="time a plain step after every n-th LOTOS step")
+    parser.add_argument("--plain-every", type=int, default=3, help="time a plain step after every n-th LOTOS step")
     parser.add_argument("--memory-rounds", type=int, default=2)
     options = parser.parse_args()
     print(describe_machine(), flush=True)

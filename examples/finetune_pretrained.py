@@ -33,7 +33,8 @@ def pretrained(name: str) -> tuple[nn.Module, int, float]:
     if name == "resnet18":
         import timm
 
-        return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10), 64, 2e-3
+        # At this size every strided layer gets an odd one, so that its windows are symmetric under quarter turns.
+        return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10), 65, 2e-3
     import transformers
 
     return (
@@ -68,6 +69,7 @@ def finetune(
         limit_val_batches=0,
         logger=False,
         enable_checkpointing=False,
+        enable_model_summary=False,
         enable_progress_bar=False,
     )
     trainer.fit(module, DataLoader(Subset(data.train_dataloader().dataset, range(images)), 32))

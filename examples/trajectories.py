@@ -64,7 +64,9 @@ def run(*callbacks: lightning.Callback) -> dict[str, float]:
 
 
 def compare() -> dict[str, dict[str, float]]:
-    return {"plain": run(), "soft": run(SoftEquivariance("SO(2)", max_error=0.02, targets={"net": "V -> V"}))}
+    dials = {"soft": {"softness": 0.2}, "capped": {"max_error": 0.02}}
+    methods = {name: SoftEquivariance("SO(2)", **dial, targets={"net": "V -> V"}) for name, dial in dials.items()}
+    return {"plain": run(), **{name: run(method) for name, method in methods.items()}}
 
 
 if __name__ == "__main__":

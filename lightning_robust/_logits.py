@@ -12,7 +12,7 @@ def find_logits(output: Any) -> Tensor:
     if isinstance(output, Tensor):
         return output
     if isinstance(output, Mapping):
-        found = output.get("logits", getattr(output, "logits", None))
+        found = output.get("logits", getattr(output, "logits", output.get("out")))  # "out" is torchvision's
         held = f"a mapping with the keys {list(output)}"
     else:
         first = output[0] if isinstance(output, tuple | list) and output else None

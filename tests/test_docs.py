@@ -74,7 +74,7 @@ def test_demo_shows_what_each_method_is_for(capsys):
     ],
 )
 def test_soft_equivariance_helps_in_the_examples(name, figure, sign):
-    plain, soft = runpy.run_path(str(ROOT / f"examples/{name}.py"))["compare"]().values()
+    plain, soft, *_ = runpy.run_path(str(ROOT / f"examples/{name}.py"))["compare"]().values()
     assert soft["error"] < plain["error"] / 2
     assert sign * soft[figure] > sign * plain[figure]
 

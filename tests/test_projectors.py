@@ -192,6 +192,10 @@ def test_names_as_people_type_them(typed, name, order):
     assert (as_group(typed).name, as_group(typed).order) == (name, order)
 
 
+def test_a_group_that_scales_is_infinite():
+    assert [Group(finite_generators=[factor * torch.eye(2)]).order for factor in (0.5, 2, -1)] == [None, None, 2]
+
+
 def test_clear_errors():
     vector = as_representation("SO(3)", "V")
     for call, message in [

@@ -12,6 +12,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.nn.utils import parametrize
 
+from lightning_robust import RobustnessWarning
 from lightning_robust.callbacks import LOTOS, SoftEquivariance, SpectralClip
 from lightning_robust.modules import Classifier, EnsembleClassifier
 from lightning_robust.symmetry import Schedule, equivariance_errors
@@ -203,9 +204,10 @@ def test_frozen_layers_are_left_until_they_train():
             module.model[0].requires_grad_(trainer.current_epoch > 0)
 
     net, method = pooled_cnn(), SoftEquivariance("C4", 0)
-    net[0].requires_grad_(False)
+    net[:3].requires_grad_(False)
     records = Records(lambda net: (turn_error(net[0].weight), "model.0.weight" in method.report.skipped))
-    fit(net, "SGD", method, Unfreezes(), records)
+    with pytest.warns(RobustnessWarning, match="All layers.*frozen"):
+        fit(net, "SGD", method, Unfreezes(), records)
     assert records.values[6] == (pytest.approx(turn_error(pooled_cnn()[0].weight)), True)
     assert records.values[-1] == (pytest.approx(0, abs=1e-12), False)
 
@@ -216,6 +218,24 @@ def test_the_same_callback_in_a_new_trainer_does_not_filter_twice():
     before = weights(net)
     make_trainer(method, precision="64-true").fit(Classifier(net, optimizer=partial(torch.optim.SGD, lr=0)), loader())
     assert_same(weights(net), before)
+
+
+def test_weights_loaded_between_two_fits_of_one_trainer_count():
+    module = Classifier(pooled_cnn(), optimizer=partial(torch.optim.SGD, lr=0))
+    trainer = make_trainer(SoftEquivariance("C4", 0.5))
+    trainer.fit(module, loader())
+    module.model.load_state_dict(pooled_cnn(seed=5).state_dict())
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(module, loader())
+    assert_same(module.model[0].weight, Filter(smooth=True)(pooled_cnn(seed=5)[0].weight), atol=1e-6)
+
+
+@pytest.mark.parametrize("dial", ["softness", "max_error"])
+def test_the_report_describes_averaged_weights(dial):
+    net, method = pooled_cnn(), SoftEquivariance("C4", **{dial: Schedule(1, 0.05, 1)})
+    fit(net, "Adam", method, pl.callbacks.EMAWeightAveraging(decay=0.9), max_epochs=2)
+    assert method.report.layers["model.0.weight"].bound == pytest.approx(turn_error(net[0].weight))
+    assert (turn_error(net[0].weight) <= 0.05) == (dial == "max_error")
 
 
 def test_a_step_that_fails_leaves_the_projected_weights():
@@ -241,7 +261,6 @@ def test_setups_that_cannot_be_right_are_refused():
     for module, message in [
         (Classifier(pooled_cnn(), optimizer=torch.optim.LBFGS), "LBFGS.*max_error"),
         (Raw(pooled_cnn()), "use_pl_optimizer"),
-        (Classifier(pooled_cnn(), optimizer=lambda p: torch.optim.SGD(list(p)[-2:])), "frozen"),
         (Classifier(nn.Sequential(nn.Flatten(), nn.Linear(16, 4))), "Found no kernel"),
     ]:
         with pytest.raises(ValueError, match=message):

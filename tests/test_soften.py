@@ -64,6 +64,13 @@ def test_kernels_and_position_tables_are_found_and_nothing_else_changes(name):
     assert_same(weights(model), expected, atol=1e-6)
 
 
+def test_a_resnet_becomes_invariant_only_where_its_strides_are_symmetric():
+    model = torchvision.models.resnet18().eval()
+    soften(model, "C4", softness=0)
+    odd, even = (equivariance_errors(model, torch.rand(1, 3, n, n), "C4", "relative").max() for n in (33, 32))
+    assert odd < 1e-5 < 1e-2 < even
+
+
 def test_a_vision_transformer_becomes_invariant():
     model, x = MODELS["timm ViT"][0]().eval(), torch.rand(2, 3, 64, 64)
     assert equivariance_errors(model, x, "D4", "relative").min() > 1e-2
@@ -114,6 +121,7 @@ DIALS = st.one_of(
 )
 
 
+@pytest.mark.filterwarnings("ignore:There is no equivariant", "ignore:.*too coarse for this max_error")
 @given(
     group=st.sampled_from(["C3", "C4", "D4", "D6", "SO(2)", "O(2)", "SO(3)", "SO(4)", "O(5)"]),
     reps=st.tuples(*[st.sampled_from(["S", "V", "T2"])] * 2),
@@ -149,6 +157,32 @@ def test_eta_of_a_convolution_is_never_above_its_bound(group, size, dial, seed):
     )
 
 
+@pytest.mark.filterwarnings("ignore:This setting leaves only the centre", "ignore:There is no equivariant")
+@given(group=st.sampled_from(["SO(2)", "O(2)", "C8", "D12"]), size=st.sampled_from([2, 3, 4, 7, 14]), dial=DIALS)
+def test_bounds_for_finer_turns_are_marked_and_hold_for_quarter_turns(group, size, dial):
+    torch.manual_seed(size)
+    conv = nn.Conv2d(2, 3, size).double()
+    (layer,) = soften(conv, group, **dial).layers.values()
+    distance = max((conv.weight.rot90(n, (2, 3)) - conv.weight).norm() for n in (1, 2))
+    assert distance <= (layer.bound + 1e-9) * conv.weight.norm()
+    assert layer.bound <= dial.get("max_error", math.inf) + 1e-9
+    assert layer.caveat == "approximate for turns between pixels"
+
+
+def test_other_caveats_and_weights_that_cannot_be_equivariant():
+    model = nn.Sequential(nn.Conv2d(1, 1, 4, padding="same"), nn.Conv2d(1, 1, 3, 2), nn.Conv2d(1, 1, 3))
+    caveats = [layer.caveat for layer in soften(model, "C4", softness=0).layers.values()]
+    assert caveats == ["the kernel alone, as its padding is uneven", "the kernel alone, without its stride", ""]
+    with pytest.warns(RobustnessWarning, match="no equivariant linear map"):
+        soften(nn.Linear(5, 25), "O(5)", max_error=0.5, targets={"*.weight": "V -> T2"})
+
+
+def test_max_error_in_bfloat16_is_met_closely_or_gives_a_warning():
+    assert 0.17 < soften(nn.Conv2d(4, 4, 7).bfloat16(), "SO(2)", max_error=0.2).layers["weight"].bound <= 0.2
+    with pytest.warns(RobustnessWarning, match="too coarse"):
+        soften(nn.Conv2d(4, 4, 16).bfloat16(), "SO(2)", max_error=0.001)
+
+
 @pytest.mark.parametrize("group", ["C4", "D4", "SO(2)", "C12"])
 def test_max_error_shrinks_only_the_other_part_and_only_once(group):
     conv = nn.Conv2d(30, 30, 3)
@@ -166,10 +200,11 @@ def test_max_error_shrinks_only_the_other_part_and_only_once(group):
 @pytest.mark.parametrize("dial", [{"softness": 0}, {"max_error": 0}])
 def test_linear_layers_and_their_biases_on_vectors_and_tensors(dial):
     model = nn.Sequential(nn.Linear(6, 18), nn.Linear(18, 8), nn.Linear(8, 5)).double()
-    report = soften(model, "O(3)", **dial, targets={"0": "V -> T2", "1": ("T2", "S+V")})
+    report = soften(model, "SO(3)", **dial, targets={"0": "V -> T2", "1": ("T2", "S+V")})
     assert list(report.layers) == ["0.weight", "0.bias", "1.weight", "1.bias"]
+    assert min(model[0].weight.norm(), model[1].weight.norm()) > 0.1
     assert model[1].bias[::4].abs().min() > 1e-4
-    assert equivariance_errors(model[:2], torch.randn(4, 6).double(), "O(3)", "relative", outputs="S+V").max() < 1e-9
+    assert equivariance_errors(model[:2], torch.randn(4, 6).double(), "SO(3)", "relative", outputs="S+V").max() < 1e-9
 
 
 def test_attention_on_vector_features_and_shifts_on_signals():
@@ -226,7 +261,7 @@ def test_a_kernel_that_keeps_only_its_centre_is_named(dial):
         ({"softness": 0, "targets": {"0": "V -> V"}}, "match no layer that they could apply to"),
         ({"softness": 0, "targets": "3"}, r'Found no kernel.*"V -> V"'),
         ({"softness": 0, "targets": {"0": "auto", "3": "V -> V"}}, "maps 4 features to 3.*multiples of 2"),
-        ({"softness": 0, "targets": {"3": "V"}}, 'like "V -> T2"'),
+        ({"softness": 0, "targets": {"3": "V"}}, 'like "T2 -> S"'),
         ({"softness": 0, "group": "SO(3)"}, "grids with 3 axes"),
         ({"max_error": 0.1, "group": Group([[[0, 1], [1, 0]]])}, "needs a bound"),
     ],

@@ -1,5 +1,6 @@
 """SoftEquivariance: one dial between an unconstrained network and an equivariant one."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_robust._discovery import submodule_at
+from lightning_robust._errors import warn
 from lightning_robust._sharding import overwrite, reshard, whole
 from lightning_robust.callbacks._training import TrainingCallback, parameters_of
 from lightning_robust.symmetry import Group, SoftenReport, as_group
 from lightning_robust.symmetry._dial import Dial, Setting
-from lightning_robust.symmetry._soften import SoftWeight, plan_weights, warn_of_centre_pixels
+from lightning_robust.symmetry._soften import SoftWeight, plan_weights, warn_of_lost_weights
 from lightning_robust.symmetry._targets import Targets, check_targets
 
 _FROZEN = "It is frozen, or in no optimiser."
@@ -31,7 +33,7 @@ class SoftEquivariance(TrainingCallback):
         max_error: After each step, each layer's error is at most this. Training cannot undo it.
         smooth: For the first two, damp the other directions rather than remove them.
         targets: By default all kernels and position tables. A list of dotted paths narrows that down. A dict such as
-            `{"layers.0": "V -> T2"}` gives the representations of linear layers.
+            `{"layers.0": "V -> V"}` gives the representations of linear layers.
         model: The dotted path of the part to work on. Other paths are then within it.
 
     Attributes:
@@ -66,6 +68,8 @@ class SoftEquivariance(TrainingCallback):
         self._latents: dict[str, Tensor] = {}
         self._swapped: list[str] = []
         self._epoch: int | None = None
+        self._settings: dict[str, float] = {}
+        self._is_restored = False
 
     @property
     def _has_latents(self) -> bool:
@@ -83,7 +87,8 @@ class SoftEquivariance(TrainingCallback):
         self._planned, self._skipped = plan_weights(model, self.group, self._dial, self.smooth, self.targets)
         self._start_epoch(trainer, pl_module)
         if not self._active:
-            raise ValueError("All layers of SoftEquivariance are frozen. To project them once, call symmetry.soften.")
+            warn("All layers of SoftEquivariance are frozen, and stay as they are until they train. See also soften().")
+        self._is_restored = False
         self._epoch = None  # the first batch looks again, after callbacks that unfreeze layers
         self._update_report()
         rank_zero_info(str(self.report))
@@ -123,9 +128,23 @@ class SoftEquivariance(TrainingCallback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
         bounds = torch.tensor([layer.bound for layer in self._update_report().layers.values()], device=pl_module.device)
+        if not len(bounds):
+            return
         for name, value in {"max": bounds.max(), "mean": bounds.mean()}.items():
             # Every rank holds the same value already. sync_dist only keeps Lightning from warning.
             pl_module.log(f"train/{self._log_prefix}/layer_bound/{name}", value.float(), sync_dist=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        active, report = self._active, self._update_report()
+
+        def report_on_average() -> None:
+            if not self._has_latents:  # an average can exceed max_error
+                for weight in active.values():
+                    weight.write(weight.softened(weight.read()))
+            self.report = replace(report, layers={path: weight.report() for path, weight in active.items()})
+
+        self._after_averaging(pl_module, report_on_average)
+        super().on_train_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         latents = {path: latent.to("cpu", copy=True) for path, latent in self._latents.items()}
@@ -134,6 +153,7 @@ class SoftEquivariance(TrainingCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._latents = {path: latent.clone() for path, latent in state_dict["latents"].items()}
+        self._is_restored = True
 
     def _constrains(self, parameter: nn.Parameter) -> bool:
         return self._path_of(parameter) is not None
@@ -168,24 +188,29 @@ class SoftEquivariance(TrainingCallback):
         owned = parameters_of(trainer.optimizers)
         changed = []
         for weight in self._planned:
-            path, parameter, setting = weight.target.path, weight.target.parameter, weight.setting
-            weight.set_epoch(self._epoch)
+            path, parameter = weight.target.path, weight.target.parameter
+            setting = weight.schedule.at(self._epoch)
             if path in self._active:
                 changed += [path] if weight.setting != setting else []
             elif parameter in owned and parameter.requires_grad:
                 self._active[path] = weight
                 changed.append(path)
                 if self._has_latents:
-                    self._latents[path] = self._first_latent(weight, is_resumed=trainer.global_step > 0)
-        warn_of_centre_pixels([self._active[path] for path in changed])
+                    self._latents[path] = self._first_latent(weight)
+            if path in self._active:
+                weight.use(setting)
+                self._settings[path] = setting
+        warn_of_lost_weights([self._active[path] for path in changed])
         self._project(changed)
 
-    def _first_latent(self, weight: SoftWeight, is_resumed: bool) -> Tensor:
-        present, known = weight.read(), self._latents.get(weight.target.path)
+    def _first_latent(self, weight: SoftWeight) -> Tensor:
+        path, present = weight.target.path, weight.read()
+        known = self._latents.get(path)
         if known is not None and known.shape == present.shape:
             known = known.to(present)
+            weight.use(self._settings.get(path, weight.setting))
             # A new run on the weights that this callback left must not filter them a second time.
-            if is_resumed or torch.allclose(weight.softened(known), present):
+            if self._is_restored or torch.allclose(weight.softened(known), present):
                 return known
         return present.clone()
 

@@ -1,6 +1,6 @@
 """What SpectralClip and LOTOS share: following the norms of layers, and clipping them at the right moments."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -10,10 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_robust._batches import BatchReader
 from lightning_robust._errors import check_count, check_number, warn
-from lightning_robust._shadowing import put_back
-from lightning_robust._sharding import class_names, copy_from_first_rank, reshard
+from lightning_robust._sharding import copy_from_first_rank, reshard
 from lightning_robust.attacks._subject import PROBE_SIZE
-from lightning_robust.callbacks._base import callbacks_of
 from lightning_robust.callbacks._training import TrainingCallback, parameters_of, training_callbacks
 from lightning_robust.ensembles._lotos import is_frozen
 from lightning_robust.spectral import (
@@ -143,25 +141,17 @@ class SpectralCallback(TrainingCallback):
         _clip_all(trainer, pl_module)  # for a run that stops within an epoch
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        averagers = {"WeightAveraging", "StochasticWeightAveraging"}
-        if self.max_norm is not None and any(class_names(callback) & averagers for callback in callbacks_of(trainer)):
-            self._scale_after_averaging(pl_module, self.max_norm)
-        super().on_train_end(trainer, pl_module)
-
-    def _scale_after_averaging(self, pl_module: LightningModule, max_norm: float) -> None:
-        """An average carries the drift of its steps. Only the module's hook is sure to come after it is in place."""
         operators = {name: self._operators[name] for name in self._clippable(pl_module)}
-        previous = vars(pl_module).get("on_train_end")
 
-        def on_train_end() -> None:
-            put_back(pl_module, "on_train_end", previous)
+        def scale_to_limit() -> None:
+            """An average carries the drift of its steps."""
             for name, operator in operators.items():
-                factor = self._factor_to_limit(name, operator, max_norm, pl_module.trainer)
+                factor = self._factor_to_limit(name, operator, trainer)
                 with operator.snapshot() as snapshot:
                     operator.assign(snapshot.weight * factor)
-            pl_module.on_train_end()
 
-        vars(pl_module)["on_train_end"] = on_train_end
+        self._after_averaging(pl_module, scale_to_limit)
+        super().on_train_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         estimates = {name: [part.cpu() for part in estimate] for name, estimate in self._estimates.items()}
@@ -197,13 +187,14 @@ class SpectralCallback(TrainingCallback):
                 copy_from_first_rank(parameter)
             for keeper in _keepers(pl_module.trainer, parameter):
                 keeper._absorb_change(parameter)
-                factor = self._factor_to_limit(name, self._operators[name], self.max_norm, pl_module.trainer)
+                factor = self._factor_to_limit(name, self._operators[name], pl_module.trainer)
                 keeper._rescale(parameter, factor)
 
-    def _factor_to_limit(self, name: str, operator: LayerOperator, max_norm: float, trainer: Trainer) -> Tensor:
+    def _factor_to_limit(self, name: str, operator: LayerOperator, trainer: Trainer) -> Tensor:
         """Unlike deflation, scaling keeps what other callbacks ask of a weight."""
         start = self._estimates[name].vectors
         values, vectors = estimate_singular(operator, len(start), start=start, seed=self._steps_taken)
+        max_norm = cast(float, self.max_norm)
         is_scaled = values[0] > (0 if self.push_up else max_norm)
         factor = torch.where(is_scaled & values[0].isfinite(), max_norm / values[0], 1)
         if trainer.world_size > 1:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_robust._errors import check_count, check_number
+from lightning_robust._errors import check_count, check_number, warn
 from lightning_robust._space import at_least_float32
 from lightning_robust.symmetry._grid import in_array_axes, source_places
 from lightning_robust.symmetry._group import Element, Group, as_group
@@ -65,7 +65,12 @@ class Action:
     @classmethod
     def on_inputs(cls, group: Group, kind: str | Representation | None, x: Tensor) -> "Action":
         if kind is None:
-            kind = "map" if group.shift_sizes or (group.dimension == 2 and x.ndim == 4) else "V"
+            kind = "map" if group.shift_sizes or (group.dimension == 2 and x.ndim == 4 and x.shape[3] != 2) else "V"
+            if kind == "V" and x.ndim == group.dimension == 2 and x.shape[1] > 2:
+                warn(
+                    'Each row of the inputs is read as a list of 2-vectors. If that is right, say inputs="V". For '
+                    'flattened images, give their size, as in inputs="grid(8, 8)".'
+                )
             if kind == "V" and x.ndim > 2 and x.shape[-1] != group.dimension:
                 raise ValueError(
                     f'Cannot tell how {group} acts on inputs of the shape {tuple(x.shape)}. Say inputs="image", or '

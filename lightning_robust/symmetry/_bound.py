@@ -10,12 +10,15 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from lightning_robust._errors import warn
+from lightning_robust.symmetry._grid import exact_moves
 from lightning_robust.symmetry._projector import equivariant_projector, to_blocks
 from lightning_robust.symmetry._representation import Representation
 from lightning_robust.symmetry._spectrum import constraint_squares, on_the_left
 
 _LARGEST_ERROR = 2.0  # of orthogonal representations, by the triangle inequality
 _LARGEST_COMPRESSED = 256
+_NEGLIGIBLE = 1e-4
 
 
 class ErrorBound:
@@ -27,6 +30,10 @@ class ErrorBound:
         self._is_orthogonal = rep_in.is_orthogonal and rep_out.is_orthogonal
         self.exists = self._group.order is not None or (self._is_orthogonal and self._group.radius is not None)
         self.strict = equivariant_projector(rep_in, rep_out)
+        self._exact_moves: list[Tensor] = []
+        for pixels, other in (self._reps, self._reps[::-1]):
+            if pixels.grid_shape and other.name == "S" and not pixels.is_orthogonal:
+                self._exact_moves = [move.argmax(dim=1) for move in exact_moves(self._group, pixels.grid_shape)]
 
     def __call__(self, weight: Tensor) -> float:
         """Infinite if there is no bound."""
@@ -45,11 +52,23 @@ class ErrorBound:
             return weight
         exact = self.strict(weight.double())
         rest = weight.double() - exact
+        exact_length, rest_length = float(exact.norm()), float(rest.norm())
+
+        def with_error(error: float) -> Tensor:
+            share = error * exact_length / math.sqrt(violation**2 - (error * rest_length) ** 2)
+            return exact.add(rest, alpha=share).to(weight.dtype)
+
         # Rounding to the weight's dtype must not carry it over the limit again.
         steepest = _LARGEST_ERROR if self._group.order else (self._group.radius or 0) * float(self.strict.spectrum[-1])
-        limit = max(max_error - steepest * max(torch.finfo(weight.dtype).eps, 1e-12), 0)
-        room = violation**2 - (limit * float(rest.norm())) ** 2
-        return exact.add_(rest, alpha=limit * float(exact.norm()) / math.sqrt(room)).to(weight.dtype)
+        rounding = steepest * max(torch.finfo(weight.dtype).eps, 1e-12)
+        if rounding < 1e-3 * max_error:
+            return with_error(max_error - rounding)
+        for share in (0.995, 0.98, 0.9, 0.7, 0.4, 0):
+            if (error := self(result := with_error(share * max_error))) <= max_error:
+                return result
+        if error > _NEGLIGIBLE:
+            warn(f"{weight.dtype} weights are too coarse for this max_error. Raise it, or keep the weights in float32.")
+        return result
 
     def _violation(self, weight: Tensor) -> tuple[float, float]:
         """The error before it is divided by the weight's length, and that length."""
@@ -63,7 +82,8 @@ class ErrorBound:
 
     def _largest_over_elements(self, blocks: Tensor, words: list[tuple[int, ...]]) -> float:
         source, target = ([matrix.to(blocks) for matrix in rep.finite_matrices] for rep in self._reps)
-        largest = 0.0
+        rows = blocks.flatten(1)
+        largest = max((float((rows[:, move] - rows).norm()) for move in self._exact_moves), default=0.0)
         # `W rho(g)` and `rho'(g) W` each take one product from those of a word that is one letter shorter.
         right = left = {words[0]: blocks}
         for _, same_length in groupby(words[1:], len):

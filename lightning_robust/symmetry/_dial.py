@@ -64,5 +64,6 @@ class Dial:
 
 def best_match(path: str, patterns: list[str]) -> str | None:
     """The longest pattern that names this path or one of its containers."""
-    matches = [pattern for pattern in patterns if not pattern or fnmatchcase(f"{path}.", f"{pattern}.*")]
+    forms = f"{path}.", f".{path}."  # the second lets "*.name" match at the top level
+    matches = [pattern for pattern in patterns if not pattern or any(fnmatchcase(f, f"{pattern}.*") for f in forms)]
     return max(matches, key=lambda pattern: len(pattern.replace("*", "")), default=None)

@@ -25,6 +25,15 @@ def grid_generators(group: Group, shape: tuple[int, ...]) -> tuple[list[Tensor],
     return lie, [_resampling(in_array_axes(matrix.inverse()), shape, group) for matrix in group.finite_generators]
 
 
+def exact_moves(group: Group, shape: tuple[int, ...]) -> list[Tensor]:
+    """The permutations for a finite group's quarter turns and flips, which powers of a bilinear turn only come near."""
+    matrices = {(): torch.eye(group.dimension, dtype=torch.float64)}
+    for word in (group.words or [()])[1:]:
+        matrices[word] = matrices[word[:-1]] @ group.finite_generators[word[-1]]
+    exact = [m.round() for word, m in matrices.items() if word and (m - m.round()).abs().max() < 1e-9]
+    return [_resampling(in_array_axes(m.T), shape, group) for m in exact if m.abs().sum() == len(m)]
+
+
 def in_array_axes(matrix: Tensor) -> Tensor:
     """The same map for coordinates in the order of an array's axes, where rows count downwards."""
     signs = torch.tensor([-1.0 if axis == 1 else 1.0 for axis in range(len(matrix))], dtype=matrix.dtype)

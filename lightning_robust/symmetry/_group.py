@@ -102,7 +102,7 @@ class Group:
                 if _rounded(moved := image @ matrix) not in seen:
                     seen.add(_rounded(moved))
                     found.append(((*word, index), moved))
-            if len(found) > LARGEST_ORDER or not image.isfinite().all():
+            if len(found) > LARGEST_ORDER or not 1e-3 < image.norm() / probe.norm() < 1e3:
                 return None
         return [word for word, _ in found]
 
@@ -113,6 +113,18 @@ def as_matrices(matrices: Matrices) -> tuple[Tensor, ...]:
         if tensor.ndim != 2 or len(tensor) != tensor.shape[1] or not tensor.isfinite().all():
             raise ValueError(f"Give a list of finite square matrices. One entry has the shape {tuple(tensor.shape)}.")
     return tensors
+
+
+def for_grids(group: Group) -> Group:
+    """SO(2) and O(2) with the quarter turn as one more generator.
+
+    On an even grid their flow leaves some patterns in place that a quarter turn negates. The turn rules those out.
+    """
+    if group not in (as_group("SO(2)"), as_group("O(2)")):
+        return group
+    finite = [*group.finite_generators, *as_group("C4").finite_generators]
+    radius = math.hypot(math.pi / 4, math.pi, *group.angles)  # two quarter turns and an eighth reach every angle
+    return Group(group.lie_generators, finite, angles=[*group.angles, math.pi / 2], radius=radius, name=group.name)
 
 
 def as_group(group: Group | str) -> Group:

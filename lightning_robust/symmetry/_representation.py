@@ -31,6 +31,9 @@ class Representation:
         12
     """
 
+    grid_shape: tuple[int, ...] = ()
+    """For a grid of pixels, its shape."""
+
     def __init__(
         self, group: Group | str, lie_matrices: Matrices = (), finite_matrices: Matrices = (), name: str = "custom"
     ) -> None:
@@ -127,7 +130,9 @@ def _named(group: Group, name: str) -> Representation:
     if match := re.fullmatch(r"grid\(((?:\d+[,x])*\d+)\)", name):
         shape = tuple(check_count("A grid's size", int(size)) for size in re.findall(r"\d+", match[1]))
         _check_size(math.prod(shape))
-        return Representation(group, *grid_generators(group, shape), f"grid({', '.join(map(str, shape))})")
+        pixels = Representation(group, *grid_generators(group, shape), f"grid({', '.join(map(str, shape))})")
+        pixels.grid_shape = shape
+        return pixels
     raise ValueError(f"Unknown representation {name!r}. Use a name such as {_NAMES}, or a Representation.")
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 from dataclasses import dataclass
 
 import torch
@@ -24,12 +23,16 @@ _projector = functools.lru_cache(maxsize=16)(Projector)
 
 @dataclass(frozen=True)
 class LayerReport:
-    """`bound` is at least the weight's relative error under every element, and infinite if there is no such bound."""
+    """`bound` is at least the weight's relative error under every element, and infinite if there is no such bound.
+
+    `caveat` is empty, or says why the layer's error on real images can be higher.
+    """
 
     kind: str
     mapping: str
     setting: float
     bound: float
+    caveat: str
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class SoftenReport:
         width = max(map(len, self.layers), default=0)
         for path, layer in self.layers.items():
             bound = f"bound {layer.bound:.3g}" if math.isfinite(layer.bound) else "no bound"
+            bound += f" ({layer.caveat})" if layer.caveat else ""
             lines.append(f"  {path:{width}}  {layer.kind}, {layer.mapping}, {self.dial} {layer.setting:g}, {bound}")
         for reason in dict.fromkeys(self.skipped.values()):
             paths = [path for path in self.skipped if self.skipped[path] == reason]
@@ -58,17 +62,17 @@ class SoftWeight:
     """One weight, and what the dial does to it in the present epoch."""
 
     def __init__(self, target: Target, dial: str, schedule: Schedule, smooth: bool) -> None:
-        self.target, self._dial, self._schedule, self._smooth = target, dial, schedule, smooth
+        self.target, self._dial, self.schedule, self._smooth = target, dial, schedule, smooth
         self._bound = _error_bound(target.rep_in, target.rep_out)
         if dial == "max_error" and not self._bound.exists:
             raise ValueError(
                 f"max_error needs a bound, and {target.path} has none: an infinite group needs a radius and orthogonal "
                 "representations. Give the Group a radius, or use softness."
             )
-        self.set_epoch(0)
+        self.use(schedule.start)
 
-    def set_epoch(self, epoch: int) -> None:
-        self.setting = self._schedule.at(epoch)
+    def use(self, setting: float) -> None:
+        self.setting = setting
         self._filter = None
         if self._dial != "max_error":
             softness, cutoff = (self.setting, None) if self._dial == "softness" else (None, self.setting)
@@ -92,7 +96,13 @@ class SoftWeight:
 
     def report(self) -> LayerReport:
         target = self.target
-        return LayerReport(target.kind, f"{target.rep_in} -> {target.rep_out}", self.setting, self.bound())
+        return LayerReport(
+            target.kind, f"{target.rep_in} -> {target.rep_out}", self.setting, self.bound(), target.caveat
+        )
+
+    def keeps_nothing(self) -> bool:
+        gains = (self._filter or self._bound.strict).gains
+        return self.target.kind != "bias" and bool(gains.max() < _NEGLIGIBLE)
 
     def keeps_only_centre(self) -> bool:
         if self.target.kind != "kernel" or (self._filter is None and self.setting > _NEGLIGIBLE):
@@ -129,7 +139,12 @@ def plan_weights(
     return weights, skipped
 
 
-def warn_of_centre_pixels(weights: list[SoftWeight]) -> None:
+def warn_of_lost_weights(weights: list[SoftWeight]) -> None:
+    if paths := [weight.target.path for weight in weights if weight.keeps_nothing()]:
+        warn(
+            f"There is no equivariant linear map for {paths}, so this setting makes them zero. Choose another "
+            "group or other representations, or use a softness that keeps some directions."
+        )
     if paths := [weight.target.path for weight in weights if weight.keeps_only_centre()]:
         warn(
             f"This setting leaves only the centre pixel of {paths}, which makes them 1x1 convolutions. Raise it for "
@@ -159,8 +174,8 @@ def soften(
     weights, skipped = plan_weights(model, group, dial, smooth, targets)
     reshard(model)
     for weight in weights:
-        weight.set_epoch(sys.maxsize)
-    warn_of_centre_pixels(weights)
+        weight.use(weight.schedule.end)
+    warn_of_lost_weights(weights)
     for weight in weights:
         weight.write(weight.softened(weight.read()))
     return SoftenReport(group.name, dial.name, {weight.target.path: weight.report() for weight in weights}, skipped)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_robust._discovery import module_paths
 from lightning_robust.symmetry._dial import best_match
-from lightning_robust.symmetry._group import Group
+from lightning_robust.symmetry._group import Group, for_grids
 from lightning_robust.symmetry._representation import Representation, as_representation, grid
 
 Mapped = str | Sequence[str | Representation]
@@ -34,6 +34,19 @@ class Target:
     def parameter(self) -> nn.Parameter:
         return getattr(self.module, self.attribute)
 
+    @property
+    def caveat(self) -> str:
+        """Why the layer's error on real images can be above the bound, if it can."""
+        module: Any = self.module
+        if self.kind == "kernel" and module.padding == "same" and any(size % 2 == 0 for size in module.kernel_size):
+            return "the kernel alone, as its padding is uneven"
+        if self.kind == "kernel" and max(module.stride) > 1:
+            return "the kernel alone, without its stride"
+        for rep in (self.rep_in, self.rep_out):
+            if "grid" in rep.name and (rep.lie_matrices or not rep.is_orthogonal):
+                return "approximate for turns between pixels"
+        return ""
+
     def as_matrix(self, tensor: Tensor) -> Tensor:
         if self.kind == "position table":
             return tensor[0, -self.rep_out.size :]  # class and register tokens come first
@@ -51,7 +64,7 @@ def check_targets(group: Group, targets: Targets | None) -> dict[str, tuple[Repr
     if targets is None or isinstance(targets, str):
         return {targets or "*": None}
     if not isinstance(targets, Mapping | list | tuple) or not targets or not all(isinstance(p, str) for p in targets):
-        raise TypeError(f'targets= takes dotted paths, or a dict such as {{"layers.0": "V -> T2"}}; got {targets!r}.')
+        raise TypeError(f'targets= takes dotted paths, or a dict such as {{"layers.0": "V -> V"}}; got {targets!r}.')
     if not isinstance(targets, Mapping):
         return dict.fromkeys(targets)
     checked: dict[str, tuple[Representation, Representation] | None] = {}
@@ -60,9 +73,11 @@ def check_targets(group: Group, targets: Targets | None) -> dict[str, tuple[Repr
         if mapped == "auto":
             checked[pattern] = None
         elif isinstance(sides, Sequence) and len(sides) == 2:
-            checked[pattern] = as_representation(group, sides[0]), as_representation(group, sides[1])
+            on_grid = all(isinstance(side, str) for side in sides) and "grid" in str(sides).lower()
+            acting = for_grids(group) if on_grid else group
+            checked[pattern] = as_representation(acting, sides[0]), as_representation(acting, sides[1])
         else:
-            raise ValueError(f'targets[{pattern!r}] must be like "V -> T2", a pair, or "auto"; got {mapped!r}.')
+            raise ValueError(f'targets[{pattern!r}] must be like "T2 -> S", a pair, or "auto"; got {mapped!r}.')
     return checked
 
 
@@ -85,7 +100,7 @@ def find_targets(model: nn.Module, group: Group, targets: Targets | None) -> tup
             target = _declared(path, module, attribute, *reps)
         else:
             try:
-                target = _recognised(path, module, attribute, group)
+                target = _recognised(path, module, attribute, for_grids(group))
             except ValueError as reason:
                 skipped[path] = str(reason)
                 continue

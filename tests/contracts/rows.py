@@ -128,6 +128,8 @@ class MaxErrorByHand:
     def limit_error(self):
         soften(self, "D4", max_error=0.2)
 
+    on_train_end = limit_error  # for averaged weights
+
 
 class LatentByHand:
     """The latent rule in the module's hooks. test_soft_equivariance.py has the filter in the forward pass instead."""
@@ -163,7 +165,7 @@ class CallbackRow(NamedTuple):
     reads_values: bool = True
     """Whether it uses more of a batch than the shape of its inputs."""
     refuses: tuple[str, ...] = ()
-    """The settings of test_drop_in.py in which it has to refuse to run."""
+    """The settings of test_drop_in.py in which it has to refuse to run, or warn that it does nothing."""
 
 
 def adversarial_training():

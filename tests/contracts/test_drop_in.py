@@ -14,6 +14,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.optim.swa_utils import get_ema_avg_fn
 
+from lightning_robust import RobustnessWarning
 from tests.contracts.rows import CALLBACKS, module_class
 from tests.support import EvaluationSteps, Plain, Steps, assert_same, largest_gap, loader, make_trainer, weights
 
@@ -120,7 +121,7 @@ def train(setting, callbacks=(), by_hand=(), prepare=True):
 def test_same_weights_as_by_hand(name, setting):
     torch.compiler.reset()
     if setting in CALLBACKS[name].refuses:
-        with pytest.raises(ValueError, match=r"LBFGS|frozen"):
+        with pytest.raises((ValueError, RobustnessWarning), match=r"LBFGS|frozen"):
             train(SETTINGS[setting], CALLBACKS[name].build())
         return
     row, setting = CALLBACKS[name], SETTINGS[setting]
