@@ -40,7 +40,7 @@ def pretrained(name: str) -> tuple[nn.Module, int, float]:
     return (
         transformers.AutoModelForImageClassification.from_pretrained("facebook/dinov2-small", num_labels=10),
         56,
-        1e-4,
+        2e-5,
     )
 
 
