@@ -23,6 +23,8 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.lotos_transfer --sweep
 	$(BIN)/python -m benchmarks.soft_cost
 	$(BIN)/python -m benchmarks.soft_dials
+	$(BIN)/python -m benchmarks.group_cost
+	$(BIN)/python -m benchmarks.equivariance_study
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from lightning_robust.data import FashionMNISTDataModule
 from lightning_robust.nets import resnet20
 
-_CACHE = Path(__file__).parent / ".cache"
+CACHE = Path(__file__).parent / ".cache"
 
 
 def describe_machine() -> str:
@@ -71,10 +71,22 @@ def quiet_trainer(*callbacks: Callback, **settings: object) -> Trainer:
     return Trainer(callbacks=list(callbacks), accelerator="cpu", **off, **settings)
 
 
+def train_steps(net: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor, steps: int) -> None:
+    for _ in range(steps):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(x), y).backward()
+        optimizer.step()
+
+
+def first_samples(loader: DataLoader, count: int) -> tuple[Tensor, Tensor]:
+    images, labels = zip(*(loader.dataset[index] for index in range(count)), strict=True)
+    return torch.stack(images), torch.tensor(labels)
+
+
 def cifar_shaped(loader: DataLoader, count: int) -> tuple[Tensor, Tensor]:
     """The first Fashion-MNIST images of a loader, padded to 3x32x32."""
-    images, labels = zip(*(loader.dataset[index] for index in range(count)), strict=True)
-    return nn.functional.pad(torch.stack(images), (2, 2, 2, 2)).repeat(1, 3, 1, 1), torch.tensor(labels)
+    images, labels = first_samples(loader, count)
+    return nn.functional.pad(images, (2, 2, 2, 2)).repeat(1, 3, 1, 1), labels
 
 
 def held_out_images(count: int) -> tuple[Tensor, Tensor]:
@@ -86,18 +98,16 @@ def trained_resnet20() -> nn.Module:
     torch.manual_seed(0)
     data = FashionMNISTDataModule()
     model = resnet20(mean=data.mean, std=data.std)
-    path = _CACHE / "resnet20.pt"
+    path = CACHE / "resnet20.pt"
     if not path.exists():
         x, y = cifar_shaped(data.train_dataloader(), 40_000)
         batches = list(zip(x.split(128), y.split(128), strict=True))
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=len(batches))
         for inputs, labels in batches:
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(inputs), labels).backward()
-            optimizer.step()
+            train_steps(model, optimizer, inputs, labels, 1)
             schedule.step()
-        _CACHE.mkdir(exist_ok=True)
+        CACHE.mkdir(exist_ok=True)
         torch.save(model.state_dict(), path)
     model.load_state_dict(torch.load(path, weights_only=True))
     return model.eval()

@@ -85,7 +85,7 @@ def compare_time(period: int, plain_every: int) -> None:
 
     watch = Stopwatch(between_steps)
     quiet_trainer(LOTOS(every_n_steps=period), watch, max_steps=period + 1).fit(ensemble(), batches(period + 2))
-    peer.terminate()
+    peer.kill()  # Lightning catches SIGTERM
     first, *steps = watch.seconds
     plain = statistics.mean(plain_seconds)
     print(f"plain step {plain:.2f} s, standard deviation {statistics.stdev(plain_seconds):.2f} s. With LOTOS:")

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from lightning_robust._errors import warn
+from lightning_robust._sharding import owning_module
 from lightning_robust._space import at_least_float32
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._rewrites import NotTunable, Rewrites
 from lightning_robust.attacks._subject import Subject, agree
 from lightning_robust.attacks._tape import Tape
+from lightning_robust.nets._export import PlainStandIns
 
 _log = logging.getLogger("lightning_robust.attacks")
 _Result = TypeVar("_Result")
@@ -29,6 +31,7 @@ class Engine:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._rewrites: Rewrites | None = None
+        self._stand_ins = PlainStandIns(None)
         self._bfloat16 = False
         self.was_sped_up = False
         """If so, its logits only steer the search, and the user's model has to confirm them."""
@@ -38,11 +41,14 @@ class Engine:
         tape = Tape()
 
         def taped(x: Tensor) -> Tensor:
-            with tape:
+            with self._stand_ins.in_use(), tape:
                 return self._subject.forward(x)
 
         try:
+            self._stand_ins = PlainStandIns(owning_module(self._subject.model))
             logits, gradient = self._differentiate(taped, probe, goal)
+            if self._stand_ins.layers:
+                logits, gradient = self._differentiate(self._subject.forward, probe, goal)
             self._rewrites = Rewrites(tape, winograd)
             tuned_logits, tuned_gradient = self._differentiate(self._forward, probe, goal)
             if not (agree(tuned_logits, logits) and _relative_error(tuned_gradient, gradient) <= _GRADIENT_TOLERANCE):
@@ -79,7 +85,7 @@ class Engine:
 
     def _forward(self, x: Tensor) -> Tensor:
         precision = torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False) if self._bfloat16 else None
-        with precision or nullcontext(), self._rewrites or nullcontext():
+        with self._stand_ins.in_use(), precision or nullcontext(), self._rewrites or nullcontext():
             return self._subject.forward(x)
 
     def _differentiate(self, forward: Callable[[Tensor], Tensor], x: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
@@ -99,7 +105,7 @@ class Engine:
         return compute()
 
     def _fall_back(self, reason: Exception) -> None:
-        self._rewrites, self._bfloat16 = None, False
+        self._rewrites, self._stand_ins, self._bfloat16 = None, PlainStandIns(None), False
         _log.debug("The attack takes the plain path: %s.", str(reason))
 
 

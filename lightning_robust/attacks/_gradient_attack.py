@@ -12,7 +12,7 @@ from lightning_robust.attacks._base import Attack, Outcome
 from lightning_robust.attacks._engine import Engine
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._norms import NORMS, norm_name
-from lightning_robust.attacks._region import Region
+from lightning_robust.attacks._region import Region, check_radius_fits, checked_space
 from lightning_robust.attacks._subject import PROBE_SIZE, Subject
 
 # Input values times passes. Below this, planning and checking the tuned path takes longer than it saves.
@@ -24,12 +24,10 @@ class GradientAttack(Attack):
     def __init__(
         self, eps: float, norm: str, targeted: bool, space: InputSpace | None, seed: int, tuned: bool, precision: str
     ) -> None:
-        if space is not None and not isinstance(space, InputSpace):
-            raise TypeError(f"space must be an InputSpace, such as InputSpace(bounds=(0, 255)); got {space!r}.")
         self.eps = check_number("eps", eps)
         self.norm = norm_name(norm)
         self.targeted = targeted
-        self.space = space or InputSpace()
+        self.space = checked_space(space)
         self.seed = check_count("seed", seed, at_least=0)
         self.tuned = tuned
         self.precision = _DTYPE_NAMES[check_choice("precision", str(precision).removeprefix("torch."), _DTYPE_NAMES)]
@@ -76,12 +74,4 @@ class GradientAttack(Attack):
         self.eps *= strength
 
     def _check_eps_fits(self, dimensions: int) -> None:
-        if self.space.bounds is None:
-            return
-        low, high = self.space.bounds
-        diameter = (high - low) * dimensions ** (1 / NORMS[self.norm].order)
-        if self.eps > diameter:
-            raise ValueError(
-                f"eps={self.eps:g} exceeds the {self.norm} distance between any two inputs in [{low:g}, {high:g}]. "
-                f"Did you mean {self.eps:g}/255? For inputs in another range, pass space=InputSpace(bounds=...)."
-            )
+        check_radius_fits("eps", self.eps, self.norm, self.space, dimensions)

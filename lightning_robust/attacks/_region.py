@@ -8,9 +8,26 @@ from torch import Tensor
 
 from lightning_robust._space import InputSpace, along_channels, at_least_float32
 from lightning_robust.attacks._noise import uniform_per_sample
-from lightning_robust.attacks._norms import Norm
+from lightning_robust.attacks._norms import NORMS, Norm
 
 _FEWEST_ROUNDING_STEPS = 4
+
+
+def checked_space(space: InputSpace | None) -> InputSpace:
+    if space is not None and not isinstance(space, InputSpace):
+        raise TypeError(f"space must be an InputSpace, such as InputSpace(bounds=(0, 255)); got {space!r}.")
+    return space or InputSpace()
+
+
+def check_radius_fits(name: str, radius: float, norm: str, space: InputSpace, dimensions: int) -> None:
+    if space.bounds is None:
+        return
+    low, high = space.bounds
+    if radius > (high - low) * dimensions ** (1 / NORMS[norm].order):
+        raise ValueError(
+            f"{name}={radius:g} exceeds the {norm} distance between any two inputs in [{low:g}, {high:g}]. "
+            f"Did you mean {radius:g}/255? For inputs in another range, pass space=InputSpace(bounds=...)."
+        )
 
 
 @dataclass(frozen=True)
@@ -51,6 +68,18 @@ class Region:
     def random_start(self, seed: int) -> Tensor:
         uniform = uniform_per_sample(self.x, self.lower.shape[1] + 1, seed).to(self.lower.dtype)
         return (self.eps * self.norm.random_point(uniform)).clamp_(self.lower, self.upper)
+
+    def uniform_point(self, seed: int) -> Tensor:
+        """Uniform in the ball, and then cut to the bounds."""
+        size = self.lower.shape[1]
+        uniform = uniform_per_sample(self.x, size + 1, seed).to(self.lower.dtype)
+        uniform[:, 0] **= 1 / size  # the length
+        return (self.eps * self.norm.random_point(uniform)).clamp_(self.lower, self.upper)
+
+    def slope(self, gradient: Tensor) -> Tensor:
+        """The most that a linear function with this gradient gains over a distance of 1: the dual norm."""
+        dual = {1: math.inf, 2: 2, math.inf: 1}[self.norm.order]
+        return torch.linalg.vector_norm(self._per_pixel(gradient).double(), dual, dim=1)
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The whole budget spent in one step. Here and below, `gradient` is with respect to the model's inputs."""

@@ -3,5 +3,26 @@
 from lightning_robust.modules._architectures import ResNet, StandardCNN
 from lightning_robust.modules._classifier import Classifier, EnsembleClassifier
 from lightning_robust.modules._ensembles import AdvEOAPEnsemble, LOTOSEnsemble
+from lightning_robust.modules._equivariant import (
+    CascadedGCNN,
+    EquivariantCNN,
+    GroupResNet,
+    ParallelGCNN,
+    ScaleEquivariantCNN,
+    WeightedParallelGCNN,
+)
 
-__all__ = ["AdvEOAPEnsemble", "Classifier", "EnsembleClassifier", "LOTOSEnsemble", "ResNet", "StandardCNN"]
+__all__ = [
+    "AdvEOAPEnsemble",
+    "CascadedGCNN",
+    "Classifier",
+    "EnsembleClassifier",
+    "EquivariantCNN",
+    "GroupResNet",
+    "LOTOSEnsemble",
+    "ParallelGCNN",
+    "ResNet",
+    "ScaleEquivariantCNN",
+    "StandardCNN",
+    "WeightedParallelGCNN",
+]

@@ -20,6 +20,7 @@ from lightning_robust.modules._optimization import (
     optimizer_factory,
     scheduler_config,
 )
+from lightning_robust.nets import export
 from lightning_robust.nets._normalize import normalised
 
 
@@ -64,6 +65,10 @@ class Classifier(LightningModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return find_logits(self.model(x))
+
+    def export(self) -> nn.Module:
+        """A copy of the net in eval mode, with plain layers in the place of group layers. See `nets.export`."""
+        return export(self.model)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         return self._step(batch, "train")

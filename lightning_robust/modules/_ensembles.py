@@ -15,14 +15,22 @@ from lightning_robust.callbacks import LOTOS, AdvEOAP
 from lightning_robust.callbacks._base import callbacks_of
 from lightning_robust.modules._classifier import EnsembleClassifier
 
+_CNNS: dict[str, Callable[..., nn.Module]] = {
+    "cnn": nets.standard_cnn,
+    "parallel": nets.parallel_gcnn,
+    "cascaded": nets.cascaded_gcnn,
+    "weighted": nets.weighted_parallel_gcnn,
+    "equivariant": nets.equivariant_cnn,
+    "scale_equivariant": nets.scale_equivariant_cnn,
+}
 _ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "resnet18": nets.resnet18,
     "resnet20": nets.resnet20,
     "resnet34": nets.resnet34,
     "resnet50": nets.resnet50,
     "dla": nets.dla,
-    "cnn4": partial(nets.standard_cnn, depth=4),
-    "cnn10": partial(nets.standard_cnn, depth=10),
+    **{f"{name}{depth}": partial(build, depth=depth) for name, build in _CNNS.items() for depth in (4, 10)},
+    **{f"group_resnet{depth}": partial(nets.group_resnet, depth=depth) for depth in (18, 50)},
 }
 
 
@@ -51,7 +59,7 @@ class AdvEOAPEnsemble(_MethodEnsemble):
         num_classes: The number of logits.
         in_channels: The channels of the input.
         num_members: The size of the ensemble.
-        architecture: `"resnet18"`, `"resnet20"`, `"resnet34"`, `"resnet50"`, `"dla"`, `"cnn4"` or `"cnn10"`.
+        architecture: A name with its depth, such as `"resnet18"`, `"cnn4"` or `"equivariant10"`; or `"dla"`.
         eps: The radius of the linf PGD that is trained against, for pixels in [0, 1].
         steps: Its steps.
         step_size: Its step size. By default as for `PGD`.

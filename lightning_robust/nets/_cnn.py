@@ -1,11 +1,13 @@
 """A plain convolutional network, the baseline for the other architectures."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from torch import nn
 
 from lightning_robust._errors import check_count
 from lightning_robust._space import PerChannel
+from lightning_robust.nets._network import layout_at
 from lightning_robust.nets._normalize import input_layer
 
 # Each convolution's channels as a multiple of the width. A 2x2 max-pool separates the stages.
@@ -13,6 +15,23 @@ _STAGES = {
     4: ((1,), (2,), (4,), (8,)),
     10: ((1,), (2,), (2, 4), (4, 8), (8, 16), (16, 16)),
 }
+
+
+def conv_block(in_channels: int, out_channels: int, size: int = 3) -> nn.Sequential:
+    conv = nn.Conv2d(in_channels, out_channels, size, padding=size // 2)
+    return nn.Sequential(conv, nn.BatchNorm2d(out_channels), nn.ReLU())
+
+
+def conv_stages(channels: int, width: int, stages: Sequence[Sequence[int]]) -> tuple[nn.Sequential, int]:
+    """The layers, and the channels that they end with."""
+    layers = nn.Sequential()
+    for index, stage in enumerate(stages):
+        if index:
+            layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        for multiple in stage:
+            layers.extend(conv_block(channels, width * multiple))
+            channels = width * multiple
+    return layers, channels
 
 
 def standard_cnn(
@@ -34,20 +53,12 @@ def standard_cnn(
         mean: With `std`, the normalisation that the network applies to its input.
         std: See `mean`.
     """
-    if depth not in _STAGES:
-        raise ValueError(f"depth must be one of {list(_STAGES)}, got {depth!r}.")
-    channels, width = check_count("in_channels", in_channels), check_count("width", width)
-    layers: list[nn.Module] = []
-    for stage in _STAGES[depth]:
-        if layers:
-            layers.append(nn.MaxPool2d(2, ceil_mode=True))
-        for out_channels in (width * multiple for multiple in stage):
-            layers += [nn.Conv2d(channels, out_channels, 3, padding=1), nn.BatchNorm2d(out_channels), nn.ReLU()]
-            channels = out_channels
+    stages = layout_at(depth, _STAGES)
+    features, channels = conv_stages(check_count("in_channels", in_channels), check_count("width", width), stages)
     return nn.Sequential(
         OrderedDict(
             normalize=input_layer(mean, std),
-            features=nn.Sequential(*layers),
+            features=features,
             pool=nn.AdaptiveMaxPool2d(1),
             flatten=nn.Flatten(),
             head=nn.Linear(channels, check_count("num_classes", num_classes)),

@@ -1,26 +1,28 @@
 """Residual networks for small images: a 3x3 first convolution and no pooling before the first stage."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from lightning_robust._errors import check_count
 from lightning_robust._space import PerChannel
+from lightning_robust.nets._network import layout_at
 from lightning_robust.nets._normalize import input_layer
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     width: int
     blocks: tuple[int, ...]
     bottleneck: bool = False
 
 
-_LAYOUTS = {
-    18: _Layout(64, (2, 2, 2, 2)),
-    20: _Layout(16, (3, 3, 3)),
-    34: _Layout(64, (3, 4, 6, 3)),
-    50: _Layout(64, (3, 4, 6, 3), bottleneck=True),
+LAYOUTS = {
+    18: Layout(64, (2, 2, 2, 2)),
+    20: Layout(16, (3, 3, 3)),
+    34: Layout(64, (3, 4, 6, 3)),
+    50: Layout(64, (3, 4, 6, 3), bottleneck=True),
 }
 
 
@@ -30,8 +32,10 @@ def conv_bn(in_channels: int, out_channels: int, size: int, stride: int = 1) -> 
     return [conv, nn.BatchNorm2d(out_channels)]
 
 
-class _ResidualBlock(nn.Module):
-    def __init__(self, in_channels: int, width: int, stride: int, bottleneck: bool) -> None:
+class ResidualBlock(nn.Module):
+    def __init__(
+        self, in_channels: int, width: int, stride: int, bottleneck: bool, conv_bn: Callable[..., list[nn.Module]]
+    ) -> None:
         super().__init__()
         self.out_channels = 4 * width if bottleneck else width
         if bottleneck:
@@ -51,21 +55,28 @@ class _ResidualBlock(nn.Module):
         return nn.functional.relu(self.branch(x) + self.shortcut(x))
 
 
+def residual_blocks(
+    layout: Layout, conv_bn: Callable[..., list[nn.Module]] = conv_bn, pool: Callable[[], nn.Module] | None = None
+) -> tuple[nn.Sequential, int]:
+    """The blocks, and the channels that they end with. A `pool` before each later stage takes the stride's place."""
+    blocks, channels = nn.Sequential(), layout.width
+    for stage, count in enumerate(layout.blocks):
+        if stage > 0 and pool is not None:
+            blocks.append(pool())
+        for position in range(count):
+            stride = 2 if stage > 0 and position == 0 and pool is None else 1
+            block = ResidualBlock(channels, layout.width * 2**stage, stride, layout.bottleneck, conv_bn)
+            blocks.append(block)
+            channels = block.out_channels
+    return blocks, channels
+
+
 def resnet(
     depth: int, num_classes: int, in_channels: int, mean: PerChannel | None, std: PerChannel | None
 ) -> nn.Module:
-    if depth not in _LAYOUTS:
-        raise ValueError(f"depth must be one of {list(_LAYOUTS)}, got {depth!r}.")
-    layout = _LAYOUTS[depth]
-    channels = layout.width
-    stem = nn.Sequential(*conv_bn(check_count("in_channels", in_channels), channels, 3), nn.ReLU())
-    blocks = nn.Sequential()
-    for stage, count in enumerate(layout.blocks):
-        for position in range(count):
-            stride = 2 if stage > 0 and position == 0 else 1
-            block = _ResidualBlock(channels, layout.width * 2**stage, stride, layout.bottleneck)
-            blocks.append(block)
-            channels = block.out_channels
+    layout = layout_at(depth, LAYOUTS)
+    stem = nn.Sequential(*conv_bn(check_count("in_channels", in_channels), layout.width, 3), nn.ReLU())
+    blocks, channels = residual_blocks(layout)
     return nn.Sequential(
         OrderedDict(
             normalize=input_layer(mean, std),

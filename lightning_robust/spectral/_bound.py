@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_robust._sharding import whole
+from lightning_robust.nets import GroupConv
 from lightning_robust.spectral._operator import CONVOLUTIONS, LayerOperator
 
 _ROUNDING_MARGIN = 1 + 1e-9
@@ -34,14 +35,17 @@ def norm_upper_bound(operator: LayerOperator) -> float:
     layer = operator.layer
     if isinstance(layer, _BatchNorm):
         return _ROUNDING_MARGIN * _scales(layer).abs().max().nan_to_num(math.inf, math.inf).item()
-    if not (operator.is_stock and isinstance(layer, (nn.Linear, *CONVOLUTIONS))):
+    if type(layer).forward is GroupConv.forward:
+        layer = layer.export()
+    elif not (operator.is_stock and isinstance(layer, (nn.Linear, *CONVOLUTIONS))):
         raise ValueError(
             f"There is no proved bound for a {type(layer).__name__}, only for torch's own Linear, Conv1d, Conv2d, "
-            "Conv3d and batch norm. estimate_singular gives an estimate."
+            "Conv3d and batch norm, and for group convolutions. estimate_singular gives an estimate."
         )
     weight = _exact(layer.weight)
     if operator.batch_norm is not None:
-        weight = weight * _scales(operator.batch_norm).view(-1, *[1] * (weight.ndim - 1))
+        scales = _scales(operator.batch_norm)
+        weight = weight * scales.repeat_interleave(len(weight) // len(scales)).view(-1, *[1] * (weight.ndim - 1))
     if not weight.isfinite().all():
         return math.inf
     if isinstance(layer, nn.Linear):

@@ -17,6 +17,7 @@ from lightning_robust._errors import check_choice, warn
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._shadowing import shadowed
 from lightning_robust._sharding import class_names
+from lightning_robust.nets import GroupConv
 from lightning_robust.spectral._operator import WEIGHTED_LAYERS, LayerOperator
 
 LayerChoice = str | int | Sequence[str | int]
@@ -96,7 +97,9 @@ def trace_layers(root: nn.Module, network: nn.Module, run: nn.Module, example: T
         called.setdefault(layer.module, layer).runs = True
         if isinstance(layer.module, _BatchNorm):
             for output, version, source in outputs:
-                if output is x and version == x._version:  # an in-place ReLU returns the same tensor
+                if (
+                    _is_same(x, output, source.module) and version == x._version
+                ):  # an in-place ReLU returns the same tensor
                     source.follower = layer
             return forward(*args, **kwargs)
         output = forward(*args, **kwargs)
@@ -116,6 +119,13 @@ def trace_layers(root: nn.Module, network: nn.Module, run: nn.Module, example: T
     for position, layer in enumerate(layer for layer in layers if not isinstance(layer.module, _BatchNorm)):
         layer.position = position
     return layers
+
+
+def _is_same(x: Tensor, output: Tensor, source: nn.Module) -> bool:
+    """Whether `x` is the layer's output, which a group batch norm sees field by field."""
+    if isinstance(source, GroupConv) and x._base is output:
+        return x.is_set_to(output.unflatten(1, (source.out_fields, -1)))
+    return x is output
 
 
 def choose_operators(

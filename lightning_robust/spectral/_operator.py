@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lightning_robust._errors import check_count
 from lightning_robust._sharding import overwrite, whole
 from lightning_robust._space import along_channels, at_least_float32
+from lightning_robust.nets import GroupBatchNorm, GroupConv
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -31,7 +32,7 @@ class LayerOperator:
     The layer's hooks do not fire, and its mode does not matter: batch norm uses its running statistics.
 
     Args:
-        layer: A linear layer, a convolution (also a transposed one) or a batch norm.
+        layer: A linear layer, a convolution (also a transposed or a group one) or a batch norm.
         input_shape: The shape of one sample. Only convolutions need it, since their norm depends on it.
         batch_norm: A batch norm that follows `layer`. The operator is then the two together.
 
@@ -44,6 +45,8 @@ class LayerOperator:
     def __init__(
         self, layer: nn.Module, input_shape: Sequence[int] | None = None, *, batch_norm: nn.Module | None = None
     ) -> None:
+        layer = layer.norm if isinstance(layer, GroupBatchNorm) else layer
+        batch_norm = batch_norm.norm if isinstance(batch_norm, GroupBatchNorm) else batch_norm
         self.layer: Any = layer
         self.batch_norm: Any = batch_norm
         _check_layer(layer, (*WEIGHTED_LAYERS, _BatchNorm))
@@ -54,7 +57,8 @@ class LayerOperator:
         if batch_norm is not None:
             is_linear = isinstance(layer, nn.Linear)
             channels = self.layer.out_features if is_linear else self.layer.out_channels
-            if self.norm_layer.num_features != channels or (is_linear and len(self.input_shape) > 1):
+            sizes = (channels, layer.out_fields) if isinstance(layer, GroupConv) else (channels,)
+            if self.norm_layer.num_features not in sizes or (is_linear and len(self.input_shape) > 1):
                 raise ValueError(f"batch_norm must act on the layer's {channels} outputs, and find them on axis 1.")
         if not self.is_stock:
             self._check_is_bilinear()
@@ -118,7 +122,8 @@ class LayerOperator:
 
         def apply(vectors: Tensor, gamma: Tensor) -> Tensor:
             outputs = vectors if kernel is None else self._run_layer(vectors, kernel)
-            return outputs * along_channels(gamma * inverse_std, outputs)
+            scales = (gamma * inverse_std).repeat_interleave(outputs.shape[1] // len(gamma))  # over a field's channels
+            return outputs * along_channels(scales, outputs)
 
         return Snapshot(torch.ones_like(inverse_std) if norm.weight is None else read(norm.weight), apply)
 

@@ -3,6 +3,7 @@
 from lightning_robust.symmetry._dial import Schedule
 from lightning_robust.symmetry._group import Group, as_group
 from lightning_robust.symmetry._measure import equivariance_errors
+from lightning_robust.symmetry._orbit import orbit_gradient
 from lightning_robust.symmetry._projector import Projector, equivariant_projector, invariant_projector
 from lightning_robust.symmetry._representation import Representation, as_representation
 from lightning_robust.symmetry._soften import LayerReport, SoftenReport, soften
@@ -19,5 +20,6 @@ __all__ = [
     "equivariance_errors",
     "equivariant_projector",
     "invariant_projector",
+    "orbit_gradient",
     "soften",
 ]

@@ -159,6 +159,8 @@ def _recognised(path: str, module: Any, attribute: str, group: Group) -> Target:
     parameter, scalar = _stored(module, attribute), as_representation(group, "S")
     if attribute in _TABLE_NAMES:
         return Target(path, module, attribute, "position table", scalar, grid(group, _token_grid(module, parameter)))
+    if parameter.shape[2:] != module.kernel_size:
+        raise ValueError("Its weight is not the kernel itself, as in a group convolution, which has its own symmetry.")
     if group.shift_sizes:
         raise ValueError("A convolution commutes with shifts as it is.")
     if math.prod(module.kernel_size) == 1:

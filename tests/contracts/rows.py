@@ -19,6 +19,7 @@ from lightning_robust.callbacks import (
 from lightning_robust.callbacks._training import TrainingCallback
 from lightning_robust.ensembles import adveoap_loss, lotos_penalty
 from lightning_robust.metrics import (
+    CLEVER,
     AdversarialAccuracy,
     CleanAccuracy,
     DiversityDecomposition,
@@ -234,7 +235,7 @@ SYMMETRY_METRICS = {
     "turned": lambda: TransformedAccuracy("SO(2)", degrees=30, samples=2),
 }
 
-METRICS = ACCURACIES | ENSEMBLE_METRICS | SYMMETRY_METRICS
+METRICS = ACCURACIES | ENSEMBLE_METRICS | SYMMETRY_METRICS | {"clever": lambda: CLEVER(1.0, batches=2, points=1)}
 
 
 def module_class(*bases):

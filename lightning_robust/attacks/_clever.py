@@ -1,0 +1,121 @@
+"""CLEVER: an estimate of the distance to the nearest other class, from sampled slopes of the margins."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_robust._discovery import Model, find_model
+from lightning_robust._errors import check_count, check_number
+from lightning_robust._guard import evaluation_guard
+from lightning_robust._labels import hard_classes
+from lightning_robust._logits import is_correct, other_logits
+from lightning_robust._sharding import is_sharded
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._base import check_batch
+from lightning_robust.attacks._engine import vetted_gradient
+from lightning_robust.attacks._noise import derive_seed
+from lightning_robust.attacks._norms import NORMS, norm_name
+from lightning_robust.attacks._region import Region, check_radius_fits, checked_space
+from lightning_robust.attacks._subject import Subject, warn_if_invalid
+from lightning_robust.attacks._weibull import weibull_endpoint
+
+
+def clever_estimates(
+    model: Model,
+    x: Tensor,
+    y: Tensor | None = None,
+    *,
+    radius: float,
+    norm: str = "l2",
+    batches: int = 20,
+    points: int = 16,
+    space: InputSpace | None = None,
+    seed: int = 0,
+) -> Tensor:
+    """Each sample's CLEVER estimate, in float64. The settings are those of `metrics.CLEVER`.
+
+    With the labels `y`, a misclassified sample gets 0. Without them, the predicted class counts as the right one.
+
+    Example:
+        >>> clever_estimates(lambda x: 3 * x, torch.tensor([[0.75, 0.25]]), radius=0.5, norm="linf")
+        tensor([0.2500], dtype=torch.float64)
+    """
+    estimator, model = CleverEstimator(radius, norm, batches, points, space, seed), find_model(model)
+    check_batch(x, x if y is None else y)
+    if not len(x):
+        return x.new_empty(0, dtype=torch.float64)
+    with evaluation_guard(model, x) as (x,):
+        return estimator(model, x, None if y is None else y.to(x.device))
+
+
+class CleverEstimator:
+    def __init__(
+        self, radius: float, norm: str, batches: int, points: int, space: InputSpace | None, seed: int
+    ) -> None:
+        self.radius, self.norm = check_number("radius", radius, positive=True), norm_name(norm)
+        self.batches, self.points = check_count("batches", batches), check_count("points", points)
+        self.space, self.seed = checked_space(space), check_count("seed", seed, at_least=0)
+        if self.norm == "linf":
+            check_radius_fits("radius", self.radius, self.norm, self.space, 1)
+
+    def __call__(self, model: Model, x: Tensor, y: Tensor | None) -> Tensor:
+        """Runs inside the guard, on a batch that is not empty."""
+        self.space.check(x)
+        check_radius_fits("radius", self.radius, self.norm, self.space, x.shape[1:].numel())
+        subject = Subject(model, x)
+        subject.warn_if_gradient_is_hidden()
+        logits = subject.as_logits(subject.logits(x))
+        classes = logits.argmax(dim=1) if y is None else hard_classes(y, len(x), subject.num_classes)
+        correct = is_correct(logits, classes)
+        region = Region.around(x, self.radius, NORMS[self.norm], self.space)
+        estimates = x.new_zeros(len(x), dtype=torch.float64)
+        # A model that is not divisible gets the same passes on every rank.
+        chosen = correct.nonzero().squeeze(1) if subject.divisible else torch.arange(len(x), device=x.device)
+        for part in chosen.split(subject.chunk_size) if len(chosen) else ():
+            slopes, nearest_error = self._sample(subject, region[part], classes[part])
+            distances = _margins(logits[part].double(), classes[part]) / weibull_endpoint(slopes)
+            estimates[part] = torch.minimum(distances.amin(dim=1), nearest_error).clamp(0, self.radius)
+        return estimates.where(correct, 0).nan_to_num(0)
+
+    def _sample(self, subject: Subject, region: Region, classes: Tensor) -> tuple[Tensor, Tensor]:
+        """Each batch's steepest slope as `(B, rivals, batches)`, and the distance of the nearest error seen."""
+        count, draws = len(classes), self.batches * self.points
+        slopes = region.x.new_zeros(self.batches, count, subject.num_classes - 1, dtype=torch.float64)
+        nearest_error = slopes.new_full((count,), math.inf)
+        at_once = max(subject.chunk_size // count, 1) if subject.divisible else 1
+        for first in range(0, draws, at_once):
+            numbers = range(first, min(first + at_once, draws))
+            delta = torch.cat([region.uniform_point(derive_seed(self.seed, number)) for number in numbers])
+            owners = torch.arange(count, device=classes.device).repeat(len(numbers))
+            found, correct = _slopes_at(subject, region[owners], delta, classes[owners])
+            for number, part in zip(numbers, found.split(count), strict=True):
+                slopes[number // self.points] = torch.maximum(slopes[number // self.points], part)
+            lengths = torch.linalg.vector_norm(delta.double(), region.norm.order, dim=1).where(~correct, math.inf)
+            nearest_error = torch.minimum(nearest_error, lengths.view(-1, count).amin(dim=0))
+        return slopes.movedim(0, -1), nearest_error
+
+
+def _slopes_at(subject: Subject, region: Region, delta: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+    """The slope of each margin at `x + delta`, and whether the model is right there."""
+    inputs = region.inputs(delta).requires_grad_()
+    needs_fresh_passes = is_sharded(subject.model)  # it frees its weights after each backward pass
+    slopes, strongest = [], torch.zeros_like(inputs)
+    for rival in range(subject.num_classes - 1):
+        if rival == 0 or needs_fresh_passes:
+            logits = subject.as_logits(subject.padded(subject.forward, inputs))
+            margins = _margins(logits, classes)
+        gradient = torch.zeros_like(inputs)
+        if margins.requires_grad:
+            (gradient,) = torch.autograd.grad(
+                margins[:, rival].sum(), inputs, retain_graph=not needs_fresh_passes, materialize_grads=True
+            )
+        slopes.append(region.slope(gradient))
+        strongest = torch.maximum(strongest, gradient.abs())
+    vetted_gradient(strongest)
+    warn_if_invalid(logits)
+    return torch.stack(slopes, dim=1), is_correct(logits, classes)
+
+
+def _margins(logits: Tensor, classes: Tensor) -> Tensor:
+    return logits.gather(1, classes[:, None]) - other_logits(logits, classes)
