@@ -27,7 +27,7 @@ def grid_generators(group: Group, shape: tuple[int, ...]) -> tuple[list[Tensor],
 
 def exact_moves(group: Group, shape: tuple[int, ...]) -> list[Tensor]:
     """The permutations for a finite group's quarter turns and flips, which powers of a bilinear turn only come near."""
-    matrices = {(): torch.eye(group.dimension, dtype=torch.float64)}
+    matrices: dict[tuple[int, ...], Tensor] = {(): torch.eye(group.dimension, dtype=torch.float64)}
     for word in (group.words or [()])[1:]:
         matrices[word] = matrices[word[:-1]] @ group.finite_generators[word[-1]]
     exact = [m.round() for word, m in matrices.items() if word and (m - m.round()).abs().max() < 1e-9]
