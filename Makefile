@@ -7,7 +7,7 @@ demo: .venv/.demo-installed
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ from lightning_robust import nets
 from lightning_robust.attacks import PGD, _winograd
 from lightning_robust.attacks._winograd import WinogradConvolution, load_kernel
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 needs_kernel = pytest.mark.skipif(
     sys.platform != "linux"
     or not shutil.which("gcc")

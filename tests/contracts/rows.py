@@ -136,6 +136,9 @@ class LatentByHand:
     """The latent rule in the module's hooks. test_soft_equivariance.py has the filter in the forward pass instead."""
 
     def on_train_start(self):
+        for net in self.nets:
+            if hasattr(net, "reshard"):
+                net.reshard()  # the sanity check left FSDP2's gathered copies in place of the parameters
         self.kernels = [net[0].weight for net in self.nets]
         self.latents, self.swapped = [whole(kernel).detach().clone() for kernel in self.kernels], False
         self.show_filtered()
