@@ -135,9 +135,11 @@ def test_same_weights_as_by_hand(name, setting):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile's default backend needs a C++ compiler")
 def test_the_default_compile_backend():
+    """In float64, since its kernels round in their own way and training amplifies that."""
     torch.compiler.reset()
-    row, setting = CALLBACKS["stacked"], Setting(lambda: {"limit_val_batches": 0}, prepare=torch.compile)
-    assert_same(train(setting, row.build()), train(setting, by_hand=row.by_hand, prepare=False), atol=1e-5)
+    row = CALLBACKS["stacked"]
+    setting = Setting(lambda: {"limit_val_batches": 0, "precision": "64-true"}, prepare=torch.compile)
+    assert_same(train(setting, row.build()), train(setting, by_hand=row.by_hand, prepare=False), atol=1e-10)
 
 
 def test_callbacks_combine_in_any_order():
