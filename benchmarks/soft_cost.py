@@ -41,10 +41,19 @@ def compare_routes() -> None:
 
 
 class Stopwatch(Callback):
-    """The time from the end of each step to the end of the next."""
+    """When each step ends, and how much of it lies between one backward pass and the next forward pass."""
 
     def __init__(self) -> None:
         self.ends: list[float] = []
+        self.outside_passes: list[float] = []
+        self.backward_end: float | None = None
+
+    def on_train_batch_start(self, *_: object) -> None:
+        if self.backward_end is not None:
+            self.outside_passes.append(time.perf_counter() - self.backward_end)
+
+    def on_after_backward(self, *_: object) -> None:
+        self.backward_end = time.perf_counter()
 
     def on_train_batch_end(self, *_: object) -> None:
         self.ends.append(time.perf_counter())
@@ -53,19 +62,24 @@ class Stopwatch(Callback):
 def compare_steps(rounds: int, steps: int) -> None:
     data = DataLoader([(torch.rand(128, 3, 32, 32), torch.randint(10, (128,)))] * (steps + 1), batch_size=None)
     seconds: dict[str, list[float]] = {name: [] for name in METHODS}
+    outside: dict[str, list[float]] = {name: [] for name in METHODS}
     for _ in range(rounds):
         for name, method in METHODS.items():
             watch = Stopwatch()
             quiet_trainer(method(), watch, max_epochs=1).fit(ResNet(depth=18, optimizer="sgd"), data)
             seconds[name].append((watch.ends[-1] - watch.ends[0]) / steps)
-    print(f"ResNet-18, batch 128: a plain step takes {statistics.median(seconds['plain']):.2f} s. Against it:")
+            outside[name] += watch.outside_passes
+    plain = statistics.median(seconds["plain"])
+    print(f"ResNet-18, batch 128: a plain step takes {plain:.2f} s. Against it:")
     for name in list(METHODS)[1:]:
-        print(f"  {name:10} {describe_ratio(seconds[name], seconds['plain'])}")
+        # The callback does nothing within the passes, whose time varies by more than it costs.
+        added = statistics.median(outside[name]) - statistics.median(outside["plain"])
+        print(f"  {name:10} {describe_ratio(seconds[name], seconds['plain'])}; outside the passes {added / plain:+.1%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
     print(describe_machine())

@@ -197,6 +197,30 @@ def test_max_error_shrinks_only_the_other_part_and_only_once(group):
     assert_same(weights(conv), once)
 
 
+@pytest.mark.parametrize("max_error", [0, 0.2])
+def test_a_weight_that_is_worked_on_in_bands(max_error):
+    conv = nn.Conv2d(150, 301, 3)
+    with torch.no_grad():
+        conv.weight[-40:, :, 0, 0] += 0.1  # so that the bands have different errors
+    before = conv.weight.detach().clone()
+    bound = soften(conv, "C4", max_error=max_error).layers["weight"].bound
+    after, exact = conv.weight.detach().double(), turn_average(before).double()
+    error = max((after.rot90(k, (2, 3)) - after).norm() / after.norm() for k in range(4))
+    assert bound == pytest.approx(error.item(), abs=1e-9)
+    assert bound == pytest.approx(max_error, abs=1e-5)
+    share = (after - exact).norm() / (before - exact).norm()
+    assert_same(after, exact + share * (before - exact), atol=1e-7)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("channels", [2, 200])
+def test_a_weight_that_is_not_finite_has_no_bound(channels, value):
+    conv = nn.Conv2d(channels, channels, 3)
+    with torch.no_grad():
+        conv.weight[-1, -1, -1, -1] = value
+    assert soften(conv, "C4", max_error=0.1).layers["weight"].bound == math.inf
+
+
 @pytest.mark.parametrize("dial", [{"softness": 0}, {"max_error": 0}])
 def test_linear_layers_and_their_biases_on_vectors_and_tensors(dial):
     model = nn.Sequential(nn.Linear(6, 18), nn.Linear(18, 8), nn.Linear(8, 5)).double()

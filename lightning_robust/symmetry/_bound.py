@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_robust._errors import warn
 from lightning_robust.symmetry._grid import exact_moves
-from lightning_robust.symmetry._projector import equivariant_projector, to_blocks
+from lightning_robust.symmetry._projector import cache_sized, equivariant_projector, map_blocks, to_blocks
 from lightning_robust.symmetry._representation import Representation
 from lightning_robust.symmetry._spectrum import constraint_squares, on_the_left
 
@@ -37,26 +37,25 @@ class ErrorBound:
 
     def __call__(self, weight: Tensor) -> float:
         """Infinite if there is no bound."""
-        if not self.exists or not weight.isfinite().all():
+        if not self.exists or not (blocks := self._few_blocks(weight)).isfinite().all():
             return math.inf
-        violation, length = self._violation(weight)
+        violation, length = self._violation(blocks), float(blocks.norm())
         error = violation / length if length else 0.0
         return min(error, _LARGEST_ERROR) if self._is_orthogonal else error
 
     def shrunk(self, weight: Tensor, max_error: float) -> Tensor:
         """The weight with just so much less of its non-equivariant part that its error is `max_error`."""
-        if not weight.isfinite().all() or (self._is_orthogonal and max_error >= _LARGEST_ERROR):
+        if self._is_orthogonal and max_error >= _LARGEST_ERROR:
             return weight
-        violation, length = self._violation(weight)
-        if violation <= max_error * length:
+        blocks, project = self._few_blocks(weight), self.strict._on_blocks
+        if not blocks.isfinite().all() or (violation := self._violation(blocks)) <= max_error * float(blocks.norm()):
             return weight
-        exact = self.strict(weight.double())
-        rest = weight.double() - exact
-        exact_length, rest_length = float(exact.norm()), float(rest.norm())
+        exact = project(blocks)
+        exact_length, rest_length = float(exact.norm()), float((blocks - exact).norm())
 
         def with_error(error: float) -> Tensor:
             share = error * exact_length / math.sqrt(violation**2 - (error * rest_length) ** 2)
-            return exact.add(rest, alpha=share).to(weight.dtype)
+            return map_blocks(weight, *self._reps, lambda part: project(part).lerp(part, share))
 
         # Rounding to the weight's dtype must not carry it over the limit again.
         steepest = _LARGEST_ERROR if self._group.order else (self._group.radius or 0) * float(self.strict.spectrum[-1])
@@ -70,15 +69,16 @@ class ErrorBound:
             warn(f"{weight.dtype} weights are too coarse for this max_error. Raise it, or keep the weights in float32.")
         return result
 
-    def _violation(self, weight: Tensor) -> tuple[float, float]:
-        """The error before it is divided by the weight's length, and that length."""
-        blocks = _compressed(to_blocks(weight.detach(), *self._reps))
+    def _few_blocks(self, weight: Tensor) -> Tensor:
+        bands = cache_sized(weight.detach(), *self._reps)
+        return torch.cat([_compressed(to_blocks(band, *self._reps)) for band in bands])
+
+    def _violation(self, blocks: Tensor) -> float:
+        """The error before it is divided by the weight's length."""
         if self._group.words is not None:
-            return self._largest_over_elements(blocks, self._group.words), float(blocks.norm())
+            return self._largest_over_elements(blocks, self._group.words)
         pairs = [(a.to(blocks), b.to(blocks)) for a, b in zip(*(rep.generators for rep in self._reps), strict=True)]
-        return (self._group.radius or math.inf) * float(constraint_squares(blocks, pairs).sum().sqrt()), float(
-            blocks.norm()
-        )
+        return (self._group.radius or math.inf) * float(constraint_squares(blocks, pairs).sum().sqrt())
 
     def _largest_over_elements(self, blocks: Tensor, words: list[tuple[int, ...]]) -> float:
         source, target = ([matrix.to(blocks) for matrix in rep.finite_matrices] for rep in self._reps)

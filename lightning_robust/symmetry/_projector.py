@@ -9,6 +9,8 @@ from lightning_robust._errors import check_number
 from lightning_robust.symmetry._representation import Representation, as_representation
 from lightning_robust.symmetry._spectrum import BlockFilter, spectrum_of
 
+_CACHED_ENTRIES = 2**17
+
 
 class Projector:
     """A symmetric linear filter `B`, from `equivariant_projector` or `invariant_projector`.
@@ -46,13 +48,16 @@ class Projector:
         self._filters: dict[torch.device, BlockFilter] = {}
 
     def __call__(self, weight: Tensor) -> Tensor:
-        blocks = to_blocks(weight, self.rep_in, self.rep_out)
         if self.gains.min() == 1:
+            _check_shape(weight, self.rep_in, self.rep_out)
             return weight.clone()
-        if weight.device not in self._filters:
+        return map_blocks(weight, self.rep_in, self.rep_out, self._on_blocks)
+
+    def _on_blocks(self, blocks: Tensor) -> Tensor:
+        if blocks.device not in self._filters:
             with torch.inference_mode(False):
-                self._filters[weight.device] = self._spectrum.filter(self.gains, weight.device)
-        return from_blocks(self._filters[weight.device](blocks).to(weight.dtype), weight.shape)
+                self._filters[blocks.device] = self._spectrum.filter(self.gains, blocks.device)
+        return self._filters[blocks.device](blocks)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_filters": {}}
@@ -111,16 +116,32 @@ def invariant_projector(
     return Projector(rep, "S", softness, cutoff, smooth, route)  # type: ignore[arg-type]
 
 
+def map_blocks(weight: Tensor, rep_in: Representation, rep_out: Representation, function: BlockFilter) -> Tensor:
+    """The weight after a function of its float64 blocks, in its own dtype."""
+    parts = []
+    for rows in cache_sized(weight, rep_in, rep_out):
+        blocks = function(to_blocks(rows, rep_in, rep_out)).to(weight.dtype)
+        parts.append(blocks.reshape(len(rows) // rep_out.size, -1, *blocks.shape[1:]).transpose(1, 2).reshape_as(rows))
+    return torch.cat(parts)
+
+
+def cache_sized(weight: Tensor, rep_in: Representation, rep_out: Representation) -> tuple[Tensor, ...]:
+    """Bands of whole blocks. On a CPU, float64 copies of a large weight would cost more than the arithmetic."""
+    _check_shape(weight, rep_in, rep_out)
+    if weight.device.type != "cpu":
+        return (weight,)
+    return weight.split(rep_out.size * math.ceil(_CACHED_ENTRIES / (rep_out.size * weight.shape[1])))
+
+
 def to_blocks(weight: Tensor, rep_in: Representation, rep_out: Representation) -> Tensor:
     """`(blocks, size_out, size_in)` in float64."""
+    split = weight.reshape(-1, rep_out.size, weight.shape[1] // rep_in.size, rep_in.size)
+    return split.transpose(1, 2).reshape(-1, rep_out.size, rep_in.size).double()
+
+
+def _check_shape(weight: Tensor, rep_in: Representation, rep_out: Representation) -> None:
     if weight.ndim != 2 or len(weight) % rep_out.size or weight.shape[1] % rep_in.size:
         raise ValueError(
             f"{rep_in} -> {rep_out} needs a matrix with a multiple of {rep_out.size} rows and a multiple of "
             f"{rep_in.size} columns, got the shape {tuple(weight.shape)}."
         )
-    split = weight.reshape(-1, rep_out.size, weight.shape[1] // rep_in.size, rep_in.size)
-    return split.transpose(1, 2).reshape(-1, rep_out.size, rep_in.size).double()
-
-
-def from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
-    return blocks.reshape(shape[0] // blocks.shape[1], -1, *blocks.shape[1:]).transpose(1, 2).reshape(shape)
