@@ -1,16 +1,18 @@
 """What equivariance buys on Fashion-MNIST. Run: python -m benchmarks.equivariance_study
 
-Each architecture stands beside the standard CNN that is nearest in parameters, with and without adversarial training.
-All get the same images, optimiser and steps. Attacks run in eval mode and in pixel units, on test images. Finished
-runs are kept, so the command goes on where it stopped; --fresh starts again.
+Each architecture stands beside the smallest standard CNN with at least its parameters, with and without adversarial
+training. All get the same images, optimiser and steps. Attacks run in eval mode and in pixel units, on test images.
+Finished runs are kept until the code changes, so the command goes on where it stopped.
 """
 
 import argparse
+import hashlib
 import json
 import multiprocessing
 import statistics
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,11 +28,11 @@ from lightning_robust.callbacks import AdversarialTraining
 from lightning_robust.data import FashionMNISTDataModule
 from lightning_robust.metrics import CLEVER, AdversarialAccuracy, CleanAccuracy, TransformedAccuracy
 from lightning_robust.modules import Classifier
+from lightning_robust.nets._resnet import conv_bn
 
 BATCH_SIZE, LEARNING_RATE = 32, 0.01
 SCALES = (0.5, 1, 2)
 
-# The widths give each about as many parameters at depth 4.
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "parallel": partial(nets.parallel_gcnn, width=6),
     "parallel, scales": partial(nets.parallel_gcnn, width=6, scales=SCALES),
@@ -44,20 +46,40 @@ ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
 }
 
 
+def with_mean_pooling(**settings: object) -> nn.Module:
+    net = nets.standard_cnn(**settings)
+    net.pool = nn.AdaptiveAvgPool2d(1)
+    return net
+
+
+def plain_resnet(**settings: object) -> nn.Module:
+    net = ARCHITECTURES["ResNet-18, first"](**settings)
+    net.stem = nn.Sequential(*conv_bn(1, net.stem[0].out_channels, 3), nn.ReLU())
+    return net
+
+
+# Nets without a symmetry that share something else with those above: the last pooling, the arithmetic, or the skips.
+CONTROLS: dict[str, Callable[..., nn.Module]] = {
+    "standard 7, mean pooling": partial(with_mean_pooling, width=7),
+    "standard 20, mean pooling": partial(with_mean_pooling, width=20),
+    "ResNet-18, plain": plain_resnet,
+}
+
+
 class Protocol(NamedTuple):
     depth: int = 4
     images: int = 12_800
     epochs: int = 1
     eps: float = 0.05
     training_steps: int = 3
-    attacked_images: int = 500
+    test_images: int = 1000
     clever_images: int = 20
 
 
 def build(name: str, depth: int) -> nn.Module:
     settings = {"in_channels": 1, "depth": depth, "mean": 0.286, "std": 0.353}
-    if name in ARCHITECTURES:
-        return ARCHITECTURES[name](**settings)
+    if name in (named := ARCHITECTURES | CONTROLS):
+        return named[name](**settings)
     return nets.standard_cnn(width=int(name.split()[-1]), **settings)
 
 
@@ -68,43 +90,47 @@ def parameters(name: str, depth: int) -> int:
 
 
 def with_baselines(names: list[str], depth: int) -> list[str]:
-    """Each standard CNN, followed by the architectures that it matches."""
+    """Each standard CNN, followed by the architectures that it matches; then the controls."""
     groups: dict[int, list[str]] = {}
     for name in names:
-        width = min(range(1, 65), key=lambda w: abs(parameters(f"standard {w}", depth) - parameters(name, depth)))
+        width = next(w for w in count(1) if parameters(f"standard {w}", depth) >= parameters(name, depth))
         groups.setdefault(width, [f"standard {width}"]).append(name)
-    return [name for _, group in sorted(groups.items()) for name in group]
+    return [name for _, group in sorted(groups.items()) for name in group] + list(CONTROLS)
 
 
 @cache
-def data(images: int) -> tuple[TensorDataset, Tensor, Tensor]:
+def data(images: int, test_images: int) -> tuple[TensorDataset, Tensor, Tensor]:
     source = FashionMNISTDataModule()
-    return TensorDataset(*first_samples(source.train_dataloader(), images)), *first_samples(
-        source.test_dataloader(), 2000
-    )
+    training = TensorDataset(*first_samples(source.train_dataloader(), images))
+    return training, *first_samples(source.test_dataloader(), test_images)
+
+
+@cache
+def code_version() -> str:
+    sources = [Path(__file__), *sorted(Path(nets.__file__).parents[1].rglob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
 def result_file(protocol: Protocol, name: str, adversarial: bool, seed: int) -> Path:
-    return CACHE / "equivariance" / "-".join(map(str, protocol)) / f"{name}-{adversarial}-{seed}.json"
+    return CACHE / "equivariance" / code_version() / "-".join(map(str, protocol)) / f"{name}-{adversarial}-{seed}.json"
 
 
 def run(protocol: Protocol, name: str, adversarial: bool, seed: int) -> None:
-    torch.set_num_threads(1)
     torch.manual_seed(seed)
-    training, x, y = data(protocol.images)
+    training, x, y = data(protocol.images, protocol.test_images)
     module = Classifier(build(name, protocol.depth), lr=LEARNING_RATE, scheduler="cosine")
     callbacks = [AdversarialTraining(PGD(protocol.eps, protocol.training_steps, seed=seed))] if adversarial else []
     loader = DataLoader(training, BATCH_SIZE, shuffle=True, generator=torch.Generator().manual_seed(seed))
     quiet_trainer(*callbacks, max_epochs=protocol.epochs, limit_val_batches=0).fit(module, loader)
-    attacked = module, x[: protocol.attacked_images], y[: protocol.attacked_images]
+    attacked = module, x, y
     clever = CLEVER(2.0, batches=10, points=5)
     figures = {
-        "clean": 100 * CleanAccuracy()(module, x, y),
+        "clean": 100 * CleanAccuracy()(*attacked),
         "FGSM": 100 * AdversarialAccuracy(FGSM(protocol.eps))(*attacked),
         "PGD": 100 * AdversarialAccuracy(PGD(protocol.eps, steps=20))(*attacked),
         "quarter turns": 100 * TransformedAccuracy("C4")(*attacked)["mean"],
         "±30°": 100 * TransformedAccuracy("SO(2)", degrees=30, samples=2)(*attacked)["mean"],
-        "CLEVER": clever(module, x[: protocol.clever_images], y[: protocol.clever_images]),
+        "CLEVER, l2": clever(module, x[: protocol.clever_images], y[: protocol.clever_images]),
     }
     path = result_file(protocol, name, adversarial, seed)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -124,7 +150,7 @@ def print_accuracy(protocol: Protocol, names: list[str], adversarial: bool, seed
         if name == names[0]:
             print_row("net", *runs[0])
         columns = {key: torch.tensor([figures[key] for figures in runs]) for key in runs[0]}
-        digits = {key: 2 if key == "CLEVER" else 1 for key in columns}
+        digits = {key: 2 if key == "CLEVER, l2" else 1 for key in columns}
         print_row(name, *(f"{v.mean():.{digits[key]}f} ± {v.std():.{digits[key]}f}" for key, v in columns.items()))
 
 
@@ -137,13 +163,11 @@ def print_cost(names: list[str], depth: int) -> None:
     }
     seconds = time_interleaved(runs, rounds=9)
     print(f"\nCost, on {describe_machine()}\n")
-    print_row("net", "parameters", "MFLOPs", "step, ms", "over its standard CNN")
+    print_row("net", "parameters", "MFLOPs", "step, ms", "over the first")
     for name, net in built.items():
         with FlopCounterMode(display=False) as counter:
             nets.export(net)(batch[0][:1])
-        if name not in ARCHITECTURES:
-            baseline = seconds[name]
-        ratio = statistics.median(own / other for own, other in zip(seconds[name], baseline, strict=True))
+        ratio = statistics.median(own / other for own, other in zip(seconds[name], seconds[names[0]], strict=True))
         step = 1000 * statistics.median(seconds[name]) / 5
         print_row(
             name,
@@ -161,13 +185,12 @@ def main() -> None:
     parser.add_argument("--architectures", nargs="+", choices=list(ARCHITECTURES), default=list(ARCHITECTURES))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--processes", type=int, default=2, help="each trains on one thread")
-    parser.add_argument("--fresh", action="store_true")
     options = parser.parse_args()
     protocol, seeds = Protocol(*(getattr(options, setting) for setting in Protocol._fields)), range(options.seeds)
     names = with_baselines(options.architectures, protocol.depth)
     runs = [(protocol, name, adversarial, seed) for seed in seeds for adversarial in (True, False) for name in names]
-    with multiprocessing.get_context("spawn").Pool(options.processes) as pool:
-        pool.starmap(run, [each for each in runs if options.fresh or not result_file(*each).exists()], chunksize=1)
+    with multiprocessing.get_context("spawn").Pool(options.processes, torch.set_num_threads, (1,)) as pool:
+        pool.starmap(run, [each for each in runs if not result_file(*each).exists()], chunksize=1)
     print(protocol)
     for adversarial in (False, True):
         print_accuracy(protocol, names, adversarial, seeds)

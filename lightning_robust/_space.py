@@ -86,7 +86,7 @@ def check_statistics(
         return None, None
     if mean is None or std is None:
         raise ValueError("Give both mean and std, or neither. Use mean=0 or std=1 for the one that does nothing.")
-    means, stds = (tuple(torch.as_tensor(values, dtype=torch.float64).flatten().tolist()) for values in (mean, std))
+    means, stds = (tuple(torch.as_tensor(v, dtype=torch.float64, device="cpu").flatten().tolist()) for v in (mean, std))
     if not means or not stds or not all(map(math.isfinite, means + stds)) or min(stds) <= 0:
         raise ValueError(f"mean must be finite and std above 0, got mean={mean} and std={std}.")
     if len(means) != len(stds) and 1 not in (len(means), len(stds)):

@@ -24,7 +24,7 @@ SMALL = {
     "weighted": partial(modules.WeightedParallelGCNN, depth=4, width=2),
     "equivariant": partial(EquivariantCNN, depth=4, width=1),
     "equivariant, D4": partial(EquivariantCNN, depth=10, width=1, group=as_group("D4")),
-    "scale": partial(modules.ScaleEquivariantCNN, depth=4, width=2),
+    "scale": partial(modules.ScaleEquivariantCNN, depth=4, width=2, scales=range(1, 3)),
     "scale and turns": partial(modules.ScaleEquivariantCNN, depth=4, width=1, group="C4"),
     "resnet, first": partial(GroupResNet, width=4, equivariant="first"),
     "resnet": partial(GroupResNet, width=4),
@@ -181,6 +181,18 @@ def test_export_gives_plain_layers_and_the_same_logits(name):
     assert weighted == {nn.Conv2d, nn.BatchNorm2d, nn.Linear}
     torch.testing.assert_close(exported(x), module.eval()(x))
     assert_same(module.model.export()(x), exported(x))
+
+
+@every_module
+def test_channels_last_gives_the_same_logits(name):
+    module, x = build(name).eval(), images(9)[0]
+    expected = module(x)
+    module.to(memory_format=torch.channels_last)
+    torch.testing.assert_close(module(x.contiguous(memory_format=torch.channels_last)), expected)
+
+
+def test_a_frozen_net_is_exported_frozen():
+    assert not any(weight.requires_grad for weight in build("resnet").requires_grad_(False).export().parameters())
 
 
 def test_an_exported_program_runs_without_our_classes():

@@ -57,9 +57,10 @@ def test_cyclic_convolutions_equal_e2cnns(layer, size, turns):
 def test_a_whole_net_equals_e2cnns_in_both_modes(turns, depth):
     theirs, ours = PeerCNN(turns, depth, 1), nets.equivariant_cnn(depth=depth, width=1, group=f"C{turns}")
     copy_weights(theirs, ours)
-    x = torch.rand(4, 3, 16, 16)
-    assert_same(ours(x), theirs(x), atol=1e-6)
-    assert_same(ours.eval()(x), theirs.eval()(x), atol=1e-6)
+    # In float32, ten layers of rounding come to about 1e-6, depending on the processor.
+    theirs, ours, x = theirs.double(), ours.double(), torch.rand(4, 3, 16, 16, dtype=torch.float64)
+    assert_same(ours(x), theirs(x), atol=1e-10)
+    assert_same(ours.eval()(x), theirs.eval()(x), atol=1e-10)
 
 
 @given(st.sampled_from(list(EXACT)), st.sampled_from([1, 3, 5]), st.integers(1, 9), st.integers(1, 9), st.booleans())
@@ -122,6 +123,8 @@ def test_building_is_quiet_and_leaves_no_global_trace():
     script = """
 import warnings, numpy, torch
 from lightning_robust import nets
+with torch.device("meta"):  # before any group is cached
+    nets.equivariant_cnn(depth=4, width=1, group="D2", mean=0.5, std=0.25)
 before = set(dir(numpy)), set(dir(numpy.ndarray)), list(warnings.filters)
 warnings.simplefilter("error")
 torch.set_default_dtype(torch.bfloat16)
@@ -147,8 +150,14 @@ def test_a_layer_built_on_the_meta_device_can_be_filled_in():
     assert_same(layer.basis, GroupConv(1, 2, group="D4").basis)
 
 
+@pytest.mark.parametrize(("saved", "other"), [("C6", "D3"), ("D1", "C2"), ("C4", "D2")])
+def test_weights_of_another_group_of_the_same_order_do_not_load(saved, other):
+    with pytest.raises(RuntimeError, match="size mismatch for basis"):
+        GroupConv(1, 1, 1, group=other).load_state_dict(GroupConv(1, 1, 1, group=saved).state_dict())
+
+
 def test_the_conversion_to_sync_batch_norm_keeps_the_fields():
-    net = randomised(nn.Sequential(LiftingConv(1, 2), GroupBatchNorm(2))).eval()
+    net = randomised(nn.Sequential(LiftingConv(1, 2, group="C4"), GroupBatchNorm(2, group="C4"))).eval()
     synced, x = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(net)), torch.rand(2, 1, 4, 4)
     assert isinstance(synced[1].norm, nn.SyncBatchNorm)
     assert_same(synced(x), net(x))
@@ -169,7 +178,8 @@ def test_singular_values_bound_and_clip_against_a_dense_svd(layer, size, group):
 
 
 def test_a_group_convolution_pairs_with_its_batch_norm():
-    net = randomised(nn.Sequential(LiftingConv(1, 3), GroupBatchNorm(3), nn.ReLU(), GroupBatchNorm(3)))
+    first, second = (GroupBatchNorm(3, group="C4") for _ in range(2))
+    net = randomised(nn.Sequential(LiftingConv(1, 3, group="C4"), first, nn.ReLU(), second))
     operators = find_operators(net, torch.rand(2, 1, 5, 5), batch_norm="paired")
     assert list(operators) == ["0", "0+1.norm", "3.norm"]
     expected = true_norm(net[:2], (1, 5, 5))
@@ -191,10 +201,11 @@ def test_soften_passes_over_group_convolutions():
     [
         (lambda: GroupConv(1, 1, group="SO(2)"), "cyclic or dihedral"),
         (lambda: GroupConv(1, 1, group="C64"), "up to 32"),
-        (lambda: GroupConv(1, 1, 2), "must be odd"),
-        (lambda: LiftingConv(0, 1), "in_channels must be at least 1"),
-        (lambda: GroupBatchNorm(1)(torch.rand(2, 3, 4, 4)), "Put a LiftingConv"),
-        (lambda: GroupPool(mode="sum"), "'max', 'mean'"),
+        (lambda: GroupConv(1, 1, 2, group="C4"), "must be odd"),
+        (lambda: LiftingConv(0, 1, group="C4"), "in_channels must be at least 1"),
+        (lambda: GroupBatchNorm(1, group="C4")(torch.rand(2, 3, 4, 4)), "Put a LiftingConv"),
+        (lambda: GroupBatchNorm(1, group="C4")(torch.rand(2, 8, 4, 4)), "the fields and the group of the one before"),
+        (lambda: GroupPool(group="C4", mode="sum"), "'max', 'mean'"),
         (lambda: MultiScale(nn.Identity(), 2), "list of factors"),
         (lambda: MultiScale(nn.Identity(), [0, 1]), "above 0"),
     ],

@@ -149,6 +149,6 @@ class EnsembleClassifier(Classifier):
 def _plain(value: Any) -> Any:
     if callable(value):
         return UNSAVED
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

@@ -55,7 +55,7 @@ def scale_equivariant_cnn(
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
 ) -> Network:
-    """The layout of `equivariant_cnn`, with each kernel shared over `scales`. It is only roughly equivariant to zooms.
+    """The layout of `equivariant_cnn`, with each kernel shared over `scales`. That does not make it invariant to zooms.
 
     With a `group` the convolutions are group convolutions, and the logits invariant as in `equivariant_cnn`.
     """

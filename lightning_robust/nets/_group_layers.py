@@ -43,7 +43,7 @@ class GroupConv(nn.Conv2d):
         out_fields: int,
         kernel_size: int = 3,
         *,
-        group: Group | str = "C4",
+        group: Group | str,
         padding: int | None = None,
         bias: bool = True,
     ) -> None:
@@ -58,10 +58,11 @@ class GroupConv(nn.Conv2d):
             padding=kernel_size // 2 if padding is None else check_count("padding", padding, at_least=0),
             device="meta",  # the full kernel is never stored
         )
-        self.group, self.out_fields = plane.name, out_fields
+        self.group, self.order, self.out_fields = plane.name, plane.order, out_fields
         self.weight = nn.Parameter(torch.empty(out_fields, in_fields, len(basis)))
         self.bias = nn.Parameter(torch.empty(out_fields)) if bias else None
-        self.register_buffer("basis", torch.empty(basis.shape))
+        # Three axes, since channels_last rearranges four or five. The second keeps D_n's weights out of a C_2n layer.
+        self.register_buffer("basis", torch.empty(basis.shape).view(len(basis), 1 + plane.has_mirror, -1))
         self.reset_parameters()
 
     @torch.no_grad()
@@ -70,8 +71,8 @@ class GroupConv(nn.Conv2d):
         if not hasattr(self, "basis"):  # Conv2d's constructor calls it too early
             return
         basis = kernel_basis(plane_group(self.group), self.kernel_size[0], self._lifts)
-        self.basis.copy_(basis)
-        variance = basis.shape[1] / (3 * self.weight[0].numel())
+        self.basis.copy_(basis.reshape_as(self.basis))
+        variance = self.order / (3 * self.weight[0].numel())
         self.weight.normal_().mul_((variance**0.5 / basis.flatten(1).norm(dim=1)).to(self.weight))
         if self.bias is not None:
             self.bias.zero_()
@@ -87,12 +88,12 @@ class GroupConv(nn.Conv2d):
         plain = nn.Conv2d(self.in_channels, self.out_channels, self.kernel_size[0], device="meta")
         plain.padding = self.padding
         plain.weight, plain.bias = nn.Parameter(kernel), None if bias is None else nn.Parameter(bias)
-        return plain
+        return plain.requires_grad_(self.weight.requires_grad)
 
     def _expanded(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        blocks = (weight @ self.basis.flatten(1).to(weight.dtype)).unflatten(2, (self.basis.shape[1], -1))
+        blocks = (weight @ self.basis.flatten(1).to(weight.dtype)).unflatten(2, (self.order, -1))
         kernel = blocks.transpose(1, 2).reshape(self.out_channels, self.in_channels, *self.kernel_size)
-        return kernel, None if bias is None else bias.repeat_interleave(self.basis.shape[1])
+        return kernel, None if bias is None else bias.repeat_interleave(self.order)
 
     def extra_repr(self) -> str:
         return f"{self.group}, {super().extra_repr()}"
@@ -109,7 +110,7 @@ class LiftingConv(GroupConv):
         out_fields: int,
         kernel_size: int = 3,
         *,
-        group: Group | str = "C4",
+        group: Group | str,
         padding: int | None = None,
         bias: bool = True,
     ) -> None:
@@ -119,14 +120,20 @@ class LiftingConv(GroupConv):
 class GroupBatchNorm(nn.Module):
     """Batch norm with one set of statistics and weights for each field."""
 
-    def __init__(self, fields: int, *, group: Group | str = "C4") -> None:
+    def __init__(self, fields: int, *, group: Group | str) -> None:
         super().__init__()
         self.order = plane_group(group).order
         # A child rather than a base class, so that the conversion to SyncBatchNorm keeps this forward.
         self.norm = nn.BatchNorm3d(check_count("fields", fields))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(_by_field(x, self.order)).flatten(1, 2)
+        fields = _by_field(x, self.order)
+        if fields.shape[1] != self.norm.num_features:
+            raise ValueError(
+                f"Expected {self.norm.num_features} fields of {self.order} channels each, got {x.shape[1]} channels. "
+                "Give this layer the fields and the group of the one before it."
+            )
+        return self.norm(fields).flatten(1, 2)
 
     def export(self) -> nn.BatchNorm2d:
         """A plain batch norm in eval mode, with each field's numbers repeated."""
@@ -134,13 +141,13 @@ class GroupBatchNorm(nn.Module):
         state = self.norm.state_dict()
         repeated = {name: v.repeat_interleave(self.order) if v.ndim else v.clone() for name, v in state.items()}
         plain.load_state_dict(repeated, assign=True)
-        return plain.eval()
+        return plain.requires_grad_(self.norm.weight.requires_grad).eval()
 
 
 class GroupPool(nn.Module):
     """The `"max"` or `"mean"` of each field's orientations: a map that turns with the image, one channel a field."""
 
-    def __init__(self, *, group: Group | str = "C4", mode: str = "max") -> None:
+    def __init__(self, *, group: Group | str, mode: str = "max") -> None:
         super().__init__()
         self.order, self.mode = plane_group(group).order, check_choice("mode", mode, _POOLS)
 

@@ -134,7 +134,7 @@ def as_group(group: Group | str) -> Group:
     if not isinstance(group, str):
         raise TypeError(f"group must be a Group or a name such as {_NAMES}; got {group!r}.")
     match = re.fullmatch(r"([a-z]+)\(?((?:\d+[,x])*\d+)?\)?", re.sub(r"[\s_-]", "", group.lower()))
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch.device("cpu"):
         named = match and _named(match[1], tuple(map(int, re.findall(r"\d+", match[2] or ""))))
     if not named:
         raise ValueError(f"Unknown group {group!r}. Use a name such as {_NAMES}, or a Group with your own generators.")

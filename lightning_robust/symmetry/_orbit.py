@@ -42,8 +42,8 @@ def orbit_gradient(
         x: A batch of inputs.
         group: A `Group` or its name, or `None` for `scales` alone.
         classes: Whose logit, for each sample. By default the class that is predicted for `x`.
-        aligned: Carry each gradient back to `x` by the transpose of `g`. For an invariant model this gives the plain
-            gradient, while the raw mean gives its symmetric part.
+        aligned: Carry each gradient back to `x` by the transpose of `g`. Where an invariant model is differentiable,
+            this gives the plain gradient, while the raw mean gives its symmetric part.
         scales: Each image is also resized by these factors. Raw gradients are resized back to the grid of `x`.
         inputs: As for `metrics.EquivarianceError`, like `degrees`, `samples`, `seed` and `space`.
 
