@@ -96,7 +96,7 @@ def compare_symmetry() -> None:
     print("quarter turns, and the relative change of its logits under those turns.\n")
     print(f"{'':10}{'upright':>8}{'turned':>8}{'error':>10}", flush=True)
     metrics = {"accuracy": TransformedAccuracy("C4"), "error": EquivarianceError("C4", "relative")}
-    for name, callbacks in {"free": [], "soft": [SoftEquivariance("C4", max_error=0.02)]}.items():
+    for name, callbacks in {"free": [], "soft": [SoftEquivariance("C4", max_error=0.01)]}.items():
         lightning.seed_everything(0, verbose=False)
         module = StandardCNN(in_channels=1, depth=4, lr=1e-2, scheduler="cosine")
         figures = train_and_test(module, callbacks, metrics, epochs=10)

@@ -40,7 +40,8 @@ class PeerCNN(nn.Module):
         self.head = nn.Linear(len(fields), num_classes)
 
     def forward(self, x):
-        return self.head(self.features(enn.GeometricTensor(x, self.input_type)).tensor.mean(dim=(2, 3)))
+        pooled = self.features(enn.GeometricTensor(x, self.input_type)).tensor  # float32, whatever the input
+        return self.head(pooled.to(x.dtype).mean(dim=(2, 3)))
 
 
 @torch.no_grad()
