@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Python compiles and caches only what is imported, which is far less than pip would compile.
+INSTALL := $(BIN)/python -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmarks
 
@@ -30,11 +33,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[examples]"
+	$(INSTALL) -e ".[examples]"
 	touch $@
 
 # torchattacks pins an old `requests` that it never imports, so it comes without its dependencies.
 .venv/.dev-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev]"
-	$(BIN)/python -m pip install --no-deps "torchattacks>=3.5.1"
+	$(INSTALL) -e ".[dev]"
+	$(INSTALL) --no-deps "torchattacks>=3.5.1"
 	touch $@

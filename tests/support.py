@@ -99,10 +99,14 @@ def largest_gap(first, second):
     return max((first[name] - second[name]).abs().max().item() for name in first)
 
 
+def _contents(tensor):
+    return tensor.dtype, tensor.shape, tensor.double().numpy().tobytes()
+
+
 def trace_of(model, *tensors):
     """Everything that an attack or a metric must leave alone, as a value that can be compared."""
     return {
-        "state": {name: value.tolist() for name, value in model.state_dict().items()},
+        "state": {name: _contents(value) for name, value in model.state_dict().items()},
         "identity": [id(tensor) for tensor in (*model.parameters(), *model.buffers())],
         "strides": [parameter.stride() for parameter in model.parameters()],
         "modes": [module.training for module in model.modules()],

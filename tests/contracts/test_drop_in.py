@@ -1,5 +1,6 @@
 """Contract 1, on one device: a callback gives the weights of a module with the method written by hand."""
 
+import functools
 import itertools
 import shutil
 from collections.abc import Callable
@@ -116,6 +117,11 @@ def train(setting, callbacks=(), by_hand=(), prepare=True):
     return weights(module)
 
 
+@functools.cache
+def without_a_method(setting):
+    return train(setting, prepare=False)
+
+
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_same_weights_as_by_hand(name, setting):
@@ -129,7 +135,7 @@ def test_same_weights_as_by_hand(name, setting):
     assert_same(train(setting, row.build()), expected, setting.atol)
     assert largest_gap(expected, weights(Plain())) > 1e-3
     if row.by_hand:
-        without = train(setting, prepare=False)
+        without = without_a_method(setting)
         assert largest_gap(*({k: v for k, v in w.items() if "weight" in k} for w in (expected, without))) > 1e-3
 
 
