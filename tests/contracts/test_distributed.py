@@ -1,13 +1,11 @@
 """Contracts 1 and 4 on two gloo ranks: DDP, ddp_spawn and FSDP2."""
 
-import multiprocessing
 import socket
 import subprocess
 import sys
 
 import pytest
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 
 from tests.contracts.rows import CALLBACKS, METRICS
 from tests.contracts.two_ranks import EVALUATIONS, SETTINGS, evaluate
@@ -58,10 +56,8 @@ def test_fsdp2_gives_the_weights_of_ddp(ranks, name):
 
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_ddp_spawn_gives_the_weights_written_by_hand_under_ddp(ranks, name):
-    """One row, which stacks the callbacks, spawns. A fork server pickles the others alike, and imports only once."""
-    multiprocessing.set_forkserver_preload(["lightning_robust.callbacks"])
-    module, strategy = Plain(), "ddp_spawn" if name == "stacked" else DDPStrategy(start_method="forkserver")
-    trainer = make_trainer(*CALLBACKS[name].build(), devices=2, strategy=strategy, max_epochs=2)
+    module = Plain()
+    trainer = make_trainer(*CALLBACKS[name].build(), devices=2, strategy="ddp_spawn", max_epochs=2)
     trainer.fit(module, loader(64), loader(11, seed=1))
     assert_same(weights(module), ranks[0]["ddp", name][1], atol=1e-5)
 
