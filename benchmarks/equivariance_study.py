@@ -68,11 +68,11 @@ CONTROLS: dict[str, Callable[..., nn.Module]] = {
 
 class Protocol(NamedTuple):
     depth: int = 4
-    images: int = 12_800
+    images: int = 6400
     epochs: int = 1
     eps: float = 0.05
     training_steps: int = 3
-    test_images: int = 1000
+    test_images: int = 500
     clever_images: int = 20
 
 
