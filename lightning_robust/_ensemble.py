@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_robust._errors import check_choice
 from lightning_robust._logits import class_logits, find_logits, with_batch_axis
 
+COMBINATIONS = ("logits", "probabilities", "vote")
 # Below 1, so that the mean probability settles ties but never outweighs a vote.
 _TIE_BREAK_WEIGHT = 0.5
 
@@ -33,7 +34,7 @@ class Ensemble(nn.Module):
         self.members = nn.ModuleList(members)
         if not self.members:
             raise ValueError("An Ensemble needs at least one member.")
-        self.combine = check_choice("combine", combine, ("logits", "probabilities", "vote"))
+        self.combine = check_choice("combine", combine, COMBINATIONS)
 
     def member_logits(self, x: Tensor) -> Tensor:
         """Each member's logits, stacked on a new first axis."""
@@ -51,7 +52,7 @@ class Ensemble(nn.Module):
         if self.combine == "logits":
             return outputs.mean(dim=0)
         logits = torch.stack([class_logits(output, output.shape[0]) for output in outputs])
-        scores = logits.log_softmax(dim=-1).logsumexp(dim=0) - math.log(len(self.members))
+        scores = log_mean_softmax(logits)
         if self.combine == "vote":
             votes = nn.functional.one_hot(logits.argmax(dim=-1), logits.shape[-1]).sum(dim=0).to(scores.dtype)
             scores = torch.logaddexp(votes.log(), scores + math.log(_TIE_BREAK_WEIGHT)).log_softmax(dim=-1)
@@ -61,3 +62,7 @@ class Ensemble(nn.Module):
 
     def extra_repr(self) -> str:
         return f"combine={self.combine!r}"
+
+
+def log_mean_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(dim=-1).logsumexp(dim=0) - math.log(len(logits))

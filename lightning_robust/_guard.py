@@ -64,6 +64,17 @@ def evaluation_guard(model: object, *tensors: Tensor) -> Iterator[tuple[Tensor, 
             raise
 
 
+def seed_global_generators(seed: int, device: torch.device) -> None:
+    """For other people's code. It touches only the generators that the guard restores."""
+    random.seed(seed)
+    if (numpy := sys.modules.get("numpy")) is not None:
+        numpy.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device.type not in ("cpu", "meta"):
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
 @contextmanager
 def _forked_random_state(devices: set[torch.device]) -> Iterator[None]:
     with ExitStack() as stack:

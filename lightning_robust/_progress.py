@@ -1,7 +1,7 @@
 """A channel through which a long computation tells whoever started it how far it is."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 _listener: ContextVar[Callable[[float], None] | None] = ContextVar("progress_listener", default=None)
@@ -20,3 +20,9 @@ def listen_to_progress(listener: Callable[[float], None] | None) -> Iterator[Non
         yield
     finally:
         _listener.reset(token)
+
+
+def progress_of_part(part: int, parts: int) -> AbstractContextManager[None]:
+    """Inside, progress is that of one of several equal parts of the work."""
+    outer = _listener.get()
+    return listen_to_progress(None if outer is None else lambda share_done: outer((part + share_done) / parts))

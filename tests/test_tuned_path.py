@@ -10,7 +10,7 @@ import torchvision
 from torch import nn
 
 from lightning_robust import Ensemble, RobustnessWarning, evaluation_guard, nets
-from lightning_robust.attacks import PGD, _engine, _gradient_attack, _rewrites, _subject
+from lightning_robust.attacks import PGD, _ball_attack, _engine, _rewrites, _subject
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.metrics import AdversarialAccuracy
 from tests.support import Function, trace_of
@@ -18,7 +18,7 @@ from tests.support import Function, trace_of
 
 @pytest.fixture(autouse=True)
 def _tune_small_work_too(monkeypatch, caplog):
-    monkeypatch.setattr(_gradient_attack, "_TUNING_THRESHOLD", 0)
+    monkeypatch.setattr(_ball_attack, "_TUNING_THRESHOLD", 0)
     caplog.set_level(logging.DEBUG, "lightning_robust.attacks")
 
 

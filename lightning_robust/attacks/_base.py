@@ -3,7 +3,8 @@
 import copy
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
@@ -13,7 +14,10 @@ from torch import Tensor
 from lightning_robust._discovery import Model, find_model
 from lightning_robust._errors import check_count, check_number
 from lightning_robust._guard import evaluation_guard
+from lightning_robust._lockstep import lockstep
+from lightning_robust._space import InputSpace
 from lightning_robust.attacks._noise import derive_seed
+from lightning_robust.attacks._region import Ball, checked_space
 from lightning_robust.attacks._subject import Subject
 
 AttackFunction = Callable[[Model, Tensor, Tensor], Tensor]
@@ -34,6 +38,8 @@ class Attack(ABC):
 
     seed: int = 0
     targeted: bool = False
+    _follows_steering = False
+    """Whether it takes its gradients from an `Engine`, where wrappers such as `EOT` can change them."""
 
     @torch.compiler.disable
     def __call__(self, model: Model, x: Tensor, y: Tensor) -> Tensor:
@@ -47,12 +53,18 @@ class Attack(ABC):
         Returns:
             A new tensor with the shape, dtype and device of `x`.
         """
-        model = find_model(model)
-        check_batch(x, y)
-        self._check_inputs(x)
-        with evaluation_guard(model, x, y.to(x.device)) as (x, y):
-            attack = self.without_early_stop() if _runs_every_step.get() else self
+        with self._guarded(model, x, y) as (attack, model, x, y):
             return attack._perturb(Subject(model, x), x, y).inputs if len(x) else x
+
+    @contextmanager
+    def _guarded(self: _Attack, model: Model, x: Tensor, y: Tensor) -> Iterator[tuple[_Attack, Model, Tensor, Tensor]]:
+        """Check the arguments of a call, and yield what to work with inside the guard."""
+        model = find_model(model)
+        with lockstep(model):
+            check_batch(x, y)
+            self._check_inputs(x)
+            with evaluation_guard(model, x, y.to(x.device)) as (x, y):
+                yield self.without_early_stop() if _runs_every_step.get() else self, model, x, y
 
     def _check_inputs(self, x: Tensor) -> None:  # noqa: B027  # optional for subclasses
         """Raise if the attack cannot work on this batch. Runs before the model sees it."""
@@ -87,6 +99,31 @@ class Attack(ABC):
     def _prepare_for_training(self, strength: float) -> None:
         if strength != 1:
             raise ValueError(f"{self!r} has no eps to warm up. Use PGD or FGSM, or leave out the warm-up.")
+
+    def _ball(self) -> Ball | None:
+        """The budget, if the attack has a single one."""
+        return None
+
+    def _at_radius(self: _Attack, eps: float) -> _Attack:
+        attack = copy.copy(self)
+        attack._set_radius(eps)
+        return attack
+
+    def _set_radius(self, eps: float) -> None:
+        """Step sizes follow in proportion."""
+        raise ValueError(f"{self!r} has no eps to change. Use an attack such as PGD, or TorchAttack with eps=.")
+
+    def _in_space(self: _Attack, space: InputSpace | None) -> _Attack:
+        if space is None:
+            return self
+        attack = copy.copy(self)
+        attack._set_space(checked_space(space))
+        return attack
+
+    def _set_space(self, space: InputSpace) -> None:
+        if not hasattr(self, "space"):
+            raise TypeError(f"space must be an InputSpace, for an attack that has one; {self!r} has none.")
+        self.space = space
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"

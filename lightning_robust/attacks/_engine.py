@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -33,6 +34,7 @@ class Engine:
         self._rewrites: Rewrites | None = None
         self._stand_ins = PlainStandIns(None)
         self._bfloat16 = False
+        self._draws = 0
         self.was_sped_up = False
         """If so, its logits only steer the search, and the user's model has to confirm them."""
 
@@ -70,15 +72,40 @@ class Engine:
 
     @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
-        chunks = self._subject.chunks(len(x))
-        return self._or_plain(lambda: torch.cat([self._subject.as_logits(self._padded(x[chunk])) for chunk in chunks]))
+        def one_pass(chunk: slice, draw: int) -> tuple[Tensor]:
+            return (self._subject.as_logits(self._drawn(draw, x[chunk])),)
+
+        return self._averaged(one_pass, len(x))[0]
 
     def logits_and_gradient(self, x: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
         """The gradient is that of each sample's own loss, and is finite."""
-        chunks = self._subject.chunks(len(x))
-        parts = self._or_plain(lambda: [self._differentiate(self._padded, x[chunk], goal[chunk]) for chunk in chunks])
-        logits, gradient = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
+
+        def one_pass(chunk: slice, draw: int) -> tuple[Tensor, Tensor]:
+            return self._differentiate(partial(self._drawn, draw), x[chunk], goal[chunk], draw)
+
+        logits, gradient = self._averaged(one_pass, len(x))
         return logits, vetted_gradient(gradient)
+
+    def _averaged(self, one_pass: Callable[[slice, int], tuple[Tensor, ...]], count: int) -> list[Tensor]:
+        """The results for all chunks, as a mean over the draws that the steering asks for."""
+        chunks, samples = self._subject.chunks(count), self._subject.steering.samples
+
+        def next_draw() -> list[Tensor]:
+            self._draws += 1
+            parts = self._or_plain(lambda: [one_pass(chunk, self._draws) for chunk in chunks])
+            return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
+
+        means = next_draw()
+        for done in range(1, samples):
+            means = [
+                at_least_float32(mean) * (done / (done + 1)) + at_least_float32(new) / (done + 1)
+                for mean, new in zip(means, next_draw(), strict=True)
+            ]
+        return means
+
+    def _drawn(self, draw: int, x: Tensor) -> Tensor:
+        transform = self._subject.steering.transform
+        return self._padded(x if transform is None else transform(x, draw))
 
     def _padded(self, x: Tensor) -> Tensor:
         return self._subject.padded(self._forward, x)
@@ -88,12 +115,16 @@ class Engine:
         with self._stand_ins.in_use(), precision or nullcontext(), self._rewrites or nullcontext():
             return self._subject.forward(x)
 
-    def _differentiate(self, forward: Callable[[Tensor], Tensor], x: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+    def _differentiate(
+        self, forward: Callable[[Tensor], Tensor], x: Tensor, goal: Goal, draw: int = 0
+    ) -> tuple[Tensor, Tensor]:
         x = x.detach().requires_grad_()
         logits = self._subject.as_logits(forward(x))
-        if not logits.requires_grad:
-            return logits, torch.zeros_like(x)
-        (gradient,) = torch.autograd.grad(goal.loss(logits).sum(), x, materialize_grads=True)
+        scores = self._subject.steering.scores
+        loss = goal.loss(logits if scores is None or goal.keys is None else scores(goal.keys, draw))
+        if not loss.requires_grad:
+            return logits.detach(), torch.zeros_like(x)
+        (gradient,) = torch.autograd.grad(loss.sum(), x, materialize_grads=True)
         return logits.detach(), gradient.detach()
 
     def _or_plain(self, compute: Callable[[], _Result]) -> _Result:
@@ -114,7 +145,7 @@ def vetted_gradient(gradient: Tensor) -> Tensor:
     if (largest == 0).any():
         warn(
             "The input gradients are all zero for some samples, so the attack cannot move them and the figure may be "
-            "too good. Look for rounding, detach(), no_grad or saturated activations in the model."
+            "too good. Look for rounding, detach(), no_grad or saturated activations in the model, and see BPDA."
         )
     if largest.isfinite().all():
         return gradient

@@ -1,14 +1,14 @@
 """The fast gradient sign method (Goodfellow et al., 2015), in any norm."""
 
 from lightning_robust._space import InputSpace
+from lightning_robust.attacks._ball_attack import BallAttack
 from lightning_robust.attacks._base import Outcome
 from lightning_robust.attacks._goal import Goal
-from lightning_robust.attacks._gradient_attack import GradientAttack
 from lightning_robust.attacks._region import Region
 from lightning_robust.attacks._subject import Subject, warn_if_invalid
 
 
-class FGSM(GradientAttack):
+class FGSM(BallAttack):
     """One step of length `eps` in the steepest direction of the cross-entropy.
 
     It is cheap and weak: use `PGD` for figures. The arguments mean what they do there.

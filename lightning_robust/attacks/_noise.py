@@ -20,9 +20,17 @@ def derive_seed(*parts: int) -> int:
 
 def uniform_per_sample(x: Tensor, count: int, seed: int) -> Tensor:
     """`(B, count)` float32 numbers, uniform on (0, 1). Row `i` depends only on `x[i]` and `seed`."""
+    return uniform_from_keys(sample_keys(x), count, seed)
+
+
+def sample_keys(x: Tensor) -> Tensor:
+    """`(B, 1)` hashes of the samples, for code that draws many times."""
     words = x.reshape(len(x), -1).float().contiguous().view(torch.int32).long()
-    keys = _mix(words.add_(_counter(words.shape[1], x.device))).sum(dim=1, keepdim=True)
-    bits = _mix(_mix(keys + seed) + _counter(count, x.device))
+    return _mix(words.add_(_counter(words.shape[1], x.device))).sum(dim=1, keepdim=True)
+
+
+def uniform_from_keys(keys: Tensor, count: int, seed: int) -> Tensor:
+    bits = _mix(_mix(keys + seed) + _counter(count, keys.device))
     return _top_bits(bits, _BITS).float().add_(0.5).div_(2**_BITS)
 
 

@@ -2,22 +2,22 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from lightning_robust._errors import check_count, check_number
 from lightning_robust._progress import report_progress
 from lightning_robust._space import InputSpace
+from lightning_robust.attacks._ball_attack import BallAttack
 from lightning_robust.attacks._base import Outcome
 from lightning_robust.attacks._engine import Engine
 from lightning_robust.attacks._goal import Goal
-from lightning_robust.attacks._gradient_attack import GradientAttack
+from lightning_robust.attacks._hunt import Strongest
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._region import Region
 from lightning_robust.attacks._subject import Subject, warn_if_invalid
 
 
-class PGD(GradientAttack):
+class PGD(BallAttack):
     """Steps of steepest ascent on the cross-entropy, each projected onto the eps-ball and the input bounds.
 
     Args:
@@ -37,6 +37,7 @@ class PGD(GradientAttack):
         precision: `"bfloat16"` searches with gradients under autocast. The model itself still gives the verdict.
 
     Example:
+        >>> import torch
         >>> model = torch.nn.Linear(8, 3)
         >>> x, y = torch.rand(5, 8), torch.tensor([0, 1, 2, 0, 1])
         >>> adversarial = PGD(eps=8 / 255)(model, x, y)
@@ -73,6 +74,11 @@ class PGD(GradientAttack):
         if self.step_size is not None:
             self.step_size *= strength
 
+    def _set_radius(self, eps: float) -> None:
+        if self.step_size is not None:
+            self.step_size = self.step_size * eps / self.eps if self.eps else None
+        super()._set_radius(eps)
+
     def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
         engine = self._fastest_engine(subject, region, goal, passes=self.steps * self.restarts)
         # A model that is not repeatable may be wrong once by luck, which is no reason to stop.
@@ -89,7 +95,7 @@ class PGD(GradientAttack):
         return Outcome(inputs)
 
     def _run_every_step(self, engine: Engine, region: Region, goal: Goal) -> Tensor:
-        strongest = _Strongest(region.x)
+        strongest = Strongest(region.x)
         for restart in range(self.restarts):
             delta = self._start(region, restart)
             for step in range(self.steps):
@@ -104,7 +110,7 @@ class PGD(GradientAttack):
 
     def _run_until_won(self, engine: Engine, region: Region, goal: Goal, drop: bool) -> tuple[Tensor, Tensor]:
         """The inputs, and which were seen to reach the goal. Without `drop` every pass is run, for the same result."""
-        strongest = _Strongest(region.x)
+        strongest = Strongest(region.x)
 
         def note_wins(index: Tensor, inputs: Tensor, logits: Tensor) -> Tensor:
             warn_if_invalid(logits)
@@ -149,24 +155,3 @@ class PGD(GradientAttack):
             return region.step(delta, gradient, self.step_size or self.eps * max(0.25, 2.5 / self.steps))
         # Long steps find the few pixels that matter, and short ones share the budget out between them.
         return region.step(delta, gradient, self.eps / 30 ** (step / max(self.steps - 1, 1)))
-
-
-class _Strongest:
-    """The best input found so far for each sample. One offered with infinite merit is final."""
-
-    def __init__(self, x: Tensor) -> None:
-        self.inputs = x.clone()
-        self.everyone = torch.arange(len(x), device=x.device)
-        self._merit = torch.full(
-            (len(x),), -math.inf, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device
-        )
-
-    @property
-    def final(self) -> Tensor:
-        return self._merit == math.inf
-
-    def offer(self, index: Tensor, inputs: Tensor, merit: Tensor | float) -> None:
-        merit = torch.as_tensor(merit).to(self._merit).expand(len(index))
-        better = merit > self._merit[index]
-        self.inputs[index[better]] = inputs[better]
-        self._merit[index[better]] = merit[better]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,14 @@ from lightning_robust.attacks._noise import uniform_per_sample
 from lightning_robust.attacks._norms import NORMS, Norm
 
 _FEWEST_ROUNDING_STEPS = 4
+
+
+class Ball(NamedTuple):
+    """An attack's budget."""
+
+    eps: float
+    norm: str
+    space: InputSpace
 
 
 def checked_space(space: InputSpace | None) -> InputSpace:
@@ -79,15 +88,31 @@ class Region:
     def slope(self, gradient: Tensor) -> Tensor:
         """The most that a linear function with this gradient gains over a distance of 1: the dual norm."""
         dual = {1: math.inf, 2: 2, math.inf: 1}[self.norm.order]
-        return torch.linalg.vector_norm(self._per_pixel(gradient).double(), dual, dim=1)
+        return torch.linalg.vector_norm(self.per_pixel(gradient).double(), dual, dim=1)
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The whole budget spent in one step. Here and below, `gradient` is with respect to the model's inputs."""
-        return self._project(self.norm.steepest(self._per_pixel(gradient), self.eps, self.lower, self.upper))
+        return self.project(self.norm.steepest(self.per_pixel(gradient), self.eps, self.lower, self.upper))
 
-    def step(self, delta: Tensor, gradient: Tensor, length: float) -> Tensor:
-        direction = self.norm.direction(self._per_pixel(gradient), delta, self.lower, self.upper)
-        return self._project(torch.add(delta, direction, alpha=length))
+    def step(self, delta: Tensor, gradient: Tensor, length: float | Tensor) -> Tensor:
+        """`length` is one number, or a column with one for each sample."""
+        direction = self.norm.direction(self.per_pixel(gradient), delta, self.lower, self.upper)
+        if isinstance(length, Tensor):
+            return self.project(torch.addcmul(delta, direction, length))
+        return self.project(torch.add(delta, direction, alpha=length))
+
+    def step_with_momentum(
+        self, delta: Tensor, previous: Tensor | None, gradient: Tensor, length: float | Tensor
+    ) -> Tensor:
+        """Three quarters of a step, and a quarter of the move that led from `previous` to `delta`."""
+        stepped = self.step(delta, gradient, length)
+        return stepped if previous is None else self.project(torch.lerp(2 * delta - previous, stepped, 0.75))
+
+    def size(self, delta: Tensor) -> Tensor:
+        """The norms, as a column."""
+        if self.norm.order == math.inf:  # many times as fast as vector_norm
+            return delta.abs().amax(dim=1, keepdim=True)
+        return torch.linalg.vector_norm(delta, self.norm.order, dim=1, keepdim=True)
 
     def rough_inputs(self, delta: Tensor) -> Tensor:
         """`x + delta` for the model, where rounding may overstep the budget. Never hand these out."""
@@ -109,12 +134,12 @@ class Region:
         if not (in_ball.all() and (delta >= self.lower - slack).all() and (delta <= self.upper + slack).all()):
             raise RuntimeError("An attack left its eps-ball or the input bounds. This is a bug: please report it.")
 
-    def _in_input_units(self, delta: Tensor) -> Tensor:
-        return (delta if self.std is None else delta / self.std).view(self.x.shape)
-
-    def _per_pixel(self, gradient: Tensor) -> Tensor:
+    def per_pixel(self, gradient: Tensor) -> Tensor:
         gradient = gradient.reshape(self.lower.shape).to(self.lower.dtype)
         return gradient if self.std is None else gradient / self.std
 
-    def _project(self, delta: Tensor) -> Tensor:
+    def project(self, delta: Tensor) -> Tensor:
         return self.norm.project(delta, self.eps, self.lower, self.upper)
+
+    def _in_input_units(self, delta: Tensor) -> Tensor:
+        return (delta if self.std is None else delta / self.std).view(self.x.shape)

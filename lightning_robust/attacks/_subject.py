@@ -1,5 +1,6 @@
 """The user's own model under attack, and what a few probing passes reveal about it."""
 
+import copy
 import functools
 import math
 import pickle
@@ -7,6 +8,7 @@ import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +34,17 @@ _SIZES_OF_CHUNK = 10
 _REPEATS_WHEN_DRAWING = 8
 
 
+class Steering(NamedTuple):
+    """How a wrapper changes the gradient that its attack follows. `draw` numbers the passes."""
+
+    samples: int = 1
+    """The passes to average at each step."""
+    transform: Callable[[Tensor, int], Tensor] | None = None
+    """`(inputs, draw)`, before each pass."""
+    scores: Callable[[Tensor, int], Tensor] | None = None
+    """`(sample keys, draw)`, after each pass: what the loss is taken of, in place of the logits."""
+
+
 class Subject:
     """Use it inside the evaluation guard. Building it warns about outputs that make attacks unreliable.
 
@@ -43,7 +56,7 @@ class Subject:
     """
 
     def __init__(self, model: Model, x: Tensor, *, is_classifier: bool = True) -> None:
-        self.model = model
+        self.model, self.steering = model, Steering()
         probe, sharded, tape = x[:PROBE_SIZE], is_sharded(model), Tape()
         random_state = _random_state(x.device)
         with nullcontext() if sharded else tape:
@@ -71,6 +84,11 @@ class Subject:
             self.chunk_size = max(_CHUNK_BYTES // per_sample, _SMALLEST_CHUNK)
             self._granule = max(min(self.chunk_size, len(x)) // _SIZES_OF_CHUNK, 1)
             _encourage_memory_reuse()
+
+    def steered(self, steering: Steering) -> "Subject":
+        twin = copy.copy(self)
+        twin.steering = steering
+        return twin
 
     def warn_if_gradient_is_hidden(self) -> None:
         if self._hides_gradient:
@@ -129,7 +147,7 @@ def _check_repeatable(reference: Tensor, again: list[Tensor], alone: Tensor) -> 
     if not all(agree(logits, reference) for logits in again):
         warn(
             "The model's outputs are random in eval mode. Noise misleads gradient attacks, so the figure may be "
-            "too good. Switch the randomness off in eval mode, or attack the average of many passes."
+            "too good. Switch the randomness off in eval mode, or attack the average of many passes with EOT."
         )
         return False
     if not agree(alone[:1], reference[:1]):
@@ -146,9 +164,14 @@ def warn_if_invalid(logits: Tensor) -> None:
         warn("The model returned NaN or infinite outputs. Those samples count as wrong.")
 
 
+def rounding_tolerance(dtype: torch.dtype) -> float:
+    """Relative to the largest logit."""
+    return max(torch.finfo(dtype).eps ** 0.5, 1e-3)
+
+
 def agree(logits: Tensor, reference: Tensor) -> bool:
     """Whether two sets of logits differ by no more than rounding."""
-    tolerance = max(torch.finfo(reference.dtype).eps ** 0.5, 1e-3)
+    tolerance = rounding_tolerance(reference.dtype)
     logits, reference = at_least_float32(logits), at_least_float32(reference)
     scale = max(reference.nan_to_num(0, 0, 0).abs().max().item(), 1e-3)
     return torch.allclose(logits, reference, rtol=0, atol=tolerance * scale, equal_nan=True)
@@ -157,6 +180,10 @@ def agree(logits: Tensor, reference: Tensor) -> bool:
 def _first_call(model: Model, probe: Tensor) -> object:
     try:
         return model(probe.detach().requires_grad_().clone())
+    except RuntimeError as error:
+        if "numpy() on Tensor that requires grad" not in str(error):
+            raise
+        return model(probe.clone())  # Square and BPDA can attack such a model
     except (AttributeError, LookupError, TypeError) as error:
         raise TypeError(
             f"Calling the model as model(x), with inputs of shape {tuple(probe.shape)}, raised {error!r}. It must "

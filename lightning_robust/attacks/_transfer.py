@@ -7,20 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust._discovery import Model, copy_without_trainer, find_model
-from lightning_robust._errors import check_count, warn
+from lightning_robust._errors import warn
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import main_classes, read_labels
+from lightning_robust._lockstep import lockstep
 from lightning_robust._logits import is_correct, is_invalid
 from lightning_robust._members import find_members
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, as_attack, run_attack
+from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, run_attack
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+from lightning_robust.attacks._wrapper import AttackWrapper
 
 _FEWEST_TO_JUDGE = 32
 
 
-class Transfer(Attack):
+class Transfer(AttackWrapper):
     """Runs `attack` on `surrogate`, so that the model under test gives no gradients to the search.
 
     Accuracy under it describes an attacker who does not have the model. It is no measure of white-box robustness.
@@ -54,16 +56,11 @@ class Transfer(Attack):
     ) -> None:
         if isinstance(surrogate, type | Attack) or not callable(surrogate):
             raise TypeError(f"surrogate must be a model, got {surrogate!r}. The arguments are (attack, surrogate).")
-        self.attack = as_attack(attack, type(self).__name__).without_early_stop()
-        if space is not None:
-            if not isinstance(space, InputSpace) or not hasattr(self.attack, "space"):
-                raise TypeError(f"space must be an InputSpace, for an attack that has one; got {space!r}.")
-            self.attack.space = space
+        super().__init__(attack, space, seed)
+        self.attack = self.attack.without_early_stop()
         self.surrogate = surrogate if per_member else find_model(surrogate)
         self.per_member = per_member
         self.members = members
-        self.targeted = getattr(attack, "targeted", False)
-        self.seed = self.attack.seed if seed is None else check_count("seed", seed, at_least=0)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Transfer":
         # The monitor copies its metrics for each pass, and the surrogate may be large.
@@ -73,13 +70,6 @@ class Transfer(Attack):
 
     def __repr__(self) -> str:
         return f"Transfer({self.attack!r}, {type(self.surrogate).__name__}, per_member={self.per_member})"
-
-    def _check_inputs(self, x: Tensor) -> None:
-        self.attack._check_inputs(x)
-
-    def _prepare_for_training(self, strength: float) -> None:
-        self.attack = copy.copy(self.attack)
-        self.attack._prepare_for_training(strength)
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
         candidates = [inputs for _, inputs in self._attack_sources(x, y, subject.num_classes)]
@@ -91,11 +81,10 @@ class Transfer(Attack):
 
     def _attack_sources(self, x: Tensor, y: Tensor, num_classes: int) -> list[tuple[Tensor, Tensor]]:
         """For the surrogate or each of its members: its logits before and after, stacked, and the attacked inputs."""
-        attack = copy.copy(self.attack)
-        attack.seed = self.seed
+        attack = self._seeded()
         surrogate: Any = _matched(self.surrogate, x)
         results = []
-        with evaluation_guard(surrogate, x):
+        with lockstep(surrogate), evaluation_guard(surrogate, x):
             for source in find_members(surrogate, x[:PROBE_SIZE], self.members) if self.per_member else [surrogate]:
                 subject = Subject(source, x)
                 if subject.num_classes != num_classes:

@@ -2,17 +2,23 @@
 
 from lightning_robust.metrics._accuracy import AdversarialAccuracy, CleanAccuracy
 from lightning_robust.metrics._clever import CLEVER
+from lightning_robust.metrics._corruption import CorruptionAccuracy
+from lightning_robust.metrics._curve import AccuracyCurve
 from lightning_robust.metrics._diversity import DiversityDecomposition
+from lightning_robust.metrics._masking import MaskingChecks
 from lightning_robust.metrics._sweep import Sweep, softness_sweep
 from lightning_robust.metrics._symmetry import EquivarianceError, TransformedAccuracy
 from lightning_robust.metrics._transfer import TransferRate
 
 __all__ = [
     "CLEVER",
+    "AccuracyCurve",
     "AdversarialAccuracy",
     "CleanAccuracy",
+    "CorruptionAccuracy",
     "DiversityDecomposition",
     "EquivarianceError",
+    "MaskingChecks",
     "Sweep",
     "TransferRate",
     "TransformedAccuracy",

@@ -9,6 +9,7 @@ from lightning_robust._discovery import Model
 from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct
 from lightning_robust.attacks._base import Attack, AttackFunction, run_attack, untargeted_attack
+from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics._base import ModelMetric
 
@@ -76,3 +77,23 @@ class AdversarialAccuracy(_Accuracy):
         if len(survivors):
             correct[survivors] = is_correct(subject.logits(x[survivors]), classes[survivors])
         return correct
+
+
+def still_standing(attack: Attack, subject: Subject, x: Tensor, classes: Tensor, standing: Tensor) -> Tensor:
+    """Which of the samples in the mask `standing` the model gets right after the attack."""
+    index = standing.nonzero().squeeze(1) if subject.divisible else torch.arange(len(x), device=x.device)
+    if not len(index):
+        return standing
+    inputs, logits = run_attack(attack, subject, x[index], classes[index])
+    correct = is_correct(subject.logits(inputs) if logits is None else logits, classes[index])
+    return standing & standing.index_put((index,), correct)
+
+
+def budget_of(attack: Attack, user: str) -> Ball:
+    ball = attack._ball()
+    if ball is None:
+        raise ValueError(
+            f"{user} needs an attack with one eps and norm, and {attack!r} has none or several. For a function, use "
+            "TorchAttack(function, eps=...)."
+        )
+    return ball

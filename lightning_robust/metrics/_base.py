@@ -11,6 +11,7 @@ from torchmetrics import Metric
 
 from lightning_robust._discovery import Model, find_model
 from lightning_robust._guard import evaluation_guard
+from lightning_robust._lockstep import lockstep
 from lightning_robust.attacks._base import check_batch
 
 
@@ -39,11 +40,15 @@ class ModelMetric(Metric):
     def update(self, model: Model, x: Tensor, y: Tensor) -> None:
         """Measure `model` on the inputs `x` with the labels `y`."""
         model = self._find_model(model)
-        check_batch(x, y)
-        if not len(x):
-            return
-        with evaluation_guard(model, x, y.to(x.device)) as (x, y):
-            counts = self._count(model, x, y)
+        with lockstep(model):
+            check_batch(x, y)
+            if not len(x):
+                return
+            with evaluation_guard(model, x, y.to(x.device)) as (x, y):
+                counts = self._count(model, x, y)
+        self._add(counts)
+
+    def _add(self, counts: Mapping[str, Tensor | int]) -> None:
         for name, count in counts.items():
             # Not in place: a state that was reset in inference mode cannot be changed outside it.
             setattr(self, name, getattr(self, name) + torch.as_tensor(count, device=self.device))

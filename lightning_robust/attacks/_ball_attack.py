@@ -1,6 +1,8 @@
-"""The common part of attacks that follow gradients inside an eps-ball."""
+"""The common part of attacks that search an eps-ball."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,8 +13,10 @@ from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import Attack, Outcome
 from lightning_robust.attacks._engine import Engine
 from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._hunt import Hunt, Rows
+from lightning_robust.attacks._noise import derive_seed, sample_keys
 from lightning_robust.attacks._norms import NORMS, norm_name
-from lightning_robust.attacks._region import Region, check_radius_fits, checked_space
+from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space
 from lightning_robust.attacks._subject import PROBE_SIZE, Subject
 
 # Input values times passes. Below this, planning and checking the tuned path takes longer than it saves.
@@ -20,12 +24,18 @@ _TUNING_THRESHOLD = 2**17
 _DTYPE_NAMES = {"float32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16"}
 
 
-class GradientAttack(Attack):
+class BallAttack(Attack):
+    _follows_steering = True
+    _needs_gradients = True
+    _norms: tuple[str, ...] = tuple(NORMS)
+
     def __init__(
         self, eps: float, norm: str, targeted: bool, space: InputSpace | None, seed: int, tuned: bool, precision: str
     ) -> None:
         self.eps = check_number("eps", eps)
         self.norm = norm_name(norm)
+        if self.norm not in self._norms:
+            raise ValueError(f"{type(self).__name__} works in {' and '.join(self._norms)}. For {self.norm}, use PGD.")
         self.targeted = targeted
         self.space = checked_space(space)
         self.seed = check_count("seed", seed, at_least=0)
@@ -43,10 +53,12 @@ class GradientAttack(Attack):
         self._check_eps_fits(x.shape[1:].numel())
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
-        goal = Goal(read_labels(y, len(x), subject.num_classes), self.targeted)
+        keys = None if subject.steering.scores is None else sample_keys(x)
+        goal = Goal(read_labels(y, len(x), subject.num_classes), self.targeted, keys=keys)
         if self.eps == 0:
             return Outcome(x)
-        subject.warn_if_gradient_is_hidden()
+        if self._needs_gradients:
+            subject.warn_if_gradient_is_hidden()
         region = Region.around(x, self.eps, NORMS[self.norm], self.space)
         if region.is_coarse():
             warn(
@@ -73,5 +85,41 @@ class GradientAttack(Attack):
     def _prepare_for_training(self, strength: float) -> None:
         self.eps *= strength
 
+    def _ball(self) -> Ball:
+        return Ball(self.eps, self.norm, self.space)
+
+    def _set_radius(self, eps: float) -> None:
+        self.eps = eps
+
     def _check_eps_fits(self, dimensions: int) -> None:
         check_radius_fits("eps", self.eps, self.norm, self.space, dimensions)
+
+
+class HuntingAttack(BallAttack):
+    """An attack made of runs, each on the samples that the earlier ones left standing."""
+
+    _norms = ("linf", "l2")
+    early_stop: bool
+
+    @abstractmethod
+    def _run(self, hunt: Hunt, engine: Engine, rows: Rows, seed: int) -> None:
+        """One run. `rows` comes with `index`, `region` and `goal`."""
+
+    def _hunt(
+        self, subject: Subject, region: Region, goal: Goal, plan: Callable[[Tensor], list[Goal]], steps: int
+    ) -> Outcome:
+        """`plan` gives, from the clean logits, the goal of each run. A run has about `steps` passes."""
+        hunt = Hunt(subject, region.x, goal, self.early_stop)
+        goals = plan(hunt.clean_logits)
+        engine = self._fastest_engine(subject, region, goal, passes=steps * len(goals))
+
+        def run(number: int, index: Tensor) -> None:
+            rows = Rows(index=index, region=region[index], goal=goals[number][index])
+            self._run(hunt, engine, rows, derive_seed(self.seed, number))
+
+        hunt.run_all([partial(run, number) for number in range(len(goals))])
+        return Outcome(hunt.inputs)
+
+    def _prepare_for_training(self, strength: float) -> None:
+        super()._prepare_for_training(strength)
+        self.early_stop = False

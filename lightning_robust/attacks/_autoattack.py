@@ -1,0 +1,91 @@
+"""AutoAttack (Croce and Hein, 2020), in its standard version."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lightning_robust._errors import check_count, check_number, warn
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._apgd import APGD
+from lightning_robust.attacks._base import Attack
+from lightning_robust.attacks._fab import FAB
+from lightning_robust.attacks._norms import norm_name
+from lightning_robust.attacks._region import Ball, checked_space
+from lightning_robust.attacks._square import Square
+from lightning_robust.attacks._worst_case import AttackSeries
+
+_CLASSES_FOR_DLR = 4
+
+
+class AutoAttack(AttackSeries):
+    """The worst case of APGD on the cross-entropy, targeted APGD on DLR, targeted FAB and Square.
+
+    The defaults are the published settings. `run(model, x, y)` also says which part broke each sample. Where a part
+    does not apply as published, a warning names those that run.
+
+    Args:
+        eps: The radius of the ball, in pixel units.
+        norm: `"linf"` or `"l2"`.
+        steps: Of each run of APGD and FAB.
+        targets: How many wrong classes the targeted parts try.
+        queries: Of Square.
+
+    The other arguments are those of `PGD`.
+    """
+
+    _follows_steering = True
+
+    def __init__(
+        self,
+        eps: float,
+        norm: str = "linf",
+        *,
+        steps: int = 100,
+        targets: int = 9,
+        queries: int = 5000,
+        space: InputSpace | None = None,
+        seed: int = 0,
+        tuned: bool = True,
+    ) -> None:
+        self.eps = check_number("eps", eps)
+        self.norm = norm_name(norm)
+        self.steps = check_count("steps", steps)
+        self.targets = check_count("targets", targets)
+        self.queries = check_count("queries", queries)
+        self.space = checked_space(space)
+        self.seed = check_count("seed", seed, at_least=0)
+        self.tuned = tuned
+        self._first_part()  # checks the norm and the radius
+
+    def _shared(self) -> dict[str, Any]:
+        return {"eps": self.eps, "norm": self.norm, "space": self.space, "seed": self.seed, "tuned": self.tuned}
+
+    def _first_part(self) -> APGD:
+        return APGD(steps=self.steps, **self._shared())
+
+    def _parts(self, num_classes: int, x: Tensor) -> dict[str, Attack]:
+        shared, has_dlr, are_images = self._shared(), num_classes >= _CLASSES_FOR_DLR, x.ndim == 4
+        aimed = {"steps": self.steps, "targets": self.targets, **shared}
+        parts: dict[str, Attack] = {
+            "APGD-CE": self._first_part(),
+            "APGD-T" if has_dlr else "APGD-T (margin)": APGD(loss="dlr" if has_dlr else "margin", **aimed),
+            "FAB-T": FAB(**aimed),
+            "Square" if are_images else "Square (reshaped)": Square(queries=self.queries, **shared),
+        }
+        reasons = [] if has_dlr else [f"the targeted DLR loss needs 4 classes and the model has {num_classes}"]
+        reasons += [] if are_images else ["Square is made for images of shape (B, C, H, W)"]
+        if reasons:
+            warn(f"AutoAttack departs from its published form, since {', and '.join(reasons)}. It runs {list(parts)}.")
+        return parts
+
+    def _check_inputs(self, x: Tensor) -> None:
+        self._first_part()._check_inputs(x)
+
+    def _prepare_for_training(self, strength: float) -> None:
+        self.eps, self.early_stop = self.eps * strength, False
+
+    def _ball(self) -> Ball:
+        return Ball(self.eps, self.norm, self.space)
+
+    def _set_radius(self, eps: float) -> None:
+        self.eps = eps

@@ -1,0 +1,109 @@
+"""A straight-through gradient for steps that have none (BPDA; Athalye et al., 2018)."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_robust._discovery import submodule_at
+from lightning_robust._errors import warn
+from lightning_robust._shadowing import shadowed
+from lightning_robust._sharding import owning_module
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, run_attack
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.attacks._wrapper import AttackWrapper
+
+_NAMES = ("round", "floor", "ceil", "trunc", "sign")
+_ROUNDINGS = frozenset(getattr(owner, name) for name in _NAMES for owner in (torch, Tensor))
+_IN_PLACE_ROUNDINGS = {
+    getattr(owner, f"{name}_", None): getattr(torch, name) for name in _NAMES for owner in (torch, Tensor)
+}
+
+
+class BPDA(AttackWrapper):
+    """Runs `attack` with gradients passing straight through steps that block them. Outputs stay exactly the same.
+
+    Args:
+        attack: An attack, or a function `(model, x, y)`.
+        through: The dotted paths of submodules to treat as the identity in the backward pass. Each must return a
+            tensor shaped like its input, and may leave torch to do so. By default, every call of `round`, `floor`,
+            `ceil`, `trunc` and `sign` is treated that way.
+        space: Replaces that of `attack`.
+        seed: Replaces that of `attack`.
+
+    Example:
+        >>> from lightning_robust.attacks import FGSM
+        >>> x, y = torch.full((1, 2), 0.5), torch.tensor([0])
+        >>> BPDA(FGSM(eps=0.25))(lambda x: (8 * x).round(), x, y)
+        tensor([[0.2500, 0.7500]])
+    """
+
+    def __init__(
+        self,
+        attack: Attack | AttackFunction,
+        through: str | Sequence[str] = (),
+        *,
+        space: InputSpace | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(attack, space, seed)
+        self.through = list(through) if isinstance(through, list | tuple) else [through]
+        self._follows_steering = self.attack._follows_steering
+
+    def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
+        module, bypass = owning_module(subject.model), _Bypass()
+        with ExitStack() as stack:
+            if not self.through:
+                stack.enter_context(bypass)
+            for path in self.through:
+                if module is None:
+                    raise TypeError("through= names submodules, and the model is a plain function. Pass the module.")
+                step = submodule_at(module, path, "through")  # type: ignore[arg-type]
+                stack.enter_context(shadowed(step, "forward", partial(bypass.around, step.forward)))
+            smoothed = Subject(subject.model, x).steered(subject.steering)
+            if not bypass.was_used:
+                warn(
+                    "BPDA met no step to pass through, so it changes nothing. Name a submodule that the model calls, "
+                    'with through="dotted.path".'
+                )
+            return run_attack(self._seeded(), smoothed, x, y)
+
+
+class _Bypass(TorchFunctionMode):
+    was_used = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], Tensor) and args[0].requires_grad:
+            if func in _ROUNDINGS:
+                return self.around(func, *args, **kwargs)
+            if func in _IN_PLACE_ROUNDINGS:
+                return args[0].copy_(self.around(_IN_PLACE_ROUNDINGS[func], *args, **kwargs))
+        return func(*args, **kwargs)
+
+    def around(self, step: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.was_used = True
+        return _StraightThrough.apply(x, lambda x: step(x, *args, **kwargs))
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, step: Callable[[Tensor], Any]) -> Tensor:
+        result = step(x.detach().clone())
+        if not isinstance(result, Tensor) or result.shape != x.shape or not result.is_floating_point():
+            raise ValueError(
+                "BPDA passes the gradient through unchanged, so the step must return floats in the shape of its "
+                f"input, {tuple(x.shape)}. Name a submodule that does with through=."
+            )
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

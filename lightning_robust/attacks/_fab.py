@@ -1,0 +1,128 @@
+"""The targeted fast adaptive boundary attack (Croce and Hein, 2020)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lightning_robust._errors import check_count
+from lightning_robust._progress import report_progress
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._ball_attack import HuntingAttack
+from lightning_robust.attacks._base import Outcome
+from lightning_robust.attacks._engine import Engine
+from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._hunt import Hunt, Rows
+from lightning_robust.attacks._losses import margin
+from lightning_robust.attacks._region import Region
+from lightning_robust.attacks._subject import Subject
+
+_OVERSHOOT = 1.05
+_MOST_PULL_TO_INPUT = 0.1
+_RETREAT = 0.9
+_MOST_NEWTON_STEPS = 30
+
+
+class FAB(HuntingAttack):
+    """Walks along the boundary to a wrong class, towards the input. It succeeds if it gets within `eps`.
+
+    It draws no random numbers, so `seed` has no effect.
+
+    Args:
+        eps: The radius of the ball, in pixel units.
+        steps: Steps in each run. Each costs two forward passes and a backward pass.
+        norm: `"linf"` or `"l2"`.
+        targets: There is a run towards each of this many likeliest wrong classes. `y` holds the true labels.
+
+    The other arguments are those of `APGD`.
+
+    Example:
+        >>> x, y = torch.tensor([[0.6, 0.4]]), torch.tensor([0])
+        >>> FAB(eps=0.25)(lambda x: 3 * x, x, y)  # just past the boundary
+        tensor([[0.4950, 0.5050]])
+    """
+
+    def __init__(
+        self,
+        eps: float,
+        steps: int = 100,
+        norm: str = "linf",
+        *,
+        targets: int = 9,
+        early_stop: bool = True,
+        space: InputSpace | None = None,
+        seed: int = 0,
+        tuned: bool = True,
+    ) -> None:
+        super().__init__(eps, norm, False, space, seed, tuned, "float32")
+        self.steps = check_count("steps", steps)
+        self.targets = check_count("targets", targets)
+        self.early_stop = early_stop
+
+    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
+        def plan(clean_logits: Tensor) -> list[Goal]:
+            return [goal.by_way_of(margin, rivals) for rivals in goal.likeliest_rivals(clean_logits, self.targets)]
+
+        return self._hunt(subject, region, goal, plan, self.steps)
+
+    def _run(self, hunt: Hunt, engine: Engine, rows: Rows, seed: int) -> None:
+        rows.delta = rows.nearest = rows.region.centre()
+        rows.distance = torch.full_like(rows.delta[:, :1], math.inf)
+        for step in range(self.steps):
+            logits, gradient = engine.logits_and_gradient(rows.region.rough_inputs(rows.delta), rows.goal)
+            delta = _towards_boundary(rows.region, rows.delta, rows.goal.loss(logits), gradient)
+            inputs, size = rows.region.inputs(delta), rows.region.size(delta)
+            logits = engine.logits(inputs)
+            crossed = rows.goal.reached(logits).unsqueeze(1)
+            nearer = crossed & (size < rows.distance)
+            rows.distance = torch.where(nearer, size, rows.distance)
+            rows.nearest = torch.where(nearer | rows.distance.isinf(), delta, rows.nearest)
+            rows.delta = delta * torch.where(crossed, _RETREAT, 1.0)
+            inside = size.squeeze(1) <= self.eps
+            if inside.any():
+                hunt.note(rows.index[inside], inputs[inside], logits[inside], sped_up=engine.was_sped_up)
+                if not rows.keep(hunt.in_play(rows.index)):
+                    return
+            report_progress((step + 1) / self.steps)
+        # The nearest error may lie just outside the ball, and still be one when it is moved onto the ball's surface.
+        stretch = (self.eps / rows.region.size(rows.nearest)).nan_to_num(1, 1).clamp(min=1)
+        inputs = rows.region.inputs(rows.region.project(rows.nearest * stretch))
+        hunt.note(rows.index, inputs, engine.logits(inputs), sped_up=engine.was_sped_up)
+
+
+def _towards_boundary(region: Region, delta: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
+    """Mixes the moves onto the linearised boundary from `delta` and from the clean input."""
+    normal = region.per_pixel(gradient)
+    scale = normal.abs().amax(dim=1, keepdim=True).clamp(min=torch.finfo(normal.dtype).tiny)
+    normal, gain = normal / scale, (-value.unsqueeze(1).to(normal) / scale).nan_to_num(0, 0, 0)
+    order = region.norm.order
+    from_here = shortest_move(normal, gain, region.lower - delta, region.upper - delta, order)
+    gain_from_input = gain + (normal * delta).sum(dim=1, keepdim=True)
+    from_input = shortest_move(normal, gain_from_input, region.lower, region.upper, order)
+    here, there = region.size(from_here), region.size(from_input)
+    pull = (here / (here + there)).nan_to_num(0).clamp(max=_MOST_PULL_TO_INPUT)
+    mixed = torch.lerp(delta + _OVERSHOOT * from_here, _OVERSHOOT * from_input, pull)
+    return mixed.clamp_(region.lower, region.upper)
+
+
+def shortest_move(normal: Tensor, gain: Tensor, lower: Tensor, upper: Tensor, order: float) -> Tensor:
+    """The shortest move in the box whose product with `normal` is `gain`; if there is none, the one that comes nearest.
+
+    Coordinates move by `t` for linf, or by `t` times their entry of `normal` for l2, until they meet the box. The
+    product is then concave and piecewise linear in `t`, so Newton's method ends exactly, and sooner than a sort.
+    """
+    toward = normal * gain.sign()
+    rate = toward.sign() if order == math.inf else toward
+    weight, wanted = toward * rate, gain.abs()
+    limits = torch.finfo(normal.dtype)
+    t = (wanted / weight.sum(dim=1, keepdim=True).clamp(min=limits.tiny)).clamp(max=limits.max)
+    for _ in range(_MOST_NEWTON_STEPS):
+        free_move = t * rate
+        move = free_move.clamp(lower, upper)
+        missing = wanted - torch.linalg.vecdot(toward, move).unsqueeze(1)
+        slope = torch.linalg.vecdot(weight, torch.eq(move, free_move, out=free_move)).unsqueeze(1)
+        unfinished = (missing > 100 * limits.eps * wanted) & (slope > 0)
+        if not unfinished.any():
+            break
+        t = torch.where(unfinished, t + missing / slope, t).clamp(max=limits.max)
+    return move

@@ -1,0 +1,101 @@
+"""The bookkeeping of a search: each sample's best input so far, and which samples still need work."""
+
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from lightning_robust._progress import progress_of_part
+from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._subject import Subject, warn_if_invalid
+
+
+class Strongest:
+    """The best input found so far for each sample. One offered with infinite merit is final."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.inputs = x.clone()
+        self.everyone = torch.arange(len(x), device=x.device)
+        self._merit = torch.full(
+            (len(x),), -math.inf, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device
+        )
+
+    @property
+    def final(self) -> Tensor:
+        return self._merit == math.inf
+
+    def offer(self, index: Tensor, inputs: Tensor, merit: Tensor | float) -> Tensor:
+        """Returns which of the offers were taken."""
+        merit = torch.as_tensor(merit).to(self._merit).expand(len(index))
+        better = merit > self._merit[index]
+        self.inputs[index[better]] = inputs[better]
+        self._merit[index[better]] = merit[better]
+        return better
+
+
+class Rows(SimpleNamespace):
+    """The state of a run. Every attribute is `None` or has a row for each sample in `index`."""
+
+    index: Tensor
+
+    def keep(self, mask: Tensor) -> bool:
+        """Drop the other samples, and say whether any is left."""
+        if not mask.all():
+            vars(self).update({name: rows[mask] for name, rows in vars(self).items() if rows is not None})
+        return len(self.index) > 0
+
+
+class Hunt:
+    """With `early_stop`, a sample is done once the user's own model errs on it. The clean input is tried first.
+
+    A sharded model keeps one sample in play to the end, so that every rank makes the same passes.
+
+    Attributes:
+        clean_logits: The model's own.
+        reached: Whether the goal was reached on each of `inputs`.
+        found_in: The number of the run that found each of `inputs`, or -1 for the clean input.
+    """
+
+    def __init__(self, subject: Subject, x: Tensor, goal: Goal, early_stop: bool) -> None:
+        self._subject, self._goal, self._strongest = subject, goal, Strongest(x)
+        # A model that is not repeatable may be wrong once by luck, which is no reason to stop.
+        self._stops, self._run = early_stop and subject.repeatable, -1
+        self.inputs = self._strongest.inputs
+        self.reached = torch.zeros_like(self._strongest.final)
+        self.found_in = torch.full_like(self._strongest.everyone, -1)
+        self.clean_logits = subject.as_logits(subject.logits(x))
+        if self._stops:
+            wrong = goal.reached(self.clean_logits)
+            self.note(self._strongest.everyone[wrong], x[wrong], self.clean_logits[wrong])
+
+    def run_all(self, runs: Sequence[Callable[[Tensor], object]]) -> None:
+        """Call each run in turn with the indices of the samples that are still standing."""
+        for self._run, run in enumerate(runs):
+            index = self._strongest.everyone[self.in_play(self._strongest.everyone)]
+            if not len(index):
+                break
+            with progress_of_part(self._run, len(runs)):
+                run(index)
+
+    def note(self, index: Tensor, inputs: Tensor, logits: Tensor, *, sped_up: bool = False) -> Tensor:
+        """Record inputs that are within the budget, and return which of these samples to go on with."""
+        goal = self._goal[index]
+        reached = goal.reached(logits)
+        if sped_up and self._stops and reached.any():
+            logits = logits.index_put((reached,), self._subject.as_logits(self._subject.logits(inputs[reached])))
+            reached = goal.reached(logits)
+        warn_if_invalid(logits)
+        merit = goal.merit(logits)
+        taken = self._strongest.offer(index, inputs, merit.masked_fill(reached, math.inf) if self._stops else merit)
+        self.reached[index[taken]], self.found_in[index[taken]] = reached[taken], self._run
+        return self.in_play(index)
+
+    def in_play(self, index: Tensor) -> Tensor:
+        if not self._stops:
+            return torch.ones_like(index, dtype=torch.bool)
+        standing = ~self.reached[index]
+        if not self._subject.divisible and not standing.any():
+            standing[:1] = True
+        return standing

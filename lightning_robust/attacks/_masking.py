@@ -1,0 +1,60 @@
+"""What the masking checks measure: rival attacks in the same ball, and direct signs in gradients and outputs."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from lightning_robust._logits import is_invalid
+from lightning_robust._space import at_least_float32
+from lightning_robust.attacks._base import Attack
+from lightning_robust.attacks._fgsm import FGSM
+from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._norms import NORMS
+from lightning_robust.attacks._pgd import PGD
+from lightning_robust.attacks._region import Ball
+from lightning_robust.attacks._square import Square
+from lightning_robust.attacks._subject import Subject, rounding_tolerance
+from lightning_robust.attacks._transfer import Transfer
+
+_UNBOUNDED_FACTOR = 1000
+
+
+def weaker_attacks(ball: Ball, queries: int, surrogate: nn.Module | None, seed: int) -> dict[str, Attack]:
+    """Attacks that should break next to nothing that a working white-box attack leaves standing."""
+    eps, norm, space = ball
+    attacks: dict[str, Attack] = {
+        "one_step": FGSM(eps, norm, space=space),
+        "black_box": Square(eps, queries, norm, space=space, seed=seed),
+    }
+    if surrogate is not None:
+        attacks["transfer"] = Transfer(PGD(eps, norm=norm, space=space, seed=seed), surrogate)
+    return attacks
+
+
+def unbounded_radius(ball: Ball, x: Tensor) -> float:
+    """The distance at which any input can become any other, or a far larger one than eps if there are no bounds."""
+    low, high = ball.space.bounds or (-math.inf, math.inf)
+    diameter = (high - low) * x.shape[1:].numel() ** (1 / NORMS[ball.norm].order)
+    return diameter if math.isfinite(diameter) else _UNBOUNDED_FACTOR * ball.eps
+
+
+def direct_signs(subject: Subject, x: Tensor, classes: Tensor) -> dict[str, Tensor]:
+    """For each sample: whether it has no gradient, loses it only to a saturated softmax, or has random outputs."""
+    zero, saturated, random = [], [], []
+    for chunk in subject.chunks(len(x)):
+        inputs = x[chunk].detach().requires_grad_()
+        scores = subject.padded(subject.forward, inputs)
+        logits = subject.as_logits(scores)
+        margins, gradient = Goal(classes[chunk]).loss(logits), torch.zeros_like(inputs)
+        if margins.requires_grad:
+            (gradient,) = torch.autograd.grad(margins.sum(), inputs, materialize_grads=True)
+        steepest = at_least_float32(gradient).reshape(len(inputs), -1).nan_to_num(0).abs().amax(dim=1)
+        zero.append(steepest == 0)
+        # The cross-entropy's gradient is the margin's times the sigmoid of the margin.
+        saturated.append((margins.detach().float().sigmoid() == 0) & ~zero[-1])
+        again = subject.as_logits(subject.logits(x[chunk]))
+        before, after = (z.detach().nan_to_num(0, 0, 0) for z in (logits, again))
+        allowed = rounding_tolerance(scores.dtype) * before.abs().amax(dim=1).clamp(min=1e-3)
+        random.append(((before - after).abs().amax(dim=1) > allowed) | (is_invalid(logits) != is_invalid(again)))
+    return {"zero_gradients": torch.cat(zero), "saturated": torch.cat(saturated), "random_outputs": torch.cat(random)}

@@ -1,0 +1,86 @@
+"""The Square attack (Andriushchenko et al., 2020): random search, with no gradients."""
+
+import bisect
+
+import torch
+
+from lightning_robust._errors import check_count, check_number
+from lightning_robust._progress import report_progress
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._ball_attack import HuntingAttack
+from lightning_robust.attacks._base import Outcome
+from lightning_robust.attacks._engine import Engine
+from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._hunt import Hunt, Rows
+from lightning_robust.attacks._losses import margin
+from lightning_robust.attacks._noise import derive_seed, sample_keys
+from lightning_robust.attacks._region import Region
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.attacks._windows import L2Windows, LinfWindows
+
+# The window's area halves after each of these queries, counted as if there were 10,000.
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+
+
+class Square(HuntingAttack):
+    """Redraws the perturbation in a random, shrinking window, and keeps the change if the model's margin falls.
+
+    It reads only the model's outputs, so masked gradients do not mislead it.
+
+    Args:
+        eps: The radius of the ball, in pixel units.
+        queries: Forward passes for each sample in a run.
+        norm: `"linf"` or `"l2"`.
+        first_area: The share of the image that the first windows cover.
+
+    The other arguments are those of `APGD`. The last two axes of the inputs are the image. In a flat vector, a window
+    is a run of neighbouring features.
+
+    Example:
+        >>> x, y = torch.tensor([[0.75, 0.25]]), torch.tensor([0])
+        >>> Square(eps=0.125, queries=50)(lambda x: 3 * x.detach(), x, y)
+        tensor([[0.6250, 0.3750]])
+    """
+
+    _needs_gradients = False
+
+    def __init__(
+        self,
+        eps: float,
+        queries: int = 5000,
+        norm: str = "linf",
+        *,
+        first_area: float = 0.8,
+        restarts: int = 1,
+        early_stop: bool = True,
+        targeted: bool = False,
+        space: InputSpace | None = None,
+        seed: int = 0,
+        tuned: bool = True,
+    ) -> None:
+        super().__init__(eps, norm, targeted, space, seed, tuned, "float32")
+        self.queries = check_count("queries", queries)
+        self.first_area = check_number("first_area", first_area, at_most=1, positive=True)
+        self.restarts = check_count("restarts", restarts)
+        self.early_stop = early_stop
+
+    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
+        return self._hunt(subject, region, goal, lambda _: [goal.by_way_of(margin)] * self.restarts, self.queries)
+
+    def _run(self, hunt: Hunt, engine: Engine, rows: Rows, seed: int) -> None:
+        windows = (LinfWindows if self.norm == "linf" else L2Windows)(rows.region.x.shape)
+        rows.keys = sample_keys(rows.region.x)
+        proposal = rows.delta = windows.start(rows.region, rows.keys, seed)
+        rows.loss = torch.full_like(proposal[:, 0], -torch.inf)
+        for query in range(self.queries):
+            if query:
+                area = self.first_area / 2 ** bisect.bisect_left(_HALVINGS, query * 10_000 // self.queries)
+                proposal = windows.redraw(rows.region, rows.delta, area, rows.keys, derive_seed(seed, query))
+            inputs = rows.region.inputs(proposal)
+            logits = engine.logits(inputs)
+            loss = rows.goal.loss(logits).to(rows.loss)
+            taken = (loss > rows.loss).nonzero().squeeze(1)
+            rows.delta[taken], rows.loss[taken] = proposal[taken], loss[taken]
+            if not rows.keep(hunt.note(rows.index, inputs, logits, sped_up=engine.was_sped_up)):
+                return
+            report_progress((query + 1) / self.queries)

@@ -1,0 +1,227 @@
+"""Other people's attacks, held to this library's contracts."""
+
+import inspect
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_robust._errors import check_count, check_number, import_extra, warn
+from lightning_robust._guard import evaluation_guard, seed_global_generators
+from lightning_robust._labels import main_classes, read_labels
+from lightning_robust._logits import is_correct
+from lightning_robust._space import InputSpace, at_least_float32
+from lightning_robust.attacks._base import Attack, Outcome
+from lightning_robust.attacks._norms import NORMS, norm_name
+from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.attacks._windows import image_shape
+
+_RADIUS_NAMES = ("eps", "max_epsilon")
+_PEER_NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
+
+
+class TorchAttack(Attack):
+    """An attack of torchattacks, or any callable, run inside the guard on plain pixels and checked afterwards.
+
+    The result must lie within the input bounds and, if there is an `eps`, within that ball. Otherwise it is an error.
+
+    Args:
+        attack: The name of a class of torchattacks, such as `"CW"`; a class or factory `(model, **settings)` that gives
+            a function `(x, y)`; or a function `(model, x, y, **settings)`. The first two get float32 images in [0, 1].
+        eps: The budget in pixel units, by default the attack's own. It is passed on if the attack takes it. An attack
+            of torchattacks that takes none, such as CW, has its result projected onto this ball.
+        norm: That of the budget. By default the attack's own, or `"linf"`.
+        space: The input bounds and normalisation.
+        seed: For the global generators during the attack, and for the attack's own `seed` if it has one.
+        settings: For the attack. `alpha`, a step size, is in pixel units. `n_classes` is filled in.
+
+    Example:
+        >>> darken = TorchAttack(lambda model, x, y: x - 0.25, eps=0.25, space=InputSpace(mean=0.5, std=0.25))
+        >>> darken(lambda x: 3 * x, torch.zeros(1, 2), torch.tensor([0]))
+        tensor([[-1., -1.]])
+    """
+
+    def __init__(
+        self,
+        attack: str | Callable[..., Any],
+        *,
+        eps: float | None = None,
+        norm: str | None = None,
+        space: InputSpace | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        self.attack, self.settings = attack, settings
+        self.space = checked_space(space)
+        self.seed = check_count("seed", seed, at_least=0)
+        defaults = self._defaults()
+        self._check_settings()
+        radius_name = next((name for name in _RADIUS_NAMES if name in defaults), None)
+        if eps is None and radius_name is not None:
+            default = defaults[radius_name]
+            eps = settings.pop(radius_name, None if default is None else default * self._unit())
+        self.eps = None if eps is None else check_number("eps", eps)
+        own_norm = defaults.get("norm") or ("l2" if self.name.endswith("L2") else "linf")
+        self.norm = norm_name(norm or own_norm)
+        if self._is_peer and radius_name is not None and "norm" not in defaults and self.norm != own_norm:
+            raise ValueError(f"torchattacks' {self.name} works in {own_norm}. Choose another attack for {self.norm}.")
+        if self._is_peer and radius_name is None and eps is not None and norm is None:
+            raise ValueError(f"{self.name} has no budget of its own, so say which norm eps is in, with norm=.")
+        if self.eps is not None and self.norm == "linf":
+            check_radius_fits("eps", self.eps, self.norm, self.space, dimensions=1)
+
+    @property
+    def name(self) -> str:
+        callee = self._callee()
+        return getattr(getattr(callee, "func", callee), "__name__", type(callee).__name__)
+
+    @property
+    def _is_peer(self) -> bool:
+        callee = self._callee()
+        return getattr(getattr(callee, "func", callee), "__module__", "").startswith("torchattacks.")
+
+    @property
+    def _is_factory(self) -> bool:
+        callee = self._callee()
+        parameters = inspect.signature(callee).parameters.values()
+        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        required = [p for p in positional if p.default is p.empty]
+        return isinstance(callee, type) or (
+            0 < len(required) < 3 and all(p.kind != p.VAR_POSITIONAL for p in parameters)
+        )
+
+    def _callee(self) -> Callable[..., Any]:
+        if not isinstance(self.attack, str):
+            if not callable(self.attack) or isinstance(self.attack, Attack) or hasattr(self.attack, "supported_mode"):
+                raise TypeError(
+                    f'TorchAttack needs a name such as "CW", a class or a function, got {self.attack!r}. An attack '
+                    "that is already built holds its own model; one of this library needs no wrapper."
+                )
+            return self.attack
+        peers = vars(import_extra("torchattacks", "torchattacks"))
+        classes = {n: c for n, c in peers.items() if isinstance(c, type) and ".attacks." in c.__module__}
+        for name, found in classes.items():
+            if name.lower() == self.attack.strip().lower():
+                return found
+        raise ValueError(f"torchattacks has no attack {self.attack!r}. It has {', '.join(sorted(classes))}.")
+
+    def _defaults(self) -> dict[str, Any]:
+        parameters = inspect.signature(self._callee()).parameters
+        return {name: None if p.default is p.empty else p.default for name, p in parameters.items()}
+
+    def _check_settings(self) -> None:
+        signature = inspect.signature(self._callee())
+        try:
+            signature.bind_partial(*range(1 if self._is_factory else 3), **self.settings)
+        except TypeError as error:
+            raise TypeError(f"{self.name} does not take these settings: {error}. It takes {signature}.") from error
+
+    def _unit(self) -> float:
+        """The pixel distance that the attack sees as 1."""
+        if not self._is_factory:
+            return 1.0
+        low, high = self.space.bounds or (-math.inf, math.inf)
+        if math.isinf(high - low):
+            raise ValueError(f"{self.name} clips inputs to a range. Give space= finite bounds, or use PGD or APGD.")
+        return high - low
+
+    def _arguments(self, num_classes: int) -> dict[str, Any]:
+        defaults, unit = self._defaults(), self._unit()
+        norm = _PEER_NORMS[self.norm] if self._is_peer else self.norm
+        known: dict[str, Any] = {"norm": norm, "seed": self.seed % 2**32, "n_classes": num_classes}
+        known |= {} if self.eps is None else dict.fromkeys(_RADIUS_NAMES, self.eps / unit)
+        arguments = {name: value for name, value in known.items() if name in defaults} | self.settings
+        return arguments | ({"alpha": arguments["alpha"] / unit} if "alpha" in arguments and unit != 1 else {})
+
+    def _check_inputs(self, x: Tensor) -> None:
+        self.space.check(x)
+        check_radius_fits("eps", self.eps or 0, self.norm, self.space, x.shape[1:].numel())
+
+    def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
+        classes = main_classes(read_labels(y, len(x), subject.num_classes))
+        if self.eps == 0:
+            return Outcome(x)
+        subject.warn_if_gradient_is_hidden()
+        unit, shown = self._unit(), self.space.to_pixels(at_least_float32(x))
+        low = self.space.bounds[0] if self._is_factory and self.space.bounds else 0.0
+        if self._is_factory:
+            shown = ((shown - low) / unit).float().clamp(0, 1).reshape(len(x), *image_shape(x.shape)).contiguous()
+        model = _PixelModel(subject, lambda seen: self.space.from_pixels(seen * unit + low), x, classes)
+        arguments = self._arguments(subject.num_classes)
+        # A guard of its own, so that nothing it does to the model or the batch reaches the verdict.
+        with evaluation_guard(subject.model, x):
+            seed_global_generators(self.seed, x.device)
+            if self._is_factory:
+                result = self._callee()(model, **arguments)(shown.clone(), classes.clone())
+            else:
+                result = self._callee()(model, shown.clone(), classes.clone(), **arguments)
+        if not isinstance(result, Tensor) or result.shape != shown.shape or not result.isfinite().all():
+            raise ValueError(f"{self.name} must return a finite tensor shaped like its input, {tuple(shown.shape)}.")
+        delta = (result.detach().to(shown) - shown).reshape(len(x), -1) * unit
+        rounding = 4 * torch.finfo(shown.dtype).eps * max(shown.abs().max().item(), 1.0) * unit
+        return Outcome(self._within_budget(x, delta, rounding))
+
+    def _within_budget(self, x: Tensor, delta: Tensor, rounding: float) -> Tensor:
+        region = Region.around(x, self.eps or math.inf, NORMS[self.norm if self.eps else "linf"], self.space)
+        delta = delta.to(region.lower)
+        if (delta - delta.clamp(region.lower, region.upper)).abs().max() > rounding:
+            raise ValueError(f"{self.name} left the input bounds {self.space.bounds}. Make it clamp its result.")
+        promises_budget = not self._is_peer or any(name in self._defaults() for name in _RADIUS_NAMES)
+        size = region.size(delta).max().item()
+        slack = 1e-4 * region.eps + rounding * delta.shape[1] ** (1 / region.norm.order)
+        if promises_budget and size > region.eps + slack:
+            raise ValueError(
+                f"{self.name} moved an input by {size:.4g} in {self.norm}, past its budget eps={self.eps:g}, so its "
+                "figure would mean nothing. Check eps= and norm=."
+            )
+        return region.inputs(region.project(delta))
+
+    def _prepare_for_training(self, strength: float) -> None:
+        if self.eps is None:
+            super()._prepare_for_training(strength)
+        elif strength != 1:
+            self._set_radius(self.eps * strength)
+
+    def _ball(self) -> Ball | None:
+        return None if self.eps is None else Ball(self.eps, self.norm, self.space)
+
+    def _set_radius(self, eps: float) -> None:
+        if not self.eps:
+            return super()._set_radius(eps)
+        default = self._defaults().get("alpha")
+        if default is not None and self._is_peer and "eps" in self._defaults():
+            self.settings = self.settings | {
+                "alpha": self.settings.get("alpha", default * self._unit()) * eps / self.eps
+            }
+        self.eps = eps
+
+
+class _PixelModel(nn.Module):
+    """The user's model as the attack expects it. That is no submodule, so `train()` and `to()` do not reach it."""
+
+    def __init__(self, subject: Subject, to_inputs: Callable[[Tensor], Tensor], x: Tensor, classes: Tensor) -> None:
+        super().__init__()
+        self.device_marker = nn.Parameter(x.new_empty(0), requires_grad=False)  # torchattacks looks for a parameter
+        self._subject, self._to_inputs, self._shape, self._classes = subject, to_inputs, x.shape[1:], classes
+        self._has_checked_gradient = False
+        self.eval()
+
+    def forward(self, seen: Tensor) -> Tensor:
+        pixels = at_least_float32(seen).reshape(len(seen), *self._shape)
+        logits = self._subject.as_logits(self._subject.forward(self._to_inputs(pixels).to(self.device_marker.dtype)))
+        if pixels.requires_grad and not self._has_checked_gradient and len(seen) == len(self._classes):
+            self._has_checked_gradient = True
+            pixels.register_hook(partial(_warn_if_flat, is_correct(logits.detach(), self._classes)))
+        return logits.to(torch.promote_types(seen.dtype, torch.float32))
+
+
+def _warn_if_flat(correct: Tensor, gradient: Tensor) -> None:
+    if ((gradient.reshape(len(gradient), -1) == 0).all(dim=1) & correct).any():
+        warn(
+            "The input gradients are all zero for some samples, so this attack cannot move them and the figure may be "
+            "too good. Very large logits do that to a plain cross-entropy. Check with MaskingChecks."
+        )

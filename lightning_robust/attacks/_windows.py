@@ -1,0 +1,123 @@
+"""The proposals of the Square attack. Each sample draws its own windows, from its own key."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor, nn
+
+from lightning_robust.attacks._noise import uniform_from_keys
+from lightning_robust.attacks._region import Region
+
+_TILES_ALONG_A_SIDE = 5
+
+
+def image_shape(batch_shape: torch.Size) -> tuple[int, int, int]:
+    """Channels, height and width. A vector is one row, and all axes before the last two count as channels."""
+    *leading, height, width = (1, 1, *batch_shape[1:])
+    return math.prod(leading), height, width
+
+
+class _Windows:
+    def __init__(self, batch_shape: torch.Size) -> None:
+        self.channels, self.height, self.width = image_shape(batch_shape)
+
+    def _sides(self, side: int, area: float) -> tuple[int, int]:
+        """A square, unless the image is too narrow for it."""
+        pixels = area * self.height * self.width
+        if side > self.height:
+            return self.height, min(max(round(pixels / self.height), side), self.width)
+        if side > self.width:
+            return min(max(round(pixels / self.width), side), self.height), self.width
+        return side, side
+
+    def _places(self, sides: tuple[int, int], uniform: Tensor) -> Tensor:
+        """`(B, channels * pixels)` positions in a flat perturbation, from two uniform numbers for each sample."""
+        top = (uniform[:, :1] * (self.height - sides[0] + 1)).long()
+        left = (uniform[:, 1:2] * (self.width - sides[1] + 1)).long()
+        return top * self.width + left + _corner_window(self.channels, self.height, self.width, sides, uniform.device)
+
+
+class LinfWindows(_Windows):
+    """Every pixel sits at an end of its range."""
+
+    def start(self, region: Region, keys: Tensor, seed: int) -> Tensor:
+        """Vertical stripes."""
+        signs = _signs(uniform_from_keys(keys, self.channels * self.width, seed)).view(-1, self.channels, 1, self.width)
+        return region.project(region.eps * signs.expand(-1, -1, self.height, -1).flatten(1).to(region.lower))
+
+    def redraw(self, region: Region, delta: Tensor, area: float, keys: Tensor, seed: int) -> Tensor:
+        sides = self._sides(max(round(math.sqrt(area * self.height * self.width)), 1), area)
+        uniform = uniform_from_keys(keys, 2 + self.channels, seed)
+        places = self._places(sides, uniform)
+        lower, upper = region.lower.gather(1, places), region.upper.gather(1, places)
+        moves = region.eps * _signs(uniform[:, 2:]).to(delta).repeat_interleave(math.prod(sides), dim=1)
+        # A query that changes nothing would be wasted.
+        unchanged = (moves.clamp(lower, upper) == delta.gather(1, places)).all(dim=1, keepdim=True)
+        return delta.scatter(1, places, torch.where(unchanged, -moves, moves).clamp_(lower, upper))
+
+
+class L2Windows(_Windows):
+    """One window takes over the budget of another, and spends it on two bumps of opposite sign."""
+
+    def start(self, region: Region, keys: Tensor, seed: int) -> Tensor:
+        """A grid of such bumps."""
+        height, width = (max(size // _TILES_ALONG_A_SIDE, 1) for size in (self.height, self.width))
+        down, across = self.height // height, self.width // width
+        uniform = uniform_from_keys(keys, down * across * (1 + self.channels), seed).view(-1, 1 + self.channels)
+        tiles = _random_bumps((height, width), uniform).view(len(keys), down, across, self.channels, height, width)
+        grid = tiles.permute(0, 3, 1, 4, 2, 5).reshape(len(keys), self.channels, down * height, across * width)
+        rows, columns = self.height - down * height, self.width - across * width
+        grid = nn.functional.pad(grid, (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2))
+        return _on_sphere(region, grid.flatten(1).to(region.lower) * region.eps)
+
+    def redraw(self, region: Region, delta: Tensor, area: float, keys: Tensor, seed: int) -> Tensor:
+        sides = self._sides(max(round(math.sqrt(area * self.height * self.width)), 3) | 1, area)
+        uniform = uniform_from_keys(keys, 5 + self.channels, seed)
+        places, donor = self._places(sides, uniform), self._places(sides, uniform[:, 2:])
+        by_channel = (len(delta), self.channels, -1)
+        old = delta.gather(1, places).view(by_channel)
+        cleared = delta.scatter(1, donor, 0.0).scatter_(1, places, 0.0)
+        freed = (region.eps**2 - region.size(cleared).square()).clamp(min=0) / self.channels
+        new = _unit(_random_bumps(sides, uniform[:, 4:]).to(delta) + _unit(old)) * freed.sqrt().unsqueeze(2)
+        return _on_sphere(region, cleared.scatter_(1, places, new.flatten(1)))
+
+
+def _on_sphere(region: Region, delta: Tensor) -> Tensor:
+    stretch = region.eps / region.size(delta).clamp(min=1e-6 * region.eps)
+    return (delta * stretch).clamp_(region.lower, region.upper)
+
+
+def _random_bumps(sides: tuple[int, int], uniform: Tensor) -> Tensor:
+    """`(B, channels, pixels)`. The first number of a row picks the axis of the split, and the others the signs."""
+    return _bumps(sides, uniform.device)[(uniform[:, :1] < 0.5).long()] * _signs(uniform[:, 1:]).unsqueeze(2)
+
+
+@functools.lru_cache(maxsize=32)
+def _bumps(sides: tuple[int, int], device: torch.device) -> Tensor:
+    """Two flat patterns of length 1: a peak above a trough, and a peak beside a trough."""
+
+    def peak(height: int, width: int) -> Tensor:
+        rows, columns = ((torch.arange(size, device=device) - size // 2).abs() for size in (height, width))
+        layers = torch.arange(1, max(height, width) // 2 + 2, device=device).float() ** -2
+        levels = layers.flip(0).cumsum(0).flip(0)[torch.maximum(rows.unsqueeze(1), columns)]
+        return levels / levels.norm()
+
+    def split(height: int, width: int) -> Tensor:
+        return torch.cat([peak(height // 2, width), -peak(height - height // 2, width)])
+
+    return _unit(torch.stack([split(*sides).flatten(), split(*sides[::-1]).T.flatten()]))
+
+
+@functools.lru_cache(maxsize=4)
+def _corner_window(channels: int, height: int, width: int, sides: tuple[int, int], device: torch.device) -> Tensor:
+    places = torch.arange(channels * height * width, device=device).view(channels, height, width)
+    return places[:, : sides[0], : sides[1]].flatten()
+
+
+def _signs(uniform: Tensor) -> Tensor:
+    return torch.where(uniform < 0.5, -1.0, 1.0)
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return nn.functional.normalize(vectors, dim=-1, eps=torch.finfo(vectors.dtype).tiny)

@@ -1,0 +1,79 @@
+"""Robust accuracy at several radii."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust._errors import check_number, import_extra
+from lightning_robust._labels import hard_classes
+from lightning_robust._logits import is_correct
+from lightning_robust._progress import progress_of_part
+from lightning_robust.attacks._base import Attack, untargeted_attack
+from lightning_robust.attacks._region import check_radius_fits
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.metrics._accuracy import budget_of, still_standing
+from lightning_robust.metrics._base import ModelMetric
+
+
+class AccuracyCurve(ModelMetric):
+    """Accuracy under an attack at each of several radii. `compute` gives a dict with keys such as `"eps_0.03"`.
+
+    An error at one radius is an error at every larger one. So each radius gets only the samples that stood at the one
+    before, and the curve never rises.
+
+    Args:
+        attack: Its `eps` is replaced by each radius, and a step size follows in proportion.
+        radii: In pixel units. 0 gives the clean accuracy.
+        kwargs: For `torchmetrics.Metric`.
+
+    Example:
+        >>> from lightning_robust.attacks import PGD
+        >>> x, y = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.tensor([0, 0])
+        >>> AccuracyCurve(PGD(eps=0.1), [0, 0.1, 0.5])(lambda x: 5 * x, x, y)
+        {'eps_0': tensor(1.), 'eps_0.1': tensor(0.5000), 'eps_0.5': tensor(0.)}
+    """
+
+    higher_is_better = True
+
+    correct: Tensor
+    total: Tensor
+
+    def __init__(self, attack: Attack, radii: Sequence[float], **kwargs: Any) -> None:
+        if isinstance(radii, str) or not hasattr(radii, "__len__") or not len(radii):
+            raise TypeError(f"radii must be a list of numbers, such as [0, 4 / 255, 8 / 255]; got {radii!r}.")
+        ascending = sorted({check_number("A radius", radius) for radius in radii})
+        super().__init__({"correct": torch.zeros(len(ascending), dtype=torch.long), "total": torch.tensor(0)}, **kwargs)
+        self.radii = ascending
+        self.attack = untargeted_attack(attack, type(self).__name__)
+        _, self._norm, space = budget_of(self.attack, type(self).__name__)
+        if self._norm == "linf":
+            check_radius_fits("radius", ascending[-1], self._norm, space, dimensions=1)
+        self._attacks = {f"eps_{radius:g}": self.attack._at_radius(radius) for radius in ascending}
+        if len(self._attacks) < len(ascending):
+            raise ValueError(f"Some of the radii {ascending} agree to six digits. Leave the repeats out.")
+
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        [*self._attacks.values()][-1]._check_inputs(x)
+        subject = Subject(model, x)
+        classes = hard_classes(y, len(x), subject.num_classes)
+        standing, counts = is_correct(subject.logits(x), classes), []
+        for number, (radius, attack) in enumerate(zip(self.radii, self._attacks.values(), strict=True)):
+            with progress_of_part(number, len(self.radii)):
+                standing = still_standing(attack, subject, x, classes, standing) if radius else standing
+            counts.append(standing.sum())
+        return {"correct": torch.stack(counts), "total": len(x)}
+
+    def compute(self) -> dict[str, Tensor]:
+        """In the order of `radii`, which ascend. NaN if there were no samples."""
+        return dict(zip(self._attacks, self.correct / self.total, strict=True))
+
+    def plot(self, val: dict[str, Tensor] | None = None, ax: Any = None) -> tuple[Any, Any]:
+        """Draw the curve, or an earlier result `val`, and return matplotlib's figure and axes."""
+        ax = import_extra("matplotlib.pyplot", "report").subplots()[1] if ax is None else ax
+        result = self.compute() if val is None else val
+        ax.plot(self.radii, [float(result[key]) for key in self._attacks], marker="o")
+        ax.set(xlabel=f"eps ({self._norm})", ylabel="Accuracy under attack", ylim=(-0.02, 1.02))
+        return ax.figure, ax

@@ -1,0 +1,109 @@
+"""Checks for masked gradients (Athalye et al., 2018; Carlini et al., 2019)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_robust._discovery import Model
+from lightning_robust._errors import check_number, warn
+from lightning_robust._labels import hard_classes
+from lightning_robust._logits import is_correct
+from lightning_robust._progress import progress_of_part
+from lightning_robust.attacks._base import Attack, untargeted_attack
+from lightning_robust.attacks._masking import direct_signs, unbounded_radius, weaker_attacks
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.metrics._accuracy import budget_of, still_standing
+from lightning_robust.metrics._base import ModelMetric
+
+_SIGNS = ("zero_gradients", "saturated", "random_outputs")
+_FINDINGS = {
+    "only_one_step": "One gradient step breaks samples that the attack's many steps miss. Check its step size, or use "
+    "APGD.",
+    "only_black_box": "A black-box search breaks samples that the white-box attack misses. Use AutoAttack, and for an "
+    "ensemble MORA too.",
+    "only_transfer": "Inputs made on the surrogate break samples that the white-box attack misses. Put Transfer and "
+    "AutoAttack in a WorstCase.",
+    "unbounded": "Accuracy stays above zero with an unbounded eps, so the attack is not following a useful gradient.",
+    "zero_gradients": "Input gradients are zero for some samples. Wrap the attack in BPDA, and add Square.",
+    "saturated": "The logits are so large that the cross-entropy has no gradient. The attacks of this library avoid "
+    "that, but other code will overrate this model.",
+    "random_outputs": "The outputs are random in eval mode. Wrap the attack in EOT.",
+}
+
+
+class MaskingChecks(ModelMetric):
+    """Looks for signs that an attack's figure is too good. `compute` gives a dict, and warns about each finding.
+
+    Every value but `flags`, the number of findings, is a share of all samples:
+
+    - `clean`, `white_box`, `one_step`, `black_box`, `transfer`, `unbounded`: accuracies.
+    - `only_one_step`, `only_black_box`, `only_transfer`: broken by that attack, and missed by `attack`.
+    - `zero_gradients`, `saturated`, `random_outputs`: showing that sign at the clean input.
+
+    No finding does not prove that the figure is right.
+
+    Args:
+        attack: The white-box attack whose figure is in question, in linf or l2.
+        queries: Of the black-box attack, `Square`.
+        surrogate: Another trained model. Without one, the transfer check is left out.
+        tolerance: The largest `only_...` share that is no finding. The other signs are findings at any share.
+        kwargs: For `torchmetrics.Metric`.
+
+    Example:
+        >>> from lightning_robust.attacks import PGD
+        >>> checks = MaskingChecks(PGD(eps=0.1), queries=20)
+        >>> checks.update(lambda x: 5 * x, torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.tensor([0, 0]))
+        >>> checks.compute()["white_box"], checks.findings()
+        (tensor(0.5000), {})
+    """
+
+    total: Tensor
+
+    def __init__(
+        self,
+        attack: Attack,
+        *,
+        queries: int = 1000,
+        surrogate: nn.Module | None = None,
+        tolerance: float = 0.01,
+        **kwargs: Any,
+    ) -> None:
+        attack = untargeted_attack(attack, type(self).__name__)
+        ball = budget_of(attack, type(self).__name__)
+        if ball.norm == "l1" or ball.eps == 0:
+            raise ValueError(f"MaskingChecks needs an attack in linf or l2 with eps above 0, got {attack!r}.")
+        weaker = weaker_attacks(ball, queries, surrogate, attack.seed)
+        shares = ("clean", "white_box", *weaker, "unbounded", *(f"only_{name}" for name in weaker), *_SIGNS)
+        super().__init__(dict.fromkeys((*shares, "total"), torch.tensor(0)), **kwargs)
+        self.attack, self._ball, self._weaker, self._shares = attack, ball, weaker, shares
+        self.tolerance = check_number("tolerance", tolerance, at_most=1)
+
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        self.attack._check_inputs(x)
+        subject = Subject(model, x)
+        classes = hard_classes(y, len(x), subject.num_classes)
+        masks = {"clean": is_correct(subject.logits(x), classes), **direct_signs(subject, x, classes)}
+        unbounded = self.attack._at_radius(unbounded_radius(self._ball, x))
+        attacks = {"white_box": self.attack, **self._weaker, "unbounded": unbounded}
+        for number, (name, attack) in enumerate(attacks.items()):
+            with progress_of_part(number, len(attacks)):
+                masks[name] = still_standing(attack, subject, x, classes, masks["clean"])
+        masks |= {f"only_{name}": masks["white_box"] & ~masks[name] for name in self._weaker}
+        return {"total": len(x), **{name: mask.sum() for name, mask in masks.items()}}
+
+    def compute(self) -> dict[str, Tensor]:
+        """NaN if there were no samples."""
+        shares = {name: getattr(self, name) / self.total for name in self._shares}
+        findings = self._findings(shares)
+        for name, message in findings.items():
+            warn(f"Masking check {name!r}: {message} The figure may be too good.")
+        return shares | {"flags": torch.where(self.total > 0, float(len(findings)), torch.nan)}
+
+    def findings(self) -> dict[str, str]:
+        """What each failed check means, by its key. Like `compute`, every rank has to call it."""
+        return self._findings(self.compute())
+
+    def _findings(self, shares: dict[str, Tensor]) -> dict[str, str]:
+        limits = {name: self.tolerance if name.startswith("only_") else 0 for name in _FINDINGS if name in shares}
+        return {name: _FINDINGS[name] for name, limit in limits.items() if shares[name] > limit}
