@@ -13,7 +13,7 @@ import torchattacks
 from torch import Tensor, nn
 
 from benchmarks.common import CACHE, describe_machine
-from benchmarks.small_models import small_cnn, test_images
+from benchmarks.small_models import fashion_images, small_cnn
 from lightning_robust import attacks
 
 # The radius of training, and those of the attacks.
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--attacks", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--again", nargs="*", choices=sides, default=[], help="ignore these sides' kept verdicts")
     options = parser.parse_args()
-    x, y = test_images(options.samples)
+    x, y = fashion_images(options.samples)
     print(describe_machine())
     for kind, (training_eps, radii) in MODELS.items():
         model = small_cnn(training_eps)

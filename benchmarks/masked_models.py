@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from benchmarks.common import describe_machine
-from benchmarks.small_models import small_cnn, test_images
+from benchmarks.small_models import fashion_images, small_cnn
 from lightning_robust import Ensemble, RobustnessWarning
 from lightning_robust.attacks import APGD, BPDA, MORA, PGD, Attack, AutoAttack, TorchAttack, WorstCase
 from lightning_robust.metrics import AdversarialAccuracy, MaskingChecks
@@ -29,7 +29,7 @@ class Step(nn.Module):
 
 class Bench:
     def __init__(self, samples: int) -> None:
-        x, y = test_images(samples)
+        x, y = fashion_images(samples)
         self._batches = list(zip(x.split(500), y.split(500), strict=True))
 
     def measure(self, metric: Metric, model: nn.Module) -> Metric:

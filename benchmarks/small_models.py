@@ -10,7 +10,7 @@ from lightning_robust.data import FashionMNISTDataModule
 EPOCHS = 3
 
 
-def test_images(count: int) -> tuple[Tensor, Tensor]:
+def fashion_images(count: int) -> tuple[Tensor, Tensor]:
     return first_samples(FashionMNISTDataModule().test_dataloader(), count)
 
 

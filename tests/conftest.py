@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.support import fitted, small_cnn
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
@@ -19,6 +21,17 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    return fitted(small_cnn()).eval()
+
+
+@pytest.fixture
+def torchattacks():
+    return pytest.importorskip("torchattacks")
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,9 @@
 
 import copy
 import random
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -87,6 +90,17 @@ def make_trainer(*callbacks, package=pl, **settings):
     return package.Trainer(callbacks=list(callbacks), **(defaults | settings))
 
 
+def run_on_two_ranks(module, folder):
+    """What each rank of `python -m module folder` saved."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, *launch, "-m", module, str(folder)]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert run.returncode == 0, run.stderr[-6000:]
+    return [torch.load(folder / f"rank{rank}.pt", weights_only=True) for rank in (0, 1)]
+
+
 def weights(module):
     return copy.deepcopy(module.state_dict())
 
@@ -148,3 +162,13 @@ class Function(nn.Module):
 
     def forward(self, x):
         return self.function(self.inner, x)
+
+
+def counting(model):
+    """The model, and a list that receives the batch size of each of its passes."""
+    sizes = []
+    return Function(model, lambda net, x: sizes.append(len(x)) or net(x)), sizes
+
+
+def survivors(attack, model, x, y):
+    return (model(x).argmax(dim=1) == y) & (model(attack(model, x, y)).argmax(dim=1) == y)

@@ -15,21 +15,10 @@ from lightning_robust.attacks import FGSM, PGD
 from lightning_robust.attacks._noise import uniform_per_sample
 from lightning_robust.attacks._norms import NORMS
 from lightning_robust.metrics import AdversarialAccuracy
-from tests.support import Function, fitted, samples, small_cnn
+from tests.support import Function, counting, samples
 
 DUAL_ORDERS = {"linf": 1, "l2": 2, "l1": torch.inf}
 RADII = {"linf": 0.1, "l2": 0.35, "l1": 0.8}
-
-
-@pytest.fixture(scope="module")
-def model():
-    torch.manual_seed(0)
-    return fitted(small_cnn()).eval()
-
-
-@pytest.fixture
-def torchattacks():
-    return pytest.importorskip("torchattacks")
 
 
 def losses(model, x, y):
@@ -147,11 +136,10 @@ def test_restarts_keep_each_samples_strongest_result(model):
 def test_early_stop_spends_nothing_on_broken_samples_and_breaks_no_fewer(model):
     x, y = samples(200, seed=1)
     y[:20] = model(x[:20]).argmin(dim=1)
-    sizes = []
-    counting = Function(model, lambda net, x: sizes.append(len(x)) or net(x))
-    early = PGD(0.12, restarts=2)(counting, x, y)
+    counted, sizes = counting(model)
+    early = PGD(0.12, restarts=2)(counted, x, y)
     early_work, sizes[:] = sum(sizes), []
-    full = PGD(0.12, restarts=2, early_stop=False)(counting, x, y)
+    full = PGD(0.12, restarts=2, early_stop=False)(counted, x, y)
     assert sizes.count(200) == 2 * 21
     assert early_work < 0.6 * sum(sizes)
     assert torch.equal(early[:20], x[:20])

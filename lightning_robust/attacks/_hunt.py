@@ -80,11 +80,14 @@ class Hunt:
                 run(index)
 
     def note(self, index: Tensor, inputs: Tensor, logits: Tensor, *, sped_up: bool = False) -> Tensor:
-        """Record inputs that are within the budget, and return which of these samples to go on with."""
+        """Record inputs that are within the budget, and return which of these samples to go on with.
+
+        Where `logits` come from a sped-up model and claim a win, they are overwritten with the model's own.
+        """
         goal = self._goal[index]
         reached = goal.reached(logits)
         if sped_up and self._stops and reached.any():
-            logits = logits.index_put((reached,), self._subject.as_logits(self._subject.logits(inputs[reached])))
+            logits[reached] = self._subject.as_logits(self._subject.logits(inputs[reached])).to(logits)
             reached = goal.reached(logits)
         warn_if_invalid(logits)
         merit = goal.merit(logits)

@@ -78,9 +78,10 @@ class Square(HuntingAttack):
                 proposal = windows.redraw(rows.region, rows.delta, area, rows.keys, derive_seed(seed, query))
             inputs = rows.region.inputs(proposal)
             logits = engine.logits(inputs)
+            in_play = hunt.note(rows.index, inputs, logits, sped_up=engine.was_sped_up)
             loss = rows.goal.loss(logits).to(rows.loss)
             taken = (loss > rows.loss).nonzero().squeeze(1)
             rows.delta[taken], rows.loss[taken] = proposal[taken], loss[taken]
-            if not rows.keep(hunt.note(rows.index, inputs, logits, sped_up=engine.was_sped_up)):
+            if not rows.keep(in_play):
                 return
             report_progress((query + 1) / self.queries)

@@ -5,6 +5,7 @@ import functools
 import math
 import pickle
 import random
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import pairwise
@@ -31,6 +32,8 @@ _SMALLEST_CHUNK = 4
 # torch keeps a compiled kernel for each batch size that it meets. As samples drop out, that would add up to hundreds
 # of megabytes, so chunks come in about this many sizes.
 _SIZES_OF_CHUNK = 10
+# A size that a long attack stays at is worth a kernel of its own.
+_PASSES_BEFORE_EXACT_SIZE = 100
 _REPEATS_WHEN_DRAWING = 8
 
 
@@ -79,6 +82,7 @@ class Subject:
         self.repeatable = _check_repeatable(reference, again, alone)
         self.divisible = self.repeatable and not sharded
         self.chunk_size, self._granule = len(x), 1
+        self._passes_by_size: Counter[int] = Counter()
         if self.divisible and x.is_cpu:
             per_sample = max(tape.largest_activation(len(probe)), probe.nbytes, len(probe)) // len(probe)
             self.chunk_size = max(_CHUNK_BYTES // per_sample, _SMALLEST_CHUNK)
@@ -120,7 +124,8 @@ class Subject:
 
     def padded(self, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """`forward(x)`, run at one of the few sizes that chunks have."""
-        missing = -len(x) % self._granule
+        self._passes_by_size[len(x)] += 1
+        missing = -len(x) % self._granule if self._passes_by_size[len(x)] <= _PASSES_BEFORE_EXACT_SIZE else 0
         return (
             forward(torch.cat([x, x[:1].detach().expand(missing, *x.shape[1:])]))[: len(x)] if missing else forward(x)
         )

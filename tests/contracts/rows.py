@@ -1,13 +1,31 @@
 """The rows of the contract matrix. A new callback or metric joins every contract test by an entry here."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
 
+from lightning_robust import Ensemble, InputSpace
 from lightning_robust._sharding import overwrite, whole
-from lightning_robust.attacks import FGSM, PGD, Transfer
+from lightning_robust.attacks import (
+    APGD,
+    BPDA,
+    EOT,
+    FAB,
+    FGSM,
+    MORA,
+    PGD,
+    AutoAttack,
+    DropOne,
+    RandomMember,
+    Square,
+    SummedLogits,
+    TorchAttack,
+    Transfer,
+    WorstCase,
+)
 from lightning_robust.callbacks import (
     LOTOS,
     AdvEOAP,
@@ -20,15 +38,19 @@ from lightning_robust.callbacks._training import TrainingCallback
 from lightning_robust.ensembles import adveoap_loss, lotos_penalty
 from lightning_robust.metrics import (
     CLEVER,
+    AccuracyCurve,
     AdversarialAccuracy,
     CleanAccuracy,
+    CorruptionAccuracy,
     DiversityDecomposition,
     EquivarianceError,
+    MaskingChecks,
     TransferRate,
     TransformedAccuracy,
 )
 from lightning_robust.spectral import LayerOperator, clip_norm, deflate_top, estimate_singular
 from lightning_robust.symmetry import as_representation, invariant_projector, soften
+from tests.support import Function
 
 ATTACK = PGD(eps=0.1, steps=2)
 BOUND = 0.1
@@ -185,7 +207,7 @@ def lotos():
 
 
 def monitor():
-    return RobustnessMonitor({name: build() for name, build in METRICS.items()})
+    return RobustnessMonitor({name: build() for name, build in MONITORED.items()})
 
 
 CALLBACKS = {
@@ -210,7 +232,17 @@ ATTACKS = {
     "FGSM": lambda eps=0.1, **settings: FGSM(eps, **settings),
     "PGD": lambda eps=0.1, **settings: PGD(eps, steps=3, restarts=2, **settings),
     "PGD, every step": lambda eps=0.1, **settings: PGD(eps, steps=3, early_stop=False, **settings),
+    "APGD": lambda eps=0.1, **settings: APGD(eps, steps=5, **settings),
+    "APGD, targets": lambda eps=0.1, **settings: APGD(eps, steps=2, loss="margin", targets=2, **settings),
+    "FAB": lambda eps=0.1, **settings: FAB(eps, steps=2, targets=2, **settings),
+    "Square": lambda eps=0.1, **settings: Square(eps, queries=12, **settings),
+    "AutoAttack": lambda eps=0.1, **settings: AutoAttack(eps, steps=2, targets=1, queries=4, **settings),
 }
+GRADIENT_ATTACKS = {name: build for name, build in ATTACKS.items() if name != "Square"}
+
+
+def norms_of(name):
+    return ["linf", "l2", "l1"] if name.split(",")[0] in ("FGSM", "PGD", "Transfer") else ["linf", "l2"]
 
 
 def transfer(eps=0.1, **settings):
@@ -219,7 +251,46 @@ def transfer(eps=0.1, **settings):
     return lambda model, x, y: Transfer(attack, model)(model, x, y)
 
 
-ATTACKS_AND_TRANSFER = ATTACKS | {"Transfer": transfer}
+def wrapped(wrap):
+    def build(eps=0.1, norm="linf", **settings):
+        return wrap(PGD(eps, steps=3, norm=norm), **settings)
+
+    return build
+
+
+class Member(Function):
+    def __init__(self, model):
+        super().__init__(model, lambda net, x: net(x))
+        self.weight = next(iter(getattr(model, "parameters", list)()), torch.nn.Parameter(torch.zeros(())))
+
+
+def on_members(build):
+    """A model that is no ensemble becomes both members of one."""
+
+    def attack(model, x, y, **settings):
+        if not any(isinstance(module, Ensemble) for module in getattr(model, "modules", list)()):
+            model = Ensemble([Member(model), Member(model)], "vote")
+        return build(**settings)(model, x, y)
+
+    return lambda eps=0.1, **settings: partial(attack, eps=eps, **settings)
+
+
+def in_pixels(eps=0.1, norm="linf", space=None, seed=0):
+    attack = PGD(eps, steps=2, norm=norm, space=InputSpace(space.bounds) if space else None)
+    return TorchAttack(lambda model, x, y: attack(model, x, y), eps=eps, norm=norm, space=space, seed=seed)
+
+
+EVERY_ATTACK = ATTACKS | {
+    "Transfer": transfer,
+    "MORA": on_members(lambda **settings: MORA(steps=2, targets=1, **settings)),
+    **{wrap.__name__: on_members(wrapped(wrap)) for wrap in (SummedLogits, RandomMember, DropOne)},
+    "EOT": wrapped(partial(EOT, samples=2, transform=lambda x: x + 0.01 * torch.rand(()))),
+    "BPDA": wrapped(BPDA),
+    "WorstCase": lambda eps=0.1, norm="linf", **settings: WorstCase(
+        [FGSM(eps, norm), Square(eps, 4, norm)], **settings
+    ),
+    "TorchAttack": in_pixels,
+}
 
 
 ACCURACIES = {
@@ -238,7 +309,23 @@ SYMMETRY_METRICS = {
     "turned": lambda: TransformedAccuracy("SO(2)", degrees=30, samples=2),
 }
 
-METRICS = ACCURACIES | ENSEMBLE_METRICS | SYMMETRY_METRICS | {"clever": lambda: CLEVER(1.0, batches=2, points=1)}
+# Cheap enough to run beside every training setup.
+MONITORED = ACCURACIES | ENSEMBLE_METRICS | SYMMETRY_METRICS | {"clever": lambda: CLEVER(1.0, batches=2, points=1)}
+
+
+def strong_attacks():
+    """In an order, and with radii, that let each one break some samples."""
+    weak = PGD(0.08, steps=1, step_size=0.04)
+    attacks = [EOT(weak, 2, degrees=10), RandomMember(weak), DropOne(weak), Square(0.12, 3), MORA(0.1, 1, targets=1)]
+    return WorstCase([*attacks, AutoAttack(0.5, "l2", steps=1, targets=1, queries=3)])
+
+
+METRICS = MONITORED | {
+    "strong": lambda: AdversarialAccuracy(strong_attacks()),
+    "curve": lambda: AccuracyCurve(PGD(eps=0.25, steps=2, step_size=0.06), [0, 0.15, 0.25]),
+    "masking": lambda: MaskingChecks(PGD(eps=0.1, steps=3), queries=3, tolerance=1),
+    "corrupted": lambda: CorruptionAccuracy(severities=[5]),
+}
 
 
 def module_class(*bases):

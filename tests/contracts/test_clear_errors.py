@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_robust import InputSpace
-from tests.contracts.rows import ACCURACIES, ATTACKS, CALLBACKS, METRICS
+from tests.contracts.rows import ACCURACIES, ATTACKS, CALLBACKS, METRICS, norms_of
 from tests.support import Plain, make_trainer, samples, small_cnn
 
 every_attack = pytest.mark.parametrize("name", ATTACKS)
@@ -75,7 +75,11 @@ def test_eps_in_the_wrong_units(name):
     [("Linf", "linf"), ("inf", "linf"), ("L_inf", "linf"), (torch.inf, "linf"), ("L2", "l2"), (2.0, "l2"), (1, "l1")],
 )
 def test_norms_as_people_type_them(name, typed, meant):
-    assert ATTACKS[name](norm=typed).norm == meant
+    if meant in norms_of(name):
+        assert ATTACKS[name](norm=typed).norm == meant
+    else:
+        with pytest.raises(ValueError, match="For l1, use PGD"):
+            ATTACKS[name](norm=typed)
 
 
 @every_attack
@@ -88,12 +92,17 @@ def test_norms_as_people_type_them(name, typed, meant):
         ({"norm": "l0"}, '"linf", "l2" or "l1"'),
         ({"norm": -1}, '"linf", "l2" or "l1"'),
         ({"space": (0, 1)}, "must be an InputSpace"),
-        ({"precision": "fp16"}, "'bfloat16'"),
     ],
 )
 def test_bad_settings(name, settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ATTACKS[name](**settings)
+
+
+@pytest.mark.parametrize("name", ["FGSM", "PGD", "APGD"])
+def test_an_unknown_precision(name):
+    with pytest.raises(ValueError, match="'bfloat16'"):
+        ATTACKS[name](precision="fp16")
 
 
 @pytest.mark.parametrize("name", ACCURACIES)

@@ -1,22 +1,18 @@
 """Contracts 1 and 4 on two gloo ranks: DDP, ddp_spawn and FSDP2."""
 
-import socket
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from tests.contracts.rows import CALLBACKS, METRICS
 from tests.contracts.two_ranks import EVALUATIONS, SETTINGS, evaluate
 from tests.support import (
-    ROOT,
     Plain,
     assert_same,
     fitted,
     largest_gap,
     loader,
     make_trainer,
+    run_on_two_ranks,
     samples,
     true_norm,
     weights,
@@ -25,14 +21,7 @@ from tests.support import (
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, *launch, "-m", "tests.contracts.two_ranks", str(folder)]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
-    assert run.returncode == 0, run.stderr[-6000:]
-    return [torch.load(folder / f"rank{rank}.pt", weights_only=True) for rank in (0, 1)]
+    return run_on_two_ranks("tests.contracts.two_ranks", tmp_path_factory.mktemp("ranks"))
 
 
 def parameters_of(state):
@@ -62,6 +51,7 @@ def test_ddp_spawn_gives_the_weights_written_by_hand_under_ddp(ranks, name):
     assert_same(weights(module), ranks[0]["ddp", name][1], atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Masking check")
 @pytest.mark.parametrize("setting", ["ddp", "fsdp2"])
 @pytest.mark.parametrize(("case", "total"), list(zip(EVALUATIONS, [101, 101, 1, 21], strict=True)))
 def test_two_ranks_count_each_sample_once_and_give_the_figure_of_one(ranks, setting, case, total):

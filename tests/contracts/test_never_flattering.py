@@ -9,22 +9,22 @@ from torch import nn
 from lightning_robust import Ensemble, RobustnessWarning
 from lightning_robust.attacks import PGD
 from lightning_robust.metrics import AdversarialAccuracy
-from tests.contracts.rows import ACCURACIES, ATTACKS, ENSEMBLE_METRICS, METRICS
+from tests.contracts.rows import ACCURACIES, ATTACKS, ENSEMBLE_METRICS, GRADIENT_ATTACKS, METRICS
 from tests.support import Function, fitted, flat, samples, small_cnn
 
 every_metric = pytest.mark.parametrize("name", METRICS)
-every_accuracy = pytest.mark.parametrize("name", ACCURACIES)
 every_attack = pytest.mark.parametrize("name", ATTACKS)
+every_gradient_attack = pytest.mark.parametrize("name", GRADIENT_ATTACKS)
 
 
-@every_accuracy
+@pytest.mark.parametrize("name", [*ACCURACIES, "curve", "corrupted"])
 @pytest.mark.filterwarnings("ignore:The input gradients")
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_outputs_that_are_not_finite_count_as_wrong(name, value):
     x, y = samples(6)[0], torch.zeros(6, dtype=torch.long)  # the class that argmax gives such a row
     model = Function(small_cnn(), lambda net, x: net(x) + torch.tensor([value, 0, 0, 0]))
     with pytest.warns(RobustnessWarning, match="NaN"):
-        assert METRICS[name]()(model, x, y) == 0
+        assert set(flat(name, METRICS[name]()(model, x, y)).values()) == {0}
 
 
 @every_metric
@@ -36,7 +36,7 @@ def test_no_samples_give_nan(name):
     assert all(map(math.isnan, flat(name, metric.compute()).values()))
 
 
-@every_accuracy
+@pytest.mark.parametrize("name", [*ACCURACIES, "curve", "masking", "corrupted"])
 @pytest.mark.filterwarnings("ignore:The input gradients")
 @pytest.mark.parametrize(
     ("function", "message"),
@@ -78,7 +78,7 @@ def test_a_random_choice_between_two_members_is_noticed(seed):
         PGD(0.1, steps=1)(model, *samples(4))
 
 
-@every_attack
+@every_gradient_attack
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -136,7 +136,7 @@ def test_logits_between_zero_and_one_are_not_taken_for_probabilities():
     assert METRICS["clean"]()(Function(small_cnn(), lambda net, x: 0.3 + 0.01 * net(x)[:, 0]), x, y * 0 + 1) == 1
 
 
-@every_attack
+@every_gradient_attack
 @pytest.mark.parametrize("hide", [torch.no_grad(), lambda net: lambda x: net(x).detach()])
 def test_a_member_that_hides_its_gradient_is_named(name, hide):
     nets = nn.ModuleList([small_cnn(), small_cnn()])
@@ -160,6 +160,7 @@ def test_deliberate_gradients_give_no_warning():
 
 
 @every_attack
+@pytest.mark.filterwarnings("ignore:AutoAttack departs")
 def test_inputs_too_coarse_for_the_budget_are_named(name):
     model, x, y = nn.Linear(10_000, 2).bfloat16(), torch.rand(2, 10_000).bfloat16(), torch.tensor([0, 1])
     ATTACKS[name](8 / 255)(model, x, y)

@@ -9,8 +9,10 @@ from torch import nn
 
 from lightning_robust import Ensemble
 from lightning_robust.metrics import AdversarialAccuracy
-from tests.contracts.rows import ATTACKS_AND_TRANSFER, METRICS
+from tests.contracts.rows import EVERY_ATTACK, METRICS
 from tests.support import samples, small_cnn, trace_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:BPDA met no step", "ignore:Masking check")
 
 
 def careless_attack(model, x, y):
@@ -23,7 +25,7 @@ def careless_attack(model, x, y):
 
 
 ROWS = {
-    **ATTACKS_AND_TRANSFER,
+    **EVERY_ATTACK,
     **{f"metric {name}": (lambda build=build: build().update) for name, build in METRICS.items()},
     "metric with a careless attack": lambda: AdversarialAccuracy(careless_attack).update,
 }

@@ -13,6 +13,7 @@ from lightning_robust.metrics import AdversarialAccuracy
 from tests.contracts.rows import ACCURACIES, METRICS, module_class
 from tests.support import EvaluationSteps, Plain, Steps, assert_same, fitted, flat, loader, make_trainer, samples
 
+pytestmark = pytest.mark.filterwarnings("ignore:Masking check")
 every_metric = pytest.mark.parametrize("name", METRICS)
 
 
@@ -74,7 +75,13 @@ def test_inside_the_users_own_test_step(name, compiled):
             self.metric.update(self, *batch)
 
         def on_test_epoch_end(self):
-            if name in ("diversity", "turned"):  # Lightning logs only metrics that give one number
+            if name in (
+                "diversity",
+                "turned",
+                "curve",
+                "masking",
+                "corrupted",
+            ):  # Lightning logs only metrics that give one number
                 self.log_dict(flat(name, self.metric.compute()))
                 self.metric.reset()
             else:

@@ -9,10 +9,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_robust import InputSpace
-from tests.contracts.rows import ATTACKS_AND_TRANSFER as ATTACKS
+from tests.contracts.rows import EVERY_ATTACK as ATTACKS
+from tests.contracts.rows import norms_of
 from tests.support import samples, small_cnn
 
-pytestmark = pytest.mark.parametrize("name", ATTACKS)
+pytestmark = [
+    pytest.mark.parametrize("name", ATTACKS),
+    pytest.mark.filterwarnings("ignore:BPDA met no step", "ignore:AutoAttack departs"),
+]
 
 ORDERS = {"linf": math.inf, "l2": 2, "l1": 1}
 SPACES = [
@@ -27,7 +31,7 @@ SPACES = [
 
 @pytest.mark.filterwarnings("ignore:eps is close to the rounding step")
 @given(
-    norm=st.sampled_from(list(ORDERS)),
+    data=st.data(),
     space=st.sampled_from(SPACES),
     shape=st.sampled_from([(2,), (2, 5), (2, 3, 4), (2, 2, 3, 3)]),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.float16]),
@@ -35,7 +39,8 @@ SPACES = [
     batch_size=st.integers(1, 6),
     seed=st.integers(0, 1000),
 )
-def test_inside_the_ball_and_the_bounds(name, norm, space, shape, dtype, eps, batch_size, seed):
+def test_inside_the_ball_and_the_bounds(name, data, space, shape, dtype, eps, batch_size, seed):
+    norm = data.draw(st.sampled_from(norms_of(name)))
     torch.manual_seed(seed)
     low, high = (max(-50, min(bound, 255)) for bound in space.bounds or (-50, 50))
     pixels = low + (high - low) * (1.4 * torch.rand(batch_size, *shape) - 0.2).clamp(0, 1)  # some sit on a bound
@@ -66,8 +71,9 @@ def test_scalar_samples_and_empty_batches(name):
     assert ATTACKS[name](0.1)(small_cnn(), *samples(0)).shape == (0, 1, 4, 4)
 
 
-@pytest.mark.parametrize("norm", ORDERS)
-def test_inputs_that_are_not_contiguous(name, norm):
+def test_inputs_that_are_not_contiguous(name):
     x, y = torch.rand(5, 4, 6, 3).permute(0, 3, 2, 1), torch.zeros(5, dtype=torch.long)
-    model, attack = nn.Sequential(nn.Flatten(), nn.Linear(72, 3)), ATTACKS[name](norm=norm)
-    torch.testing.assert_close(attack(model, x, y), attack(model, x.contiguous(), y))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(72, 3))
+    for norm in norms_of(name):
+        attack = ATTACKS[name](norm=norm)
+        torch.testing.assert_close(attack(model, x, y), attack(model, x.contiguous(), y))
