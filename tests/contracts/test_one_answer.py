@@ -37,8 +37,9 @@ def module():
 @every_metric
 @pytest.mark.parametrize("batch_size", [1, 7, 50])
 def test_batch_size_and_order_do_not_matter(module, name, batch_size):
-    assert any(0 < value < 1 for value in figure(name, module).values())
-    assert figure(name, module, batch_size, torch.randperm(101)) == up_to_rounding(figure(name, module))
+    expected = figure(name, module)
+    assert any(0 < value < 1 for value in expected.values())
+    assert figure(name, module, batch_size, torch.randperm(101)) == up_to_rounding(expected)
 
 
 @every_metric
@@ -97,14 +98,15 @@ def test_inside_the_users_own_test_step(name, compiled):
     assert module.state_dict().keys() == Plain().state_dict().keys()
 
 
-@every_metric
-def test_in_a_collection(module, name):
+def test_in_a_collection(module):
     collection = MetricCollection({key: build() for key, build in METRICS.items()})
     for batch in loader(101, 64, seed=2):
         collection.update(module, *batch)
-    expected = {key.split("/")[-1]: value for key, value in figure(name, module).items()}
     result = collection.compute()  # it puts the metric's name before a key that occurs twice
-    assert {key: result.get(f"{name}_{key}", result.get(key)).item() for key in expected} == up_to_rounding(expected)
+    for name in METRICS:
+        expected = {key.split("/")[-1]: value for key, value in figure(name, module).items()}
+        found = {key: result.get(f"{name}_{key}", result.get(key)).item() for key in expected}
+        assert found == up_to_rounding(expected), name
 
 
 @pytest.mark.parametrize("name", ACCURACIES)
