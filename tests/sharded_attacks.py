@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from lightning_robust import Ensemble
-from lightning_robust.attacks import APGD, BPDA, FAB, MORA, PGD, Square, SummedLogits, TorchAttack, Transfer
+from lightning_robust.attacks import APGD, BPDA, FAB, MORA, PGD, Square, SummedLogits, TorchAttack, Transfer, WorstCase
 from lightning_robust.metrics import AdversarialAccuracy
 from tests.contracts.rows import strong_attacks
 from tests.support import fitted, samples, small_cnn
@@ -72,6 +72,13 @@ def main(folder):
     results["one unit"] = square(ensemble(mesh, with_root=True), x, y), square(whole, x, y)
     results["surrogate"] = tuple(Transfer(IN_STEP["APGD"], source)(whole, x, y) for source in (ensemble(mesh), whole))
     results |= {name: accuracy(attack) for name, attack in OUT_OF_STEP.items()}
+    second = WorstCase([PGD(0.05), Transfer(PGD(0.1, steps=3), ensemble(mesh))])
+    results["skipped surrogate"] = (
+        second(whole, x, y),
+        WorstCase([PGD(0.05), Transfer(PGD(0.1, steps=3), whole)])(whole, x, y),
+    )
+    hidden = ensemble(mesh).eval()
+    results["lambda"] = outcome(lambda: IN_STEP["APGD"](lambda x: hidden(x), x, y))
     results["no samples"] = accuracy(PGD(0.1), x[: 5 * rank], y[: 5 * rank])
     results["bad batch"] = accuracy(PGD(0.1), x + 5 * rank)
     results["afterwards"] = accuracy(PGD(0.1)), AdversarialAccuracy(PGD(0.1))(whole, x, y).item()

@@ -9,7 +9,19 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import rotate
 
 from lightning_robust import Ensemble, InputSpace, RobustnessWarning
-from lightning_robust.attacks import APGD, BPDA, EOT, FGSM, MORA, PGD, DropOne, RandomMember, SummedLogits, Transfer
+from lightning_robust.attacks import (
+    APGD,
+    BPDA,
+    EOT,
+    FGSM,
+    MORA,
+    PGD,
+    DropOne,
+    RandomMember,
+    SummedLogits,
+    Transfer,
+    WorstCase,
+)
 from lightning_robust.attacks._member_tap import tap_members
 from lightning_robust.attacks._mora import reweighed_logits
 from lightning_robust.attacks._subject import Subject
@@ -153,6 +165,35 @@ def test_eot_sees_through_a_model_that_adds_noise_to_its_gradient(model, kind):
     assert averaged < (alone + honest) / 2
 
 
+@pytest.mark.filterwarnings("ignore:The model's outputs are random")
+def test_on_a_random_model_a_lucky_weak_attack_does_not_replace_a_strong_one(model):
+    noisy, (x, y) = Function(model, lambda net, x: net(x + 0.2 * torch.randn_like(x))), samples(300, seed=1)
+    strong = EOT(PGD(0.08, 5), 5)
+    result = WorstCase([strong, FGSM(0.001)])(noisy, x, y)
+    assert ((result - x).flatten(1).abs().amax(dim=1) > 0.01).all()
+
+
+def test_bpda_keeps_the_gradient_of_an_interpolation(model):
+    def lookup(_, x):  # of the identity
+        place, table = 4 * x, torch.arange(6) / 4
+        below = place.floor()
+        return 1.2 * torch.lerp(table[below.long()], table[below.long() + 1], place - below) - 0.2 * x
+
+    x, y = samples(30)
+    result = BPDA(FGSM(0.1))(nn.Sequential(Function(None, lookup), model), x, y)
+    torch.testing.assert_close(result, FGSM(0.1)(model, x, y))
+
+
+def test_mora_on_a_compiled_ensemble(members):
+    model, attack, (x, y) = Ensemble(members), MORA(0.1, 2), samples(10)
+    assert torch.equal(attack(torch.compile(model, backend="eager"), x, y), attack(model, x, y))
+
+
+class OwnCall(PGD):
+    def __call__(self, model, x, y):
+        return super().__call__(model, x, y)
+
+
 class LeavesTorch(nn.Module):
     def forward(self, x):
         return torch.from_numpy((32 * x.numpy()).round() / 32)
@@ -198,6 +239,7 @@ def test_a_wrapper_that_changes_nothing_says_so(model, attack, message):
         (lambda: MORA(0.1), "Found no ensemble"),
         (lambda: MORA(0.1, combine="max"), "'vote'"),
         (lambda: EOT(lambda model, x, y: x), "cannot reach into"),
+        (lambda: RandomMember(OwnCall(0.1)), "cannot reach into"),
         (lambda: DropOne(Transfer(PGD(0.1), small_cnn())), r"Transfer\(DropOne"),
         (lambda: EOT(EOT(FGSM(0.1), degrees=5), degrees=5), "inside another"),
         (lambda: EOT(FGSM(0.1), transform=lambda x: x[:1]), "one entry for each input"),

@@ -77,6 +77,12 @@ def test_a_vote_fools_plain_pgd_but_is_flagged_and_gains_nothing():
     assert strong <= accuracy(PLAIN_PGD, softened)
 
 
+def test_a_step_outside_torch_is_flagged_until_bpda_passes_through_it(model):
+    stepped = nn.Sequential(Function(None, lambda _, x: torch.from_numpy((255 * x.numpy()).round() / 255)), model)
+    assert {"zero_gradients", "only_black_box"} <= checked(stepped, PGD(EPS, 3))[1]
+    assert checked(stepped, BPDA(APGD(EPS, 20, targets=3), "0"))[1] == set()
+
+
 def test_steps_that_are_too_short_lose_to_one_step(model):
     assert "only_one_step" in checked(model, PGD(EPS, 2, step_size=0.001))[1]
 
@@ -125,6 +131,7 @@ def test_a_curve_reaches_through_wrappers(model):
         (lambda: AccuracyCurve(PGD(0.1), [-0.1]), "at least 0"),
         (lambda: AccuracyCurve(WorstCase([PGD(0.1), PGD(1, norm="l2")]), [0.1]), "one eps and norm"),
         (lambda: MaskingChecks(lambda model, x, y: x), r"TorchAttack\(function, eps="),
+        (lambda: AccuracyCurve(TorchAttack(lambda model, x, y: x, eps=0.1), [0.2]), "parameter named eps"),
         (lambda: MaskingChecks(PGD(1, norm="l1")), "linf or l2"),
     ],
 )

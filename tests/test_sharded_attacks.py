@@ -12,14 +12,14 @@ def ranks(tmp_path_factory):
     return run_on_two_ranks("tests.sharded_attacks", tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("name", [*IN_STEP, "one unit", "surrogate"])
+@pytest.mark.parametrize("name", [*IN_STEP, "one unit", "surrogate", "skipped surrogate"])
 def test_a_rank_with_nothing_to_do_stays_in_step(ranks, name):
     for results in ranks:
         torch.testing.assert_close(*results[name])
     assert not torch.equal(ranks[0][name][0], samples(30)[0])
 
 
-@pytest.mark.parametrize("name", [*OUT_OF_STEP, "no samples"])
+@pytest.mark.parametrize("name", [*OUT_OF_STEP, "lambda", "no samples"])
 def test_ranks_that_part_ways_are_both_refused(ranks, name):
     for results in ranks:
         assert "no longer make the same passes" in results[name]

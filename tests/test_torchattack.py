@@ -6,17 +6,20 @@ from functools import partial
 
 import pytest
 import torch
+from jsonargparse import ArgumentParser
 from torch import nn
 
 from lightning_robust import InputSpace, RobustnessWarning
-from lightning_robust.attacks import PGD, TorchAttack
-from lightning_robust.metrics import AccuracyCurve
-from tests.support import Function, samples, small_cnn, trace_of
+from lightning_robust.attacks import PGD, Attack, TorchAttack, WorstCase
+from lightning_robust.callbacks import AdversarialTraining
+from lightning_robust.metrics import AccuracyCurve, AdversarialAccuracy
+from tests.support import Function, Plain, loader, make_trainer, samples, small_cnn, trace_of
 
 QUICK = {"steps": 2, "n_queries": 3, "nb_sample": 2, "max_iterations": 10, "binary_search_steps": 1, "N": 1}
 QUICK |= {"noise_batch_size": 2, "popsize": 5, "restarts": 1, "num_iter": 2}
 
 
+@pytest.mark.filterwarnings("ignore:.*add up to less than eps")
 def test_every_attack_of_torchattacks_runs_by_name_and_leaves_no_trace(torchattacks):
     names = [name for name, kind in vars(torchattacks).items() if ".attacks." in getattr(kind, "__module__", "")]
     model = nn.Sequential(nn.Conv2d(3, 2, 3, 2), nn.BatchNorm2d(2).eval(), nn.Tanh(), nn.Flatten(), nn.Linear(32, 4))
@@ -71,6 +74,49 @@ def test_the_step_size_follows_the_radius_of_a_curve(model, torchattacks):
     assert (
         curve["eps_0.1"] == (model(torchattacks.BIM(model, 0.1, 0.025)(x, y)).argmax(dim=1) == y).float().mean() < 0.8
     )
+
+
+def test_steps_that_cannot_reach_eps_are_named(model, torchattacks):
+    with pytest.warns(RobustnessWarning, match="add up to less than eps"):
+        TorchAttack("PGD", eps=0.1)(model, *samples(2))
+
+
+def test_a_default_eps_follows_the_space_of_a_wrapper(model, torchattacks):
+    (x, y), attack = samples(4), WorstCase([TorchAttack("FGSM")], space=InputSpace((0, 255)))
+    assert (attack(Function(model, lambda net, x: net(x / 255)), 255 * x, y) - 255 * x).max() == pytest.approx(
+        8, rel=1e-4
+    )
+
+
+def test_training_and_transfer_switch_off_early_stopping_inside_a_function(model):
+    attack, (x, y) = TorchAttack(lambda model, x, y: PGD(0.2)(model, x, y)), samples(20)
+    torch.testing.assert_close(attack.without_early_stop()(model, x, y), PGD(0.2, early_stop=False)(model, x, y))
+    trainer = make_trainer(AdversarialTraining(attack))
+    trainer.fit(Plain(), loader(8))
+    assert trainer.global_step == 1
+
+
+def test_a_targeted_function_is_refused_by_a_metric():
+    with pytest.raises(ValueError, match="targeted=False"):
+        AdversarialAccuracy(TorchAttack(lambda model, x, y, targeted: x, targeted=True))
+
+
+def test_settings_from_yaml(model, torchattacks):
+    parser = ArgumentParser()
+    parser.add_argument("--attack", type=Attack)
+    config = """attack:
+      class_path: lightning_robust.attacks.WorstCase
+      init_args:
+        attacks:
+          - {class_path: lightning_robust.attacks.TorchAttack, init_args: {attack: CW}, dict_kwargs: {steps: 10}}
+          - class_path: lightning_robust.attacks.EOT
+            init_args:
+              attack: {class_path: lightning_robust.attacks.FGSM, init_args: {eps: 0.1}}
+              transform: {class_path: torchvision.transforms.v2.RandomRotation, init_args: {degrees: 5}}
+    """
+    attack = parser.instantiate_classes(parser.parse_string(config)).attack
+    assert attack.run(model, *samples(4)).attacks == ["CW", "EOT"]
+    assert attack.attacks["CW"].settings == {"steps": 10}
 
 
 def test_a_cross_entropy_without_a_gradient_is_named(model, torchattacks):

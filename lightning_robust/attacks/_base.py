@@ -23,7 +23,6 @@ from lightning_robust.attacks._subject import Subject
 AttackFunction = Callable[[Model, Tensor, Tensor], Tensor]
 _Attack = TypeVar("_Attack", bound="Attack")
 
-# Reaches the attacks of this library that a user's function calls.
 _runs_every_step: ContextVar[bool] = ContextVar("runs_every_step", default=False)
 
 
@@ -104,6 +103,10 @@ class Attack(ABC):
         """The budget, if the attack has a single one."""
         return None
 
+    def _has_sharded_surrogate(self) -> bool:
+        """If so, no rank may skip this attack."""
+        return False
+
     def _at_radius(self: _Attack, eps: float) -> _Attack:
         attack = copy.copy(self)
         attack._set_radius(eps)
@@ -142,15 +145,21 @@ class _FunctionAttack(Attack):
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
         # A guard of its own, so that nothing it does to the model or the batch reaches the verdict.
-        token = _runs_every_step.set(_runs_every_step.get() or not self.early_stop)
-        try:
-            with evaluation_guard(subject.model, x, y) as copies:
-                result = self.function(subject.model, *copies)
-        finally:
-            _runs_every_step.reset(token)
+        with early_stop_inside(self.early_stop), evaluation_guard(subject.model, x, y) as copies:
+            result = self.function(subject.model, *copies)
         if not isinstance(result, Tensor) or result.shape != x.shape:
             raise ValueError(f"The attack {self.function!r} must return a tensor shaped like x, {tuple(x.shape)}.")
         return Outcome(result.detach().to(x.device, x.dtype))
+
+
+@contextmanager
+def early_stop_inside(allowed: bool) -> Iterator[None]:
+    """For the attacks of this library that a user's function calls."""
+    token = _runs_every_step.set(_runs_every_step.get() or not allowed)
+    try:
+        yield
+    finally:
+        _runs_every_step.reset(token)
 
 
 def as_attack(attack: Attack | AttackFunction, user: str) -> Attack:
@@ -184,8 +193,15 @@ def _takes_three_arguments(function: AttackFunction) -> bool:
 
 def run_attack(attack: Attack, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
     """For a caller that is inside the guard already, and has checked the inputs and probed the model."""
-    overrides_call = type(attack).__call__ is not Attack.__call__
-    return (_FunctionAttack(attack) if overrides_call else attack)._perturb(subject, x, y)
+    return (_FunctionAttack(attack) if _overrides_call(attack) else attack)._perturb(subject, x, y)
+
+
+def is_steerable(attack: Attack) -> bool:
+    return attack._follows_steering and not _overrides_call(attack)
+
+
+def _overrides_call(attack: Attack) -> bool:
+    return type(attack).__call__ is not Attack.__call__
 
 
 def check_batch(x: Tensor, y: Tensor) -> None:

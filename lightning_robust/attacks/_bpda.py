@@ -1,7 +1,7 @@
 """A straight-through gradient for steps that have none (BPDA; Athalye et al., 2018)."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from lightning_robust._errors import warn
 from lightning_robust._shadowing import shadowed
 from lightning_robust._sharding import owning_module
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, run_attack
+from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, is_steerable, run_attack
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._wrapper import AttackWrapper
 
@@ -23,6 +23,7 @@ _ROUNDINGS = frozenset(getattr(owner, name) for name in _NAMES for owner in (tor
 _IN_PLACE_ROUNDINGS = {
     getattr(owner, f"{name}_", None): getattr(torch, name) for name in _NAMES for owner in (torch, Tensor)
 }
+_DIFFERENCES = (torch.sub, Tensor.sub, Tensor.__sub__)
 
 
 class BPDA(AttackWrapper):
@@ -53,9 +54,14 @@ class BPDA(AttackWrapper):
     ) -> None:
         super().__init__(attack, space, seed)
         self.through = list(through) if isinstance(through, list | tuple) else [through]
-        self._follows_steering = self.attack._follows_steering
+        self._follows_steering = is_steerable(self.attack)
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
+        with self._bypassed(subject, x) as smoothed:
+            return run_attack(self._seeded(), smoothed, x, y)
+
+    @contextmanager
+    def _bypassed(self, subject: Subject, x: Tensor) -> Iterator[Subject]:
         module, bypass = owning_module(subject.model), _Bypass()
         with ExitStack() as stack:
             if not self.through:
@@ -71,7 +77,16 @@ class BPDA(AttackWrapper):
                     "BPDA met no step to pass through, so it changes nothing. Name a submodule that the model calls, "
                     'with through="dotted.path".'
                 )
-            return run_attack(self._seeded(), smoothed, x, y)
+            yield smoothed
+
+
+def as_seen_by(attack: Attack, subject: Subject, x: Tensor) -> AbstractContextManager[Subject]:
+    """The model with the gradients that `attack` gives it, if that is or wraps a `BPDA`."""
+    if isinstance(attack, BPDA):
+        return attack._bypassed(subject, x)
+    if isinstance(attack, AttackWrapper) and attack._follows_steering:
+        return as_seen_by(attack.attack, subject, x)
+    return nullcontext(subject)
 
 
 class _Bypass(TorchFunctionMode):
@@ -83,7 +98,12 @@ class _Bypass(TorchFunctionMode):
         kwargs = kwargs or {}
         if args and isinstance(args[0], Tensor) and args[0].requires_grad:
             if func in _ROUNDINGS:
-                return self.around(func, *args, **kwargs)
+                rounded = self.around(func, *args, **kwargs)
+                vars(rounded)["_rounded_from"] = args[0]
+                return rounded
+            # The fraction x - floor(x), as in interpolation, has a true gradient that passing through would cancel.
+            if func in _DIFFERENCES and len(args) == 2 and getattr(args[1], "_rounded_from", None) is args[0]:
+                return func(args[0], args[1].detach(), **kwargs)
             if func in _IN_PLACE_ROUNDINGS:
                 return args[0].copy_(self.around(_IN_PLACE_ROUNDINGS[func], *args, **kwargs))
         return func(*args, **kwargs)

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_robust._errors import check_count, check_number, warn
 from lightning_robust._guard import evaluation_guard, seed_global_generators
@@ -45,7 +45,7 @@ class EOT(AttackWrapper):
         samples: int = 20,
         *,
         degrees: float = 0,
-        transform: Callable[[Tensor], Tensor] | None = None,
+        transform: nn.Module | Callable[[Tensor], Tensor] | None = None,
         space: InputSpace | None = None,
         seed: int | None = None,
     ) -> None:
@@ -79,7 +79,7 @@ class EOT(AttackWrapper):
             return Outcome(run_attack(self._seeded(), subject.steered(steering), x, y).inputs)
 
     def _draw(self, x: Tensor, draw: int) -> Tensor:
-        # Every chunk and batch gets the same numbers at a given draw, so the batch size does not matter.
+        # Every chunk and batch gets the same numbers at a given draw, so a draw for the whole batch repeats.
         seed_global_generators(derive_seed(self.seed, draw), x.device)
         ball = self._ball()
         if ball is None or not self._transforms:

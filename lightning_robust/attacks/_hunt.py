@@ -7,9 +7,13 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from lightning_robust._guard import evaluation_guard, seed_global_generators
 from lightning_robust._progress import progress_of_part
+from lightning_robust.attacks._engine import Engine
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._subject import Subject, warn_if_invalid
+
+_PASSES_TO_JUDGE = 32
 
 
 class Strongest:
@@ -50,6 +54,9 @@ class Rows(SimpleNamespace):
 class Hunt:
     """With `early_stop`, a sample is done once the user's own model errs on it. The clean input is tried first.
 
+    If the model or its inputs are random, the best-looking step of a run is just the luckiest. Then only each run's
+    last input counts, and is judged on the mean of many passes.
+
     A sharded model keeps one sample in play to the end, so that every rank makes the same passes.
 
     Attributes:
@@ -60,15 +67,16 @@ class Hunt:
 
     def __init__(self, subject: Subject, x: Tensor, goal: Goal, early_stop: bool) -> None:
         self._subject, self._goal, self._strongest = subject, goal, Strongest(x)
-        # A model that is not repeatable may be wrong once by luck, which is no reason to stop.
-        self._stops, self._run = early_stop and subject.repeatable, -1
+        is_noisy = not subject.repeatable or subject.steering.transform is not None
+        self._stops, self._run = early_stop and not is_noisy, -1
+        self._latest = x.clone() if is_noisy else None
         self.inputs = self._strongest.inputs
         self.reached = torch.zeros_like(self._strongest.final)
         self.found_in = torch.full_like(self._strongest.everyone, -1)
         self.clean_logits = subject.as_logits(subject.logits(x))
         if self._stops:
             wrong = goal.reached(self.clean_logits)
-            self.note(self._strongest.everyone[wrong], x[wrong], self.clean_logits[wrong])
+            self._offer(self._strongest.everyone[wrong], x[wrong], self.clean_logits[wrong])
 
     def run_all(self, runs: Sequence[Callable[[Tensor], object]]) -> None:
         """Call each run in turn with the indices of the samples that are still standing."""
@@ -78,22 +86,28 @@ class Hunt:
                 break
             with progress_of_part(self._run, len(runs)):
                 run(index)
+            if self._latest is not None:
+                self._offer(index, self._latest, _mean_logits(self._subject, self._latest))
 
     def note(self, index: Tensor, inputs: Tensor, logits: Tensor, *, sped_up: bool = False) -> Tensor:
         """Record inputs that are within the budget, and return which of these samples to go on with.
 
         Where `logits` come from a sped-up model and claim a win, they are overwritten with the model's own.
         """
-        goal = self._goal[index]
-        reached = goal.reached(logits)
-        if sped_up and self._stops and reached.any():
-            logits[reached] = self._subject.as_logits(self._subject.logits(inputs[reached])).to(logits)
-            reached = goal.reached(logits)
+        if sped_up and self._stops and (wins := self._goal[index].reached(logits)).any():
+            logits[wins] = self._subject.as_logits(self._subject.logits(inputs[wins])).to(logits)
         warn_if_invalid(logits)
-        merit = goal.merit(logits)
+        if self._latest is None:
+            self._offer(index, inputs, logits)
+        else:
+            self._latest[index] = inputs
+        return self.in_play(index)
+
+    def _offer(self, index: Tensor, inputs: Tensor, logits: Tensor) -> None:
+        goal = self._goal[index]
+        reached, merit = goal.reached(logits), goal.merit(logits)
         taken = self._strongest.offer(index, inputs, merit.masked_fill(reached, math.inf) if self._stops else merit)
         self.reached[index[taken]], self.found_in[index[taken]] = reached[taken], self._run
-        return self.in_play(index)
 
     def in_play(self, index: Tensor) -> Tensor:
         if not self._stops:
@@ -102,3 +116,11 @@ class Hunt:
         if not self._subject.divisible and not standing.any():
             standing[:1] = True
         return standing
+
+
+def _mean_logits(subject: Subject, inputs: Tensor) -> Tensor:
+    """Every candidate gets the same random numbers, so that chance hardly decides between them."""
+    steering = subject.steering._replace(samples=max(subject.steering.samples, _PASSES_TO_JUDGE))
+    with evaluation_guard(None, inputs):
+        seed_global_generators(0, inputs.device)
+        return Engine(subject.steered(steering)).logits(inputs)

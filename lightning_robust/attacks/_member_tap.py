@@ -60,7 +60,8 @@ def checked_combination(combine: str | None) -> str | None:
 
 @contextmanager
 def tap_members(subject: Subject, x: Tensor, path: str | None, combine: str | None = None) -> Iterator[MemberTap]:
-    module: Any = owning_module(subject.model) or subject.model
+    owner = owning_module(subject.model)
+    module: Any = subject.model if owner is None else owner
     members = [bare_member(member) for member in find_members(module, x[:PROBE_SIZE], path)]
     tap = MemberTap(len(members))
     with ExitStack() as stack:

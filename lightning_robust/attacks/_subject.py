@@ -63,7 +63,8 @@ class Subject:
         probe, sharded, tape = x[:PROBE_SIZE], is_sharded(model), Tape()
         random_state = _random_state(x.device)
         with nullcontext() if sharded else tape:
-            output = find_logits(_first_call(model, probe))
+            first, self._takes_gradients = _first_call(model, probe)
+            output = find_logits(first)
         draws = _random_state(x.device) != random_state
         reference = class_logits(output, len(probe)).detach()
         self.num_classes = reference.shape[1]
@@ -94,6 +95,11 @@ class Subject:
         twin.steering = steering
         return twin
 
+    def undivided(self) -> "Subject":
+        twin = copy.copy(self)
+        twin.divisible = False
+        return twin
+
     def warn_if_gradient_is_hidden(self) -> None:
         if self._hides_gradient:
             warn(
@@ -115,7 +121,7 @@ class Subject:
 
     def _outputs(self, x: Tensor) -> Tensor:
         # The copy protects x from models that work in place.
-        return class_logits(self.model(x.clone()), len(x))
+        return class_logits(self.model((x if self._takes_gradients else x.detach()).clone()), len(x))
 
     def chunks(self, count: int) -> list[slice]:
         """Slices of about the chunk size that cover `count` samples. Only the last may need padding."""
@@ -182,13 +188,14 @@ def agree(logits: Tensor, reference: Tensor) -> bool:
     return torch.allclose(logits, reference, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def _first_call(model: Model, probe: Tensor) -> object:
+def _first_call(model: Model, probe: Tensor) -> tuple[object, bool]:
+    """The output, and whether the model accepts inputs that require gradients."""
     try:
-        return model(probe.detach().requires_grad_().clone())
+        return model(probe.detach().requires_grad_().clone()), True
     except RuntimeError as error:
         if "numpy() on Tensor that requires grad" not in str(error):
             raise
-        return model(probe.clone())  # Square and BPDA can attack such a model
+        return model(probe.clone()), False  # Square and BPDA can attack such a model
     except (AttributeError, LookupError, TypeError) as error:
         raise TypeError(
             f"Calling the model as model(x), with inputs of shape {tuple(probe.shape)}, raised {error!r}. It must "

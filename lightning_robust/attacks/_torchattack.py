@@ -14,13 +14,13 @@ from lightning_robust._guard import evaluation_guard, seed_global_generators
 from lightning_robust._labels import main_classes, read_labels
 from lightning_robust._logits import is_correct
 from lightning_robust._space import InputSpace, at_least_float32
-from lightning_robust.attacks._base import Attack, Outcome
+from lightning_robust.attacks._base import Attack, Outcome, early_stop_inside
 from lightning_robust.attacks._norms import NORMS, norm_name
 from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._windows import image_shape
 
-_RADIUS_NAMES = ("eps", "max_epsilon")
+_RADIUS_NAMES = ("eps", "epsilon", "max_epsilon")
 _PEER_NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
 
 
@@ -60,16 +60,18 @@ class TorchAttack(Attack):
         self.seed = check_count("seed", seed, at_least=0)
         defaults = self._defaults()
         self._check_settings()
-        radius_name = next((name for name in _RADIUS_NAMES if name in defaults), None)
-        if eps is None and radius_name is not None:
-            default = defaults[radius_name]
-            eps = settings.pop(radius_name, None if default is None else default * self._unit())
+        radius_name = next((name for name in _RADIUS_NAMES if name in defaults), "")
+        eps = settings.pop(radius_name, eps)
+        self._has_default_eps = eps is None and defaults.get(radius_name) is not None
+        eps = defaults[radius_name] * self._unit() if self._has_default_eps else eps
+        self.early_stop = True
+        self.targeted = bool(settings.get("targeted", defaults.get("targeted") or getattr(attack, "targeted", False)))
         self.eps = None if eps is None else check_number("eps", eps)
         own_norm = defaults.get("norm") or ("l2" if self.name.endswith("L2") else "linf")
         self.norm = norm_name(norm or own_norm)
-        if self._is_peer and radius_name is not None and "norm" not in defaults and self.norm != own_norm:
+        if self._is_peer and radius_name and "norm" not in defaults and self.norm != own_norm:
             raise ValueError(f"torchattacks' {self.name} works in {own_norm}. Choose another attack for {self.norm}.")
-        if self._is_peer and radius_name is None and eps is not None and norm is None:
+        if self._is_peer and not radius_name and eps is not None and norm is None:
             raise ValueError(f"{self.name} has no budget of its own, so say which norm eps is in, with norm=.")
         if self.eps is not None and self.norm == "linf":
             check_radius_fits("eps", self.eps, self.norm, self.space, dimensions=1)
@@ -152,8 +154,9 @@ class TorchAttack(Attack):
             shown = ((shown - low) / unit).float().clamp(0, 1).reshape(len(x), *image_shape(x.shape)).contiguous()
         model = _PixelModel(subject, lambda seen: self.space.from_pixels(seen * unit + low), x, classes)
         arguments = self._arguments(subject.num_classes)
+        self._warn_if_steps_fall_short(arguments)
         # A guard of its own, so that nothing it does to the model or the batch reaches the verdict.
-        with evaluation_guard(subject.model, x):
+        with early_stop_inside(self.early_stop), evaluation_guard(subject.model, x):
             seed_global_generators(self.seed, x.device)
             if self._is_factory:
                 result = self._callee()(model, **arguments)(shown.clone(), classes.clone())
@@ -164,6 +167,15 @@ class TorchAttack(Attack):
         delta = (result.detach().to(shown) - shown).reshape(len(x), -1) * unit
         rounding = 4 * torch.finfo(shown.dtype).eps * max(shown.abs().max().item(), 1.0) * unit
         return Outcome(self._within_budget(x, delta, rounding))
+
+    def _warn_if_steps_fall_short(self, arguments: dict[str, Any]) -> None:
+        used = self._defaults() | arguments
+        if (
+            self._is_peer
+            and used.keys() >= {"alpha", "steps", "eps"}
+            and 0 < used["alpha"] * used["steps"] < 0.99 * used["eps"]
+        ):
+            warn(f"{self.name}'s steps add up to less than eps, so the figure may be too good. Raise alpha= or steps=.")
 
     def _within_budget(self, x: Tensor, delta: Tensor, rounding: float) -> Tensor:
         region = Region.around(x, self.eps or math.inf, NORMS[self.norm if self.eps else "linf"], self.space)
@@ -181,6 +193,7 @@ class TorchAttack(Attack):
         return region.inputs(region.project(delta))
 
     def _prepare_for_training(self, strength: float) -> None:
+        self.early_stop = False
         if self.eps is None:
             super()._prepare_for_training(strength)
         elif strength != 1:
@@ -192,12 +205,19 @@ class TorchAttack(Attack):
     def _set_radius(self, eps: float) -> None:
         if not self.eps:
             return super()._set_radius(eps)
+        if not self._is_peer and not self._defaults().keys() & _RADIUS_NAMES:
+            raise ValueError(f"{self.name} cannot be told another radius. Give it a parameter named eps.")
         default = self._defaults().get("alpha")
         if default is not None and self._is_peer and "eps" in self._defaults():
             self.settings = self.settings | {
                 "alpha": self.settings.get("alpha", default * self._unit()) * eps / self.eps
             }
-        self.eps = eps
+        self.eps, self._has_default_eps = eps, False
+
+    def _set_space(self, space: InputSpace) -> None:
+        unit, self.space = self._unit(), space
+        if self.eps is not None and self._has_default_eps:
+            self.eps *= self._unit() / unit
 
 
 class _PixelModel(nn.Module):

@@ -13,6 +13,7 @@ from lightning_robust._labels import main_classes, read_labels
 from lightning_robust._lockstep import lockstep
 from lightning_robust._logits import is_correct, is_invalid
 from lightning_robust._members import find_members
+from lightning_robust._sharding import is_sharded
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, run_attack
 from lightning_robust.attacks._goal import Goal
@@ -70,6 +71,9 @@ class Transfer(AttackWrapper):
 
     def __repr__(self) -> str:
         return f"Transfer({self.attack!r}, {type(self.surrogate).__name__}, per_member={self.per_member})"
+
+    def _has_sharded_surrogate(self) -> bool:
+        return is_sharded(self.surrogate)
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
         candidates = [inputs for _, inputs in self._attack_sources(x, y, subject.num_classes)]

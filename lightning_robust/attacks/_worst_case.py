@@ -14,7 +14,7 @@ from lightning_robust._discovery import Model
 from lightning_robust._errors import check_count
 from lightning_robust._labels import read_labels
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, as_attack, run_attack
+from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, as_attack, is_steerable, run_attack
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._hunt import Hunt
 from lightning_robust.attacks._noise import derive_seed
@@ -61,6 +61,7 @@ class AttackSeries(Attack):
 
     def _hunt(self, subject: Subject, x: Tensor, y: Tensor) -> tuple[list[str], Hunt]:
         parts = self._parts(subject.num_classes, x)
+        subject = subject.undivided() if self._has_sharded_surrogate() else subject
         hunt = Hunt(subject, x, Goal(read_labels(y, len(x), subject.num_classes), self.targeted), self.early_stop)
 
         def take_turn(attack: Attack, index: Tensor) -> None:
@@ -107,7 +108,7 @@ class WorstCase(AttackSeries):
         if len(aims) > 1:
             raise ValueError("Targeted and untargeted attacks read y differently. Give WorstCase only one kind.")
         self.targeted = aims.pop()
-        self._follows_steering = all(attack._follows_steering for attack in self.attacks.values())
+        self._follows_steering = all(map(is_steerable, self.attacks.values()))
 
     def _parts(self, num_classes: int, x: Tensor) -> dict[str, Attack]:
         parts = {name: copy.copy(attack) for name, attack in self.attacks.items()}
@@ -127,6 +128,9 @@ class WorstCase(AttackSeries):
     def _ball(self) -> Ball | None:
         balls = {attack._ball() for attack in self.attacks.values()}
         return balls.pop() if len(balls) == 1 else None
+
+    def _has_sharded_surrogate(self) -> bool:
+        return any(attack._has_sharded_surrogate() for attack in self.attacks.values())
 
     def _set_radius(self, eps: float) -> None:
         self.attacks = {name: attack._at_radius(eps) for name, attack in self.attacks.items()}

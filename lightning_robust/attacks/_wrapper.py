@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_robust._errors import check_count
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._base import Attack, AttackFunction, as_attack
+from lightning_robust.attacks._base import Attack, AttackFunction, as_attack, is_steerable
 from lightning_robust.attacks._region import Ball
 
 
@@ -19,7 +19,7 @@ class AttackWrapper(Attack):
         self.seed = self.attack.seed if seed is None else check_count("seed", seed, at_least=0)
 
     def _require_steerable(self) -> None:
-        if not self.attack._follows_steering:
+        if not is_steerable(self.attack):
             name = type(self).__name__
             raise TypeError(
                 f"{name} changes the gradient inside an attack of this library, such as PGD or APGD, and cannot reach "
@@ -41,6 +41,9 @@ class AttackWrapper(Attack):
 
     def _ball(self) -> Ball | None:
         return self.attack._ball()
+
+    def _has_sharded_surrogate(self) -> bool:
+        return self.attack._has_sharded_surrogate()
 
     def _set_radius(self, eps: float) -> None:
         self.attack = self.attack._at_radius(eps)

@@ -71,8 +71,8 @@ class AdversarialTraining(TrainingCallback):
         clean = round(per_batch * (batch_idx + 1)) - round(per_batch * batch_idx)
         adversarial = attack(find_model(pl_module, self._model_path), x[clean:], y[clean:])
         self._collapse.keep(x, y)
-        if hasattr(attack, "eps"):
-            self._log(pl_module, len(x), eps=attack.eps)
+        if (eps := getattr(attack, "eps", None)) is not None:
+            self._log(pl_module, len(x), eps=eps)
 
         def log_loss(loss: Tensor) -> None:
             self._log(pl_module, len(x), loss=loss.mean())

@@ -81,7 +81,8 @@ class AdversarialAccuracy(_Accuracy):
 
 def still_standing(attack: Attack, subject: Subject, x: Tensor, classes: Tensor, standing: Tensor) -> Tensor:
     """Which of the samples in the mask `standing` the model gets right after the attack."""
-    index = standing.nonzero().squeeze(1) if subject.divisible else torch.arange(len(x), device=x.device)
+    may_skip = subject.divisible and not attack._has_sharded_surrogate()
+    index = standing.nonzero().squeeze(1) if may_skip else torch.arange(len(x), device=x.device)
     if not len(index):
         return standing
     inputs, logits = run_attack(attack, subject, x[index], classes[index])
@@ -94,6 +95,6 @@ def budget_of(attack: Attack, user: str) -> Ball:
     if ball is None:
         raise ValueError(
             f"{user} needs an attack with one eps and norm, and {attack!r} has none or several. For a function, use "
-            "TorchAttack(function, eps=...)."
+            "TorchAttack(function, eps=...), and give it the parameters (model, x, y, eps)."
         )
     return ball

@@ -11,6 +11,7 @@ from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct
 from lightning_robust._progress import progress_of_part
 from lightning_robust.attacks._base import Attack, untargeted_attack
+from lightning_robust.attacks._bpda import as_seen_by
 from lightning_robust.attacks._masking import direct_signs, unbounded_radius, weaker_attacks
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics._accuracy import budget_of, still_standing
@@ -81,7 +82,10 @@ class MaskingChecks(ModelMetric):
 
     def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
         self.attack._check_inputs(x)
-        subject = Subject(model, x)
+        with as_seen_by(self.attack, Subject(model, x), x) as subject:
+            return self._check(subject, x, y)
+
+    def _check(self, subject: Subject, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
         classes = hard_classes(y, len(x), subject.num_classes)
         masks = {"clean": is_correct(subject.logits(x), classes), **direct_signs(subject, x, classes)}
         unbounded = self.attack._at_radius(unbounded_radius(self._ball, x))
