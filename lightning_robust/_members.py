@@ -14,6 +14,10 @@ from lightning_robust._logits import class_logits
 from lightning_robust._shadowing import shadowed
 
 
+class NoEnsembleError(ValueError):
+    """For callers to whom an ensemble is optional."""
+
+
 def find_members(module: nn.Module, example: Tensor, path: str | None = None) -> list[nn.Module]:
     """The members at `path`; else those of the only `Ensemble`; else those of the only `ModuleList` of classifiers.
 
@@ -38,7 +42,7 @@ def find_members(module: nn.Module, example: Tensor, path: str | None = None) ->
     if len(accepted) > 1:
         raise ValueError(f"Found several ensembles, {list(accepted)}. Choose one with members=.")
     if not accepted:
-        raise ValueError(
+        raise NoEnsembleError(
             f"Found no ensemble in {type(module).__name__}. Keep its classifiers in a lightning_robust.Ensemble or an "
             f'nn.ModuleList, and if need be name that with members="dotted.path".{rejected}'
         )

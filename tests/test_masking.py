@@ -46,6 +46,7 @@ def accuracy(attack, model):
 def test_an_honest_model_gives_no_finding_and_the_figures_of_each_attack(model):
     shares, findings = checked(model, APGD(EPS, 20, targets=3), surrogate=fitted(small_cnn()))
     assert findings == set()
+    assert "members" not in shares
     assert shares["white_box"] == accuracy(APGD(EPS, 20, targets=3), model)
     assert shares["one_step"] == accuracy(FGSM(EPS), model)
     assert 0 == shares["unbounded"] < shares["white_box"] < shares["transfer"] < shares["clean"]
@@ -73,7 +74,8 @@ def test_a_vote_fools_plain_pgd_but_is_flagged_and_gains_nothing():
     shares, findings = checked(vote)
     strong = accuracy(WorstCase([MORA(EPS, 20), STRONG]), vote)
     assert shares["white_box"] > strong + 0.02
-    assert "only_black_box" in findings
+    assert findings >= {"only_black_box", "only_members"}
+    assert checked(vote, MORA(EPS, 20))[0]["only_members"] <= 0.01
     assert strong <= accuracy(PLAIN_PGD, softened)
 
 

@@ -10,6 +10,7 @@ from lightning_robust._space import at_least_float32
 from lightning_robust.attacks._base import Attack
 from lightning_robust.attacks._fgsm import FGSM
 from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._mora import MORA
 from lightning_robust.attacks._norms import NORMS
 from lightning_robust.attacks._pgd import PGD
 from lightning_robust.attacks._region import Ball
@@ -30,6 +31,11 @@ def weaker_attacks(ball: Ball, queries: int, surrogate: nn.Module | None, seed: 
     if surrogate is not None:
         attacks["transfer"] = Transfer(PGD(eps, norm=norm, space=space, seed=seed), surrogate)
     return attacks
+
+
+def member_attack(ball: Ball, members: str | None, seed: int) -> Attack:
+    """A short MORA. A vote can mislead gradients and a black-box search alike, but not an attack on its members."""
+    return MORA(ball.eps, 20, ball.norm, targets=2, members=members, space=ball.space, seed=seed)
 
 
 def unbounded_radius(ball: Ball, x: Tensor) -> float:

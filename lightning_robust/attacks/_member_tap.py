@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_robust._ensemble import COMBINATIONS, Ensemble
 from lightning_robust._errors import check_choice
 from lightning_robust._logits import class_logits, find_logits
-from lightning_robust._members import bare_member, find_members
+from lightning_robust._members import NoEnsembleError, bare_member, find_members
 from lightning_robust._shadowing import shadowed
 from lightning_robust._sharding import owning_module
 from lightning_robust._space import at_least_float32
@@ -45,7 +45,9 @@ class MemberTap:
         """Learn what the members return, and guess how the model combines it."""
         own = subject.as_logits(subject.forward(x.detach().requires_grad_()))
         if len(self._outputs) < self.count:
-            raise ValueError("This attack needs a model whose forward() calls every member. Try EOT, or name members=.")
+            raise NoEnsembleError(
+                "This attack needs a model whose forward() calls every member. Try EOT, or name members=."
+            )
         self._scales = [scale_of(self._outputs[number], len(x)) for number in range(self.count)]
         if not own.requires_grad:
             return "vote"
@@ -71,3 +73,13 @@ def tap_members(subject: Subject, x: Tensor, path: str | None, combine: str | No
         declared = (m.combine for m in module.modules() if isinstance(m, Ensemble) and list(m.members) == members)
         tap.combine = combine or next(declared, guess)
         yield tap
+
+
+def is_ensemble(subject: Subject, x: Tensor) -> bool:
+    if owning_module(subject.model) is None:
+        return False
+    try:
+        with tap_members(subject, x, None) as tap:
+            return tap.count > 1
+    except NoEnsembleError:
+        return False

@@ -12,7 +12,8 @@ from lightning_robust._logits import is_correct
 from lightning_robust._progress import progress_of_part
 from lightning_robust.attacks._base import Attack, untargeted_attack
 from lightning_robust.attacks._bpda import as_seen_by
-from lightning_robust.attacks._masking import direct_signs, unbounded_radius, weaker_attacks
+from lightning_robust.attacks._masking import direct_signs, member_attack, unbounded_radius, weaker_attacks
+from lightning_robust.attacks._member_tap import is_ensemble
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics._accuracy import budget_of, still_standing
 from lightning_robust.metrics._base import ModelMetric
@@ -25,6 +26,8 @@ _FINDINGS = {
     "ensemble MORA too.",
     "only_transfer": "Inputs made on the surrogate break samples that the white-box attack misses. Put Transfer and "
     "AutoAttack in a WorstCase.",
+    "only_members": "An attack through the ensemble's members breaks samples that the white-box attack misses. "
+    "Add MORA.",
     "unbounded": "Accuracy stays above zero with an unbounded eps, so the attack is not following a useful gradient.",
     "zero_gradients": "Input gradients are zero for some samples. Wrap the attack in BPDA, and add Square.",
     "saturated": "The logits are so large that the cross-entropy has no gradient. The attacks of this library avoid "
@@ -38,16 +41,18 @@ class MaskingChecks(ModelMetric):
 
     Every value but `flags`, the number of findings, is a share of all samples:
 
-    - `clean`, `white_box`, `one_step`, `black_box`, `transfer`, `unbounded`: accuracies.
-    - `only_one_step`, `only_black_box`, `only_transfer`: broken by that attack, and missed by `attack`.
+    - `clean`, `white_box`, `one_step`, `black_box`, `transfer`, `members`, `unbounded`: accuracies.
+    - `only_one_step`, `only_black_box`, `only_transfer`, `only_members`: broken by that attack and not by `attack`.
     - `zero_gradients`, `saturated`, `random_outputs`: showing that sign at the clean input.
 
+    The `members` keys, from a short `MORA`, are there only for an ensemble.
     No finding does not prove that the figure is right.
 
     Args:
         attack: The white-box attack whose figure is in question, in linf or l2.
         queries: Of the black-box attack, `Square`.
         surrogate: Another trained model. Without one, the transfer check is left out.
+        members: The dotted path of the `Ensemble` or `ModuleList`, if there are several.
         tolerance: The largest `only_...` share that is no finding. The other signs are findings at any share.
         kwargs: For `torchmetrics.Metric`.
 
@@ -60,6 +65,7 @@ class MaskingChecks(ModelMetric):
     """
 
     total: Tensor
+    in_ensemble: Tensor
 
     def __init__(
         self,
@@ -67,6 +73,7 @@ class MaskingChecks(ModelMetric):
         *,
         queries: int = 1000,
         surrogate: nn.Module | None = None,
+        members: str | None = None,
         tolerance: float = 0.01,
         **kwargs: Any,
     ) -> None:
@@ -75,9 +82,11 @@ class MaskingChecks(ModelMetric):
         if ball.norm == "l1" or ball.eps == 0:
             raise ValueError(f"MaskingChecks needs an attack in linf or l2 with eps above 0, got {attack!r}.")
         weaker = weaker_attacks(ball, queries, surrogate, attack.seed)
+        weaker["members"] = member_attack(ball, members, attack.seed)
         shares = ("clean", "white_box", *weaker, "unbounded", *(f"only_{name}" for name in weaker), *_SIGNS)
-        super().__init__(dict.fromkeys((*shares, "total"), torch.tensor(0)), **kwargs)
+        super().__init__(dict.fromkeys((*shares, "total", "in_ensemble"), torch.tensor(0)), **kwargs)
         self.attack, self._ball, self._weaker, self._shares = attack, ball, weaker, shares
+        self._members_path = members
         self.tolerance = check_number("tolerance", tolerance, at_most=1)
 
     def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
@@ -90,15 +99,19 @@ class MaskingChecks(ModelMetric):
         masks = {"clean": is_correct(subject.logits(x), classes), **direct_signs(subject, x, classes)}
         unbounded = self.attack._at_radius(unbounded_radius(self._ball, x))
         attacks = {"white_box": self.attack, **self._weaker, "unbounded": unbounded}
+        if self._members_path is None and not is_ensemble(subject, x):
+            del attacks["members"]
         for number, (name, attack) in enumerate(attacks.items()):
             with progress_of_part(number, len(attacks)):
                 masks[name] = still_standing(attack, subject, x, classes, masks["clean"])
-        masks |= {f"only_{name}": masks["white_box"] & ~masks[name] for name in self._weaker}
-        return {"total": len(x), **{name: mask.sum() for name, mask in masks.items()}}
+        masks |= {f"only_{name}": masks["white_box"] & ~masks[name] for name in self._weaker if name in masks}
+        counts = {name: mask.sum() for name, mask in masks.items()}
+        return {"total": len(x), "in_ensemble": int("members" in masks), **counts}
 
     def compute(self) -> dict[str, Tensor]:
         """NaN if there were no samples."""
-        shares = {name: getattr(self, name) / self.total for name in self._shares}
+        names = [name for name in self._shares if self.in_ensemble or "members" not in name]
+        shares = {name: getattr(self, name) / self.total for name in names}
         findings = self._findings(shares)
         for name, message in findings.items():
             warn(f"Masking check {name!r}: {message} The figure may be too good.")
