@@ -19,13 +19,14 @@ from lightning_robust import attacks
 # The radius of training, and those of the attacks.
 MODELS = {"plain": (0, {"linf": 0.03, "l2": 0.7}), "adversarial": (0.1, {"linf": 0.1, "l2": 1.5})}
 PARTS = ("APGD-CE", "APGD-T", "FAB-T", "Square")
-NAMES = ("APGD-CE", "APGD-DLR", *PARTS[1:])
+NAMES = ("PGD", "APGD-CE", "APGD-DLR", *PARTS[1:])
 Run = Callable[[Tensor, Tensor], Tensor]
 
 
 def peer(name: str, model: nn.Module, norm: str, eps: float) -> Run:
     shared = {"model": model, "norm": norm.capitalize(), "eps": eps}
     return {
+        "PGD": lambda: (torchattacks.PGD if norm == "linf" else torchattacks.PGDL2)(model, eps, eps / 4, steps=20),
         "APGD-CE": lambda: torchattacks.APGD(**shared, steps=100, loss="ce"),
         "APGD-DLR": lambda: torchattacks.APGD(**shared, steps=100, loss="dlr"),
         "APGD-T": lambda: torchattacks.APGDT(**shared, steps=100, n_classes=10),
@@ -36,6 +37,7 @@ def peer(name: str, model: nn.Module, norm: str, eps: float) -> Run:
 
 def ours(name: str, model: nn.Module, norm: str, eps: float) -> Run:
     attack = {
+        "PGD": lambda: attacks.PGD(eps, 20, eps / 4, norm),
         "APGD-CE": lambda: attacks.APGD(eps, norm=norm),
         "APGD-DLR": lambda: attacks.APGD(eps, norm=norm, loss="dlr"),
         "APGD-T": lambda: attacks.APGD(eps, norm=norm, loss="dlr", targets=9),
