@@ -42,6 +42,11 @@ class InputSpace:
         object.__setattr__(self, "mean", mean)
         object.__setattr__(self, "std", std)
 
+    @property
+    def _limits(self) -> tuple[float, float]:
+        """The bounds, which are infinite if there are none."""
+        return self.bounds or (-math.inf, math.inf)
+
     def to_pixels(self, x: Tensor) -> Tensor:
         """Undo the normalisation of a batch."""
         if self.mean is None or self.std is None:

@@ -40,7 +40,7 @@ def member_attack(ball: Ball, members: str | None, seed: int) -> Attack:
 
 def unbounded_radius(ball: Ball, x: Tensor) -> float:
     """The distance at which any input can become any other, or a far larger one than eps if there are no bounds."""
-    low, high = ball.space.bounds or (-math.inf, math.inf)
+    low, high = ball.space._limits
     diameter = (high - low) * x.shape[1:].numel() ** (1 / NORMS[ball.norm].order)
     return diameter if math.isfinite(diameter) else _UNBOUNDED_FACTOR * ball.eps
 

@@ -54,7 +54,7 @@ class Region:
     def around(cls, x: Tensor, eps: float, norm: Norm, space: InputSpace) -> "Region":
         wide = at_least_float32(x)
         pixels = space.to_pixels(wide).reshape(len(x), -1)
-        low, high = space.bounds or (-math.inf, math.inf)
+        low, high = space._limits
         # An input that rounding has put just outside the bounds may stay where it is.
         lower, upper = (low - pixels).clamp_(max=0), (high - pixels).clamp_(min=0)
         std = None if space.std is None else along_channels(space.std, wide).expand(x.shape[1:]).flatten()

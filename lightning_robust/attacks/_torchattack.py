@@ -126,7 +126,7 @@ class TorchAttack(Attack):
         """The pixel distance that the attack sees as 1."""
         if not self._is_factory:
             return 1.0
-        low, high = self.space.bounds or (-math.inf, math.inf)
+        low, high = self.space._limits
         if math.isinf(high - low):
             raise ValueError(f"{self.name} clips inputs to a range. Give space= finite bounds, or use PGD or APGD.")
         return high - low

@@ -47,7 +47,7 @@ def corrupt(x: Tensor, kind: str, severity: int, *, space: InputSpace | None = N
     if not x.numel():
         return x.clone()
     pixels = space.to_pixels(at_least_float32(x))
-    low, high = space.bounds or (-math.inf, math.inf)
+    low, high = space._limits
     if kind == "noise":
         uniform = uniform_per_sample(
             x, x.shape[1:].numel(), derive_seed(check_count("seed", seed, at_least=0), severity)
