@@ -37,11 +37,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    model = trained_resnet20()
-    x, y = held_out_images(options.samples)
+    model = trained_resnet20().to(options.device)
+    x, y = held_out_images(options.samples, options.device)
     eps = eps_where_a_third_survive(model, x, y)
-    print(f"{describe_machine()}\n{len(x)} images in one batch, eps {eps * 255:.2f}/255", flush=True)
+    print(f"{describe_machine(options.device)}\n{len(x)} images in one batch, eps {eps * 255:.2f}/255", flush=True)
 
     def run(side: Callable[..., float]) -> None:
         print(f"  {side.__name__}: robust accuracy {side(model, x, y, eps):.1%}", flush=True)

@@ -22,7 +22,9 @@ from lightning_robust.nets import resnet20
 CACHE = Path(__file__).parent / ".cache"
 
 
-def describe_machine() -> str:
+def describe_machine(device: str = "cpu") -> str:
+    if device != "cpu":
+        return f"torch {torch.__version__}, {torch.cuda.get_device_name(device)}"
     return (
         f"torch {torch.__version__}, {torch.get_num_threads()} threads, "
         f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
@@ -36,6 +38,8 @@ def time_interleaved(runs: Mapping[str, Callable[[], object]], rounds: int) -> d
         for name, run in runs.items():
             start = time.perf_counter()
             run()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             seconds[name].append(time.perf_counter() - start)
     return seconds
 
@@ -89,8 +93,9 @@ def cifar_shaped(loader: DataLoader, count: int) -> tuple[Tensor, Tensor]:
     return nn.functional.pad(images, (2, 2, 2, 2)).repeat(1, 3, 1, 1), labels
 
 
-def held_out_images(count: int) -> tuple[Tensor, Tensor]:
-    return cifar_shaped(FashionMNISTDataModule().test_dataloader(), count)
+def held_out_images(count: int, device: str = "cpu") -> tuple[Tensor, Tensor]:
+    x, y = cifar_shaped(FashionMNISTDataModule().test_dataloader(), count)
+    return x.to(device), y.to(device)
 
 
 def trained_resnet20() -> nn.Module:

@@ -60,11 +60,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--eps", type=float, help="by default, the radius at which a third of the samples survive")
     parser.add_argument("--without-compiler", action="store_true", help="also time it without the C kernel")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    model = trained_resnet20()
-    x, y = held_out_images(options.samples)
+    model = trained_resnet20().to(options.device)
+    x, y = held_out_images(options.samples, options.device)
     eps = options.eps or eps_where_a_third_survive(model, x, y)
-    print(f"{describe_machine()}\nclean accuracy {ours(model, [(x, y)], 0):.1%}, eps {eps * 255:.2f}/255")
+    print(f"{describe_machine(options.device)}\nclean accuracy {ours(model, [(x, y)], 0):.1%}, eps {eps * 255:.2f}/255")
     with torch.no_grad():
         clean_correct = torch.cat([model(part).argmax(dim=1) for part in x.split(100)]) == y
     sides = {"torchattacks": partial(theirs, clean_correct=clean_correct), "default": ours}

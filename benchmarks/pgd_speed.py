@@ -29,15 +29,18 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[64, 128, 256, 512])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--bfloat16", action="store_true", help="also time it; slow on a CPU without bfloat16 units")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    model = trained_resnet20()
-    print(describe_machine())
+    model = trained_resnet20().to(options.device)
+    print(describe_machine(options.device))
     variants = {"default": {}, "no C compiler": {"compiler": False}, "tuned=False": {"tuned": False}}
+    if options.device != "cpu":
+        del variants["no C compiler"]
     if options.bfloat16:
         variants["bfloat16"] = {"precision": "bfloat16"}
-    attack(model, *held_out_images(16))  # builds the kernel, which happens once in a process
+    attack(model, *held_out_images(16, options.device))  # builds the kernel, which happens once in a process
     for batch_size in options.batch_sizes:
-        x, y = held_out_images(batch_size)
+        x, y = held_out_images(batch_size, options.device)
         runs = {name: partial(attack, model, x, y, **settings) for name, settings in variants.items()}
         runs["torchattacks"] = partial(torchattacks.PGD(model, EPS, STEP_SIZE, STEPS), x, y)
         seconds = time_interleaved(runs, options.rounds)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_robust._sharding import is_shard_unit, owning_module, reshard
 
 _current: "ContextVar[_RollCall | None]" = ContextVar("roll_call", default=None)
-_DONE, _FAILED = -1, -2
+_DONE, _FAILED, _ASKING = -1, -2, 2**30
 
 
 @contextmanager
@@ -39,6 +39,12 @@ def lockstep(model: object) -> Iterator[None]:
                     roll_call.announce(_FAILED)
                 raise
             roll_call.announce(_DONE)
+
+
+def on_any_rank(flag: bool) -> bool:
+    """Inside `lockstep`: whether a rank that shares the sharded model passes `True`. All of them have to ask."""
+    roll_call = _current.get()
+    return flag if roll_call is None else roll_call.compare(_ASKING, flag)
 
 
 class _RollCall:
@@ -81,9 +87,12 @@ class _RollCall:
                 tensor.register_hook(partial(self.announce, event))
 
     def announce(self, event: int, *_: Any) -> None:
+        self.compare(event, False)
+
+    def compare(self, event: int, flag: bool) -> bool:
         if self._is_over or not self._groups:
-            return
-        extremes = torch.tensor([event, -event], device=self._device)
+            return flag
+        extremes = torch.tensor([event, -event, flag], device=self._device)
         for group in self._groups:
             torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group)
         highest, lowest = int(extremes[0]), -int(extremes[1])
@@ -96,3 +105,4 @@ class _RollCall:
                 "rank at least one sample, pass the module and not a lambda, and use an attack of this library or one "
                 'with a fixed number of steps; or evaluate with strategy="ddp".'
             )
+        return bool(extremes[2])

@@ -59,7 +59,7 @@ class InputSpace:
             return pixels
         return (pixels - along_channels(self.mean, pixels)) / along_channels(self.std, pixels)
 
-    def check(self, x: Tensor) -> None:
+    def check(self, x: Tensor, holder: str = "attack") -> None:
         """Raise unless `x` is a batch of finite floats that lies within the bounds, up to rounding."""
         if not x.is_floating_point():
             raise TypeError(f"Inputs must be floating point, got {x.dtype}. For 8-bit images, use x.float() / 255.")
@@ -77,7 +77,7 @@ class InputSpace:
         if lowest < low - slack or highest > high + slack:
             raise ValueError(
                 f"Inputs span [{lowest:.4g}, {highest:.4g}] in pixel units, outside the bounds [{low:g}, {high:g}]. "
-                "If batches arrive normalised, give the attack space=InputSpace(mean=..., std=...) with the values "
+                f"If batches arrive normalised, give the {holder} space=InputSpace(mean=..., std=...) with the values "
                 "that the data loader uses. For another range, give it space=InputSpace(bounds=...), where None "
                 "means unbounded."
             )

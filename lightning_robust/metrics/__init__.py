@@ -5,6 +5,7 @@ from lightning_robust.metrics._clever import CLEVER
 from lightning_robust.metrics._corruption import CorruptionAccuracy
 from lightning_robust.metrics._curve import AccuracyCurve
 from lightning_robust.metrics._diversity import DiversityDecomposition
+from lightning_robust.metrics._geometric import GeometricRobustness
 from lightning_robust.metrics._masking import MaskingChecks
 from lightning_robust.metrics._sweep import Sweep, softness_sweep
 from lightning_robust.metrics._symmetry import EquivarianceError, TransformedAccuracy
@@ -18,6 +19,7 @@ __all__ = [
     "CorruptionAccuracy",
     "DiversityDecomposition",
     "EquivarianceError",
+    "GeometricRobustness",
     "MaskingChecks",
     "Sweep",
     "TransferRate",

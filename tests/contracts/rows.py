@@ -36,6 +36,7 @@ from lightning_robust.callbacks import (
 )
 from lightning_robust.callbacks._training import TrainingCallback
 from lightning_robust.ensembles import adveoap_loss, lotos_penalty
+from lightning_robust.geometric import Affine, BoxSearch
 from lightning_robust.metrics import (
     CLEVER,
     AccuracyCurve,
@@ -44,6 +45,7 @@ from lightning_robust.metrics import (
     CorruptionAccuracy,
     DiversityDecomposition,
     EquivarianceError,
+    GeometricRobustness,
     MaskingChecks,
     TransferRate,
     TransformedAccuracy,
@@ -325,6 +327,7 @@ METRICS = MONITORED | {
     "curve": lambda: AccuracyCurve(PGD(eps=0.25, steps=2, step_size=0.06), [0, 0.15, 0.25]),
     "masking": lambda: MaskingChecks(PGD(eps=0.1, steps=3), queries=3, tolerance=1),
     "corrupted": lambda: CorruptionAccuracy(severities=[5]),
+    "geometric": lambda: GeometricRobustness(Affine(degrees=40), BoxSearch(150)),
 }
 
 

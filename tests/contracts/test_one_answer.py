@@ -82,6 +82,7 @@ def test_inside_the_users_own_test_step(name, compiled):
                 "curve",
                 "masking",
                 "corrupted",
+                "geometric",
             ):  # Lightning logs only metrics that give one number
                 self.log_dict(flat(name, self.metric.compute()))
                 self.metric.reset()

@@ -1,0 +1,62 @@
+"""The search as an attack."""
+
+from torch import Tensor
+
+from lightning_robust._errors import check_count
+from lightning_robust._labels import main_classes, read_labels
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._base import Attack, Outcome
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.geometric._search import Search
+from lightning_robust.geometric._transform import Transform, checked_transform
+from lightning_robust.geometric._validate import Validator
+
+
+class GeometricAttack(Attack):
+    """Gives each image under the worst transform that the search found.
+
+    Accuracy under it counts unknown images as right, so it is the safe and unknown shares together.
+
+    Args:
+        transform: The range, such as `Affine(degrees=20)`.
+        search: By default `BoxSearch()`. For training, give it a small `max_queries`.
+        space: Replaces that of the transform.
+        seed: Has no effect, since the searches draw no random numbers.
+        max_memory_mb: For the tensors of one forward pass.
+        batch_size: The inputs in one pass, if the memory limit is not to decide that.
+    """
+
+    def __init__(
+        self,
+        transform: Transform,
+        search: Search | None = None,
+        *,
+        space: InputSpace | None = None,
+        seed: int = 0,
+        max_memory_mb: float = 1024,
+        batch_size: int | None = None,
+    ) -> None:
+        self.transform, self.search = checked_transform(transform, space), search
+        self.max_memory_mb, self.batch_size = max_memory_mb, batch_size
+        self.seed = check_count("seed", seed, at_least=0)
+        self.early_stop, self.strength = True, 1.0
+        self._validator()  # wrong settings fail here, and not at the first batch
+
+    def _validator(self) -> Validator:
+        return Validator(self.transform, self.search, None, None, self.max_memory_mb, self.batch_size)
+
+    def _check_inputs(self, x: Tensor) -> None:
+        self.transform._check_inputs(x)
+
+    def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
+        classes = main_classes(read_labels(y, len(x), subject.num_classes))
+        result = self._validator().run(subject, x, classes, share=self.strength, early_stop=self.early_stop)
+        if result.interrupted:
+            raise KeyboardInterrupt
+        return Outcome(self.transform._apply(x, result.parameters))
+
+    def _prepare_for_training(self, strength: float) -> None:
+        self.early_stop, self.strength = False, self.strength * strength
+
+    def _set_space(self, space: InputSpace) -> None:
+        self.transform = checked_transform(self.transform, space)

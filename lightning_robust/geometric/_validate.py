@@ -1,0 +1,191 @@
+"""Is a model right on every transform in a range? One search for each image, all sharing the model's passes."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from lightning_robust._discovery import Model, find_model
+from lightning_robust._errors import check_count, check_number, warn
+from lightning_robust._guard import evaluation_guard
+from lightning_robust._labels import hard_classes
+from lightning_robust._lockstep import lockstep
+from lightning_robust._progress import listen_to_progress, report_progress
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._base import check_batch
+from lightning_robust.attacks._outputs import Scale
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.geometric._box import Box
+from lightning_robust.geometric._box_search import BoxSearch
+from lightning_robust.geometric._driver import drive
+from lightning_robust.geometric._inquiry import Inquiry, Verdict
+from lightning_robust.geometric._known_slopes import KnownSlopes
+from lightning_robust.geometric._margins import Margins
+from lightning_robust.geometric._network_bound import margin_bounds
+from lightning_robust.geometric._result import Validation
+from lightning_robust.geometric._search import Search
+from lightning_robust.geometric._transform import Transform, checked_transform
+
+_SECONDS_BEFORE_BAR = 2
+
+
+@torch.compiler.disable
+def validate(
+    model: Model,
+    x: Tensor,
+    y: Tensor,
+    transform: Transform,
+    search: Search | None = None,
+    *,
+    lipschitz: float | str | None = None,
+    space: InputSpace | None = None,
+    max_memory_mb: float = 1024,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> Validation:
+    """Search each image's whole range for a transform on which the model errs, with forward passes only.
+
+    The model runs in eval mode, and is left as it was. Ctrl-C returns what was found so far, with a warning.
+
+    Args:
+        model: Maps inputs to logits.
+        x: Images or videos.
+        y: Their classes. A tie with another class, and a NaN, count as errors.
+        transform: The range, such as `Affine(degrees=20)`.
+        search: By default `BoxSearch()`. It holds the budgets.
+        lipschitz: Turns on sound mode. An upper bound on the l2 Lipschitz constant from the model's inputs to its
+            logits, or `"auto"` to compute one for a plain feed-forward net.
+        space: Replaces that of the transform, in the copy that the result holds.
+        max_memory_mb: For the tensors of one forward pass. A pass has at least one input.
+        batch_size: The inputs in one pass, if the memory limit is not to decide that.
+        progress: Show a bar once the call has taken two seconds.
+
+    Example:
+        >>> from lightning_robust.geometric import Brightness
+        >>> def model(x):  # class 1 is bright
+        ...     return 5 * (x.mean(dim=(1, 2, 3)) - 0.5)
+        >>> x = torch.tensor([0.9, 0.6]).view(2, 1, 1, 1).expand(2, 1, 4, 4)
+        >>> [str(verdict) for verdict in validate(model, x, torch.tensor([1, 1]), Brightness(0.2)).verdicts]
+        ['safe', 'unsafe']
+    """
+    validator = Validator(transform, search, lipschitz, space, max_memory_mb, batch_size)
+    model = find_model(model)
+    with lockstep(model):
+        check_batch(x, y)
+        with (
+            tqdm(desc="Validating", total=len(x), unit="image", disable=not progress, delay=_SECONDS_BEFORE_BAR) as bar,
+            listen_to_progress(lambda share_done: _show(bar, round(share_done * len(x)))),
+            evaluation_guard(model, x, y.to(x.device)) as (x, y),
+        ):
+            result = validator.measure(model, x, y)
+    if result.interrupted:
+        warn("The validation was interrupted. Images that it had not decided are unknown.")
+    return result
+
+
+def _show(bar: tqdm, done: int) -> None:
+    bar.miniters = 0  # so that the clock runs on while one image takes long
+    bar.update(done - getattr(bar, "n", 0))
+
+
+class Validator:
+    """The checked settings of `validate`, for callers that are inside the guard already."""
+
+    def __init__(
+        self,
+        transform: Transform,
+        search: Search | None,
+        lipschitz: float | str | None,
+        space: InputSpace | None,
+        max_memory_mb: float,
+        batch_size: int | None,
+    ) -> None:
+        self.transform, self.search = checked_transform(transform, space), BoxSearch() if search is None else search
+        if not isinstance(self.search, Search):
+            raise TypeError(f"search must be BoxSearch() or HolderSearch(), got {search!r}.")
+        if isinstance(lipschitz, str) and lipschitz.strip().lower() != "auto":
+            raise ValueError(f'lipschitz must be a number, "auto" or None, got {lipschitz!r}.')
+        self.lipschitz = (
+            lipschitz if lipschitz is None or isinstance(lipschitz, str) else check_number("lipschitz", lipschitz)
+        )
+        self.max_memory_mb = check_number("max_memory_mb", max_memory_mb, positive=True)
+        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self.search._check_size(len(self.transform.names), self.is_sound)
+
+    @property
+    def is_sound(self) -> bool:
+        return self.lipschitz is not None
+
+    def measure(self, model: Model, x: Tensor, y: Tensor) -> Validation:
+        self.transform._check_inputs(x)
+        if not len(x):
+            return self._result([], [], interrupted=False)
+        # Two inputs that differ, even in a batch of one, show whether outputs depend on the rest of the batch.
+        subject = Subject(model, torch.cat([x[:1], self.transform._apply(x[-1:], self.transform.upper[None])]))
+        return self.run(subject, x, hard_classes(y, len(x), subject.num_classes))
+
+    def run(
+        self, subject: Subject, x: Tensor, classes: Tensor, *, share: float = 1.0, early_stop: bool = True
+    ) -> Validation:
+        """Search this share of each parameter's range. Without `early_stop`, errors are followed all the way down."""
+        transform, search, identity = self.transform, self.search, self.transform.identity
+        box = Box(*(identity.lerp(corner, share) for corner in (transform.lower, transform.upper)))
+        bounds = self._margin_bounds(subject, x, classes) if self.is_sound else None
+        margins = Margins(subject, x, classes, transform, self.max_memory_mb, self.batch_size)
+        clean, rounding = margins.with_rounding(np.arange(len(x)), identity.expand(len(x), -1).numpy())
+        inquiries = []
+        for image in range(len(x)):
+            known = None
+            if bounds is not None and clean[image] > 0:
+                speeds = np.array(transform._input_speeds(x[image : image + 1]))[box.free]
+                known = KnownSlopes(bounds[image].item() * speeds * box.widths, rounding[image])
+            budgets, depth = (search.max_queries, search.max_seconds), rounding[image] if early_stop else math.inf
+            inquiry = Inquiry(search._steps(box.size, known), box, *budgets, identity.numpy(), depth)
+            inquiry.ask()
+            inquiry.tell(clean[image : image + 1])
+            inquiries.append(inquiry)
+        interrupted = drive(inquiries, margins, margins.pass_size, lambda done: report_progress(done / len(x)))
+        verdicts = _confirmed(inquiries, margins, rounding, subject.repeatable, may_replay=not interrupted)
+        if not interrupted:
+            margins.finish()
+        return self._result(inquiries, verdicts, interrupted)
+
+    def _margin_bounds(self, subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
+        if x.dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled(x.device.type):
+            raise ValueError("Sound mode cannot allow for the rounding of half precision. Use float32 or float64.")
+        if subject.scale is not Scale.LOGITS or not subject.repeatable:
+            raise ValueError(
+                "Sound mode needs logits that depend on their own input alone. Remove the final softmax or sigmoid, "
+                "and any randomness or batch statistics in eval mode."
+            )
+        if isinstance(self.lipschitz, float):  # a margin is the difference of two logits
+            return torch.full((len(x),), math.sqrt(2) * self.lipschitz, dtype=torch.float64)
+        return margin_bounds(subject.model, x, classes)
+
+    def _result(self, inquiries: list[Inquiry], verdicts: list[Verdict], interrupted: bool) -> Validation:
+        points = np.array([inquiry.point for inquiry in inquiries]).reshape(len(inquiries), len(self.transform.names))
+        margins = torch.tensor([inquiry.value for inquiry in inquiries], dtype=torch.float64)
+        queries = torch.tensor([inquiry.queries for inquiry in inquiries], dtype=torch.int64)
+        return Validation(
+            verdicts, margins, torch.from_numpy(points), queries, self.is_sound, self.transform, interrupted
+        )
+
+
+def _confirmed(
+    inquiries: list[Inquiry], margins: Margins, rounding: np.ndarray, is_repeatable: bool, may_replay: bool
+) -> list[Verdict]:
+    """An error that rounding or chance could have made has to occur again. A random model is never safe."""
+    verdicts = [inquiry.verdict for inquiry in inquiries]
+    doubtful = [
+        image
+        for image, inquiry in enumerate(inquiries)
+        if verdicts[image] is Verdict.UNSAFE and (inquiry.value > -rounding[image] or not is_repeatable)
+    ]
+    again = np.ones(len(doubtful))
+    if doubtful and may_replay:
+        again = margins.with_rounding(np.array(doubtful), np.array([inquiries[image].point for image in doubtful]))[0]
+    for image, margin in zip(doubtful, again, strict=True):
+        verdicts[image] = Verdict.UNKNOWN if margin > 0 else Verdict.UNSAFE
+    return [Verdict.UNKNOWN if verdict is Verdict.SAFE and not is_repeatable else verdict for verdict in verdicts]

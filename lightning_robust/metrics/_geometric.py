@@ -1,0 +1,62 @@
+"""The shares of images that are safe, unsafe and unknown under a range of transforms."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust._space import InputSpace
+from lightning_robust.geometric import Search, Transform, Verdict
+from lightning_robust.geometric._validate import Validator
+from lightning_robust.metrics._base import ModelMetric
+
+
+class GeometricRobustness(ModelMetric):
+    """The verdicts of `geometric.validate`, as a dict of the shares `safe`, `unsafe` and `unknown`.
+
+    Report `safe`. It is strong evidence and no proof, unless `lipschitz` is given: then the dict repeats it as
+    `certified`. After Ctrl-C the metric holds the batch's verdicts so far, with the other images as unknown.
+
+    Args:
+        transform: The range, such as `Affine(degrees=20)`.
+        search: By default `BoxSearch()`. With `max_seconds`, the figure depends on the machine.
+        lipschitz: Turns on sound mode: a bound for the model's logits, or `"auto"`.
+        space: Replaces that of the transform.
+        max_memory_mb: For the tensors of one forward pass.
+        batch_size: The inputs in one pass, if the memory limit is not to decide that.
+        kwargs: For `torchmetrics.Metric`.
+    """
+
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+
+    total: Tensor
+
+    def __init__(
+        self,
+        transform: Transform,
+        search: Search | None = None,
+        *,
+        lipschitz: float | str | None = None,
+        space: InputSpace | None = None,
+        max_memory_mb: float = 1024,
+        batch_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(dict.fromkeys((*map(str, Verdict), "total"), torch.tensor(0)), **kwargs)
+        self._validator = Validator(transform, search, lipschitz, space, max_memory_mb, batch_size)
+
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        result = self._validator.measure(model, x, y)
+        counts: dict[str, Tensor | int] = {str(verdict): result.verdicts.count(verdict) for verdict in Verdict}
+        counts["total"] = len(x)
+        if result.interrupted:
+            self._add(counts)
+            raise KeyboardInterrupt
+        return counts
+
+    def compute(self) -> dict[str, Tensor]:
+        """The shares, which are NaN if there were no samples."""
+        shares = {name: getattr(self, name) / self.total for name in map(str, Verdict)}
+        return {**shares, "certified": shares["safe"]} if self._validator.is_sound else shares
