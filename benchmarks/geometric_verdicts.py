@@ -1,8 +1,8 @@
 """The verdicts of four searches against reference minima. Run: python -m benchmarks.geometric_verdicts
 
-In a tight case the true class's logit is moved until the lowest margin is just below zero, so that safe is always false.
-The goals for BoxSearch: no false safe; at most 100, 400 and 2,000 queries per safe verdict at 1, 2 and 4 parameters; and
-at most 25% unknown at 4.
+In a tight case the true class's logit is moved until the lowest margin is just below zero, so safe is always false.
+The goals for BoxSearch: no false safe; at most 100, 400 and 2,000 queries per safe verdict at 1, 2 and 4 parameters;
+and at most 25% unknown at 4.
 """
 
 import argparse

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from lightning_robust import Ensemble
 from lightning_robust.attacks import APGD, BPDA, FAB, MORA, PGD, Square, SummedLogits, TorchAttack, Transfer, WorstCase
+from lightning_robust.geometric import Affine, BoxSearch, GeometricAttack
 from lightning_robust.metrics import AdversarialAccuracy
 from tests.contracts.rows import strong_attacks
 from tests.support import fitted, samples, small_cnn
@@ -35,6 +36,7 @@ IN_STEP = {
     "MORA": MORA(0.1, steps=2, targets=1),
     "BPDA": BPDA(SummedLogits(PGD(0.1, steps=3))),
     "WorstCase": strong_attacks(),
+    "geometric": GeometricAttack(Affine(degrees=40), BoxSearch(60), batch_size=64),
 }
 OUT_OF_STEP = {"function": until_wrong, "TorchAttack": TorchAttack(until_wrong)}
 if importlib.util.find_spec("torchattacks"):

@@ -10,11 +10,10 @@ from scipy.spatial import KDTree
 from lightning_robust.geometric._cells import Cells
 from lightning_robust.geometric._descent import descend
 
-_FIRST_SAMPLES = {1: 8, 2: 48, 3: 256, 4: 512}
+_FIRST_SAMPLES = {1: 8, 2: 48, 3: 256, 4: 256}
 _FIRST_SAMPLES_OTHERWISE = 1024
 _CORNERS_PER_SAMPLE = 4
 _STARTS, _STARTS_APART = 4, 0.2
-SEED = 0
 
 
 class Scout:
@@ -62,5 +61,5 @@ class Scout:
 def _sobol(size: int, count: int) -> np.ndarray:
     """The centre comes first."""
     with torch.device("cpu"):
-        points = torch.quasirandom.SobolEngine(size, scramble=True, seed=SEED).draw(count, dtype=torch.float64)
+        points = torch.quasirandom.SobolEngine(size, scramble=True, seed=0).draw(count, dtype=torch.float64)
     return np.concatenate([np.full((1, size), 0.5), points.numpy()])
