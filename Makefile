@@ -31,6 +31,9 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.soft_dials
 	$(BIN)/python -m benchmarks.group_cost
 	$(BIN)/python -m benchmarks.equivariance_study
+	$(BIN)/python -m benchmarks.geometric_verdicts
+	$(BIN)/python -m benchmarks.geometric_speed
+	$(BIN)/python -m benchmarks.geometric_memory
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

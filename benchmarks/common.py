@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from lightning import Callback, Trainer
@@ -20,6 +21,7 @@ from lightning_robust.data import FashionMNISTDataModule
 from lightning_robust.nets import resnet20
 
 CACHE = Path(__file__).parent / ".cache"
+Result = TypeVar("Result")
 
 
 def describe_machine(device: str = "cpu") -> str:
@@ -63,7 +65,7 @@ def added_peak(work: Callable[[], object]) -> float:
     return megabytes("VmHWM") - before
 
 
-def in_fresh_process(function: Callable[..., float], *arguments: object) -> float:
+def in_fresh_process(function: Callable[..., Result], *arguments: object) -> Result:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(function, arguments)
 

@@ -1,15 +1,18 @@
 """The examples, the YAML files and the demo do what the documentation says."""
 
+import json
 import re
 import runpy
 import sys
 
 import pytest
 from lightning.pytorch.cli import LightningCLI
+from torch import nn
 
-from lightning_robust import callbacks
+from lightning_robust import InputSpace, callbacks
 from lightning_robust.data import DigitsDataModule
-from lightning_robust.modules import AdvEOAPEnsemble
+from lightning_robust.geometric import BoxSearch, validate
+from lightning_robust.modules import AdvEOAPEnsemble, StandardCNN
 from lightning_robust.nets import standard_cnn
 from tests.support import ROOT
 
@@ -84,3 +87,28 @@ def test_the_fine_tuning_example_on_a_small_model():
     figures = finetune(standard_cnn(depth=4), 8, 3e-3, DigitsDataModule(), {"softness": 0}, 1200, 100)
     assert figures["test/quarter_turns/mean"] == figures["test/quarter_turns/clean"] > 0.5
     assert figures["test/kl"] < 1e-6
+
+
+def test_the_validation_example_on_a_video_and_on_photos(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(sys, "argv", ["example", "--model=video", "--inputs=3", f"--plot={tmp_path}/worst.png"])
+    example = runpy.run_path(str(ROOT / "examples/validate_pretrained.py"), run_name="__main__")
+    assert re.match(r"[123] safe \(validated, not proved\)", capsys.readouterr().out)
+    assert (tmp_path / "worst.png").read_bytes().startswith(b"\x89PNG")
+    net = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 5))
+    model, x, y, transform = example["on_photos"](net, InputSpace(mean=0.5, std=0.2), 3)
+    assert x.shape == (3, 3, 224, 224)
+    assert validate(model, x, y, transform, BoxSearch(1)).verdicts == ["unknown"] * 3
+
+
+def test_a_config_can_hold_the_geometric_metric(monkeypatch, tmp_path):
+    def built(path, **settings):
+        return {"class_path": f"lightning_robust.{path}", "init_args": settings}
+
+    parts = [built("geometric.Affine", degrees=5, translate=[0.1, 0]), built("geometric.Brightness", amount=0.1)]
+    transform, search = built("geometric.Compose", transforms=parts), built("geometric.HolderSearch", max_queries=3)
+    metrics = {"turns": built("metrics.GeometricRobustness", transform=transform, search=search)}
+    settings = {"callbacks": [built("callbacks.RobustnessMonitor", metrics=metrics)], "fast_dev_run": True}
+    (tmp_path / "config.yaml").write_text(json.dumps({"trainer": settings, "model": {"in_channels": 1, "depth": 4}}))
+    monkeypatch.setattr(sys, "argv", ["train.py", "validate", f"--config={tmp_path}/config.yaml"])
+    logged = LightningCLI(StandardCNN, DigitsDataModule, seed_everything_default=0).trainer.callback_metrics
+    assert logged["val/turns/unsafe"] + logged["val/turns/unknown"] == pytest.approx(1)
