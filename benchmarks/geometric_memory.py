@@ -15,7 +15,7 @@ from lightning_robust.geometric import BoxSearch, validate
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "validate_pretrained.py"
 INPUTS = {"resnet18": 8, "vit": 4, "video": 32}
-BUDGETS = (20, 200)
+BUDGETS = {"resnet18": (20, 200), "vit": (20, 200), "video": (20, 200, 20_000)}
 
 
 def measure(name: str, max_queries: int, device: str) -> str:
@@ -32,12 +32,12 @@ def measure(name: str, max_queries: int, device: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=INPUTS, default=list(INPUTS))
-    parser.add_argument("--budgets", nargs="+", type=int, default=BUDGETS)
+    parser.add_argument("--budgets", nargs="+", type=int)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     print(describe_machine(options.device))
     for name in options.models:
-        for budget in options.budgets:
+        for budget in options.budgets or BUDGETS[name]:
             print(
                 f"{name}, max_queries={budget}: {in_fresh_process(measure, name, budget, options.device)}", flush=True
             )

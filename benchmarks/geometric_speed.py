@@ -22,7 +22,7 @@ SIZE = 4
 
 
 @torch.inference_mode()
-def one_at_a_time(model: nn.Module, x: Tensor, y: Tensor, search: Search) -> None:
+def one_at_a_time(model: nn.Module, x: Tensor, y: Tensor, search: Search) -> int:
     """The same search over a bare loop, which has none of the checks that `validate` makes in each pass."""
 
     def margins(image: Tensor, label: int, points: Tensor) -> list[float]:
@@ -33,24 +33,28 @@ def one_at_a_time(model: nn.Module, x: Tensor, y: Tensor, search: Search) -> Non
         return values
 
     transform = affine(SIZE)
-    for image, label in zip(x.split(1), y.tolist(), strict=True):
-        search.run(partial(margins, image, label), transform.lower, transform.upper)
+    functions = [partial(margins, image, label) for image, label in zip(x.split(1), y.tolist(), strict=True)]
+    return sum(search.run(f, transform.lower, transform.upper).queries for f in functions)
 
 
 def compare_batching(name: str, model: nn.Module, x: Tensor, y: Tensor, search: Search, rounds: int) -> None:
-    batched = partial(validate, model, x, y, affine(SIZE), search, progress=False)
-    queries = int(batched().queries.sum())
-    runs = {
-        "batched": batched,
-        "batch_size=1": partial(batched, batch_size=1),
-        "a bare loop": partial(one_at_a_time, model, x, y, search),
-    }
-    seconds = time_interleaved(runs, rounds)
-    ours = seconds.pop("batched")
-    ratios = ", ".join(f"{describe_ratio(peer, ours)} against {peer_name}" for peer_name, peer in seconds.items())
-    print(
-        f"{name}, {type(search).__name__}: {queries} queries in {statistics.median(ours):.2f} s; {ratios}", flush=True
-    )
+    """For each query, since rounding can change how many a search makes."""
+    queries: dict[str, int] = {}
+
+    def run(side: str, batch_size: int | None = None) -> None:
+        if side == "a bare loop":
+            queries[side] = one_at_a_time(model, x, y, search)
+        else:
+            result = validate(model, x, y, affine(SIZE), search, batch_size=batch_size, progress=False)
+            queries[side] = int(result.queries.sum())
+
+    sides = {"batched": None, "batch_size=1": 1, "a bare loop": None}
+    seconds = time_interleaved({side: partial(run, side, size) for side, size in sides.items()}, rounds)
+    each = {side: [spent / queries[side] for spent in seconds[side]] for side in sides}
+    ours = each.pop("batched")
+    ratios = ", ".join(f"{describe_ratio(peer, ours)} against {side}" for side, peer in each.items())
+    print(f"{name}, {type(search).__name__}: {queries['batched']} queries, {statistics.median(ours) * 1e6:.0f} µs each")
+    print(f"  {ratios}", flush=True)
 
 
 def time_shares(model: nn.Module, x: Tensor, y: Tensor, search: Search) -> dict[str, float]:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_robust import Ensemble, InputSpace, RobustnessWarning, evaluation_guard, nets
-from lightning_robust.geometric import Affine, BoxSearch, Brightness, HolderSearch, validate
+from lightning_robust.geometric import Affine, BiasField, BoxSearch, Brightness, Contrast, HolderSearch, validate
 from lightning_robust.geometric._network_bound import margin_bounds
 from lightning_robust.metrics import GeometricRobustness
 from tests.support import Function, samples, small_cnn
@@ -51,6 +51,7 @@ LAYERS = {
     "broadcast": lambda: lambda x: 1 - x[:, :1, :1, :1] / 0.5 + torch.zeros(1, 2, 6, 6),
     "expanded": lambda: lambda x: x[:, :1].expand(-1, 5, -1, -1),
     "joined": lambda: lambda x: torch.cat([x, x.sigmoid(), x], dim=1).sum(dim=2),
+    "broadcast by a limit": lambda: lambda x: x[:, :1, :1, :1].clamp(min=torch.full((1, 2, 6, 6), -9.0)),
     "shared memory": lambda: in_place_on_the_base_of_a_view,
 }
 
@@ -90,8 +91,12 @@ def test_whole_networks_have_a_bound_above_their_gradients(build):
     assert gradients.flatten(1).norm(dim=1).max() <= bounds_of(model, x) < math.inf
 
 
+def traced(function):
+    return torch.jit.trace(function, torch.ones(1), check_trace=False)
+
+
 def scripted_detour(x):
-    return x + torch.jit.trace(lambda x: 100 * x, torch.ones(1))(x)
+    return x + traced(lambda x: 100 * x)(x)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
@@ -110,6 +115,8 @@ def scripted_detour(x):
         (lambda x: (x[:, :, 0].mul_(5), x)[1], "calls mul_"),
         (lambda x: functional.layer_norm(x, (4, 4)), "calls layer_norm"),
         (scripted_detour, "out of sight"),
+        (lambda x: traced(lambda x: x.mul_(100))(x), "out of sight"),
+        (lambda x: x + traced(lambda x: (100 * x - 200).relu())(x), "out of sight"),  # dead at every probe
     ],
 )
 def test_what_has_no_proved_bound_is_refused(step, message):
@@ -167,3 +174,48 @@ def test_sound_mode_refuses_what_it_cannot_stand_behind():
         validate(brightness_model, x.bfloat16(), y, transform, lipschitz=1)
     with pytest.raises(ValueError, match="final softmax"), pytest.warns(RobustnessWarning, match="probabilities"):
         validate(lambda x: brightness_model(x).softmax(dim=1), x, y, transform, lipschitz=1)
+    with pytest.raises(ValueError, match="half precision"):
+        validate(lambda x: brightness_model(x).bfloat16(), x, y, transform, lipschitz=1)
+
+
+@pytest.mark.parametrize("search", [BoxSearch(), HolderSearch()])
+def test_a_bound_that_only_the_clean_input_contradicts_is_refused(search):
+    def dented(x):
+        return 2 - (3 - 40 * (x.flatten(1).mean(dim=1) - 0.55).abs()).relu()
+
+    with pytest.raises(ValueError, match="no upper bound"):
+        validate(dented, *greys(0.5), Brightness(0.2), search, lipschitz=0.01)
+
+
+@pytest.mark.parametrize("layer", [nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Sigmoid(), nn.ELU(2.0), nn.Tanh()])
+def test_each_activation_has_its_steepest_slope(layer):
+    x = torch.linspace(-6, 6, 12_001).double().requires_grad_()
+    steepest = torch.autograd.grad(layer(x).sum(), x)[0].max().item()
+    bound = bounds_of(nn.Sequential(layer, nn.Flatten()), torch.zeros(1, 1, 1, 2)).item() / math.sqrt(2)
+    assert steepest <= bound < 1.01 * steepest
+
+
+@pytest.mark.parametrize("transform", [Affine(30, 0.5, shear=0.3), Contrast(0.8), BiasField(0.5)])
+def test_a_transform_lengthens_a_difference_by_no_more_than_its_stretch(transform):
+    units, unbounded = torch.eye(36).view(36, 1, 6, 6).double(), (-math.inf, math.inf)
+    corners = torch.stack([transform.lower, transform.upper])[:, None].expand(-1, 36, -1)
+    norms = [torch.linalg.matrix_norm(transform._change(units, at, unbounded).flatten(1), 2) for at in corners]
+    assert 1.2 < max(norms) <= transform._stretch() + 1e-9
+
+
+def test_a_supplied_bound_covers_two_logits_that_move_apart():
+    def opposed(x):
+        """The steepest that a bound of 1 allows, with a pit whose rims reach the ends of the range."""
+        half = (x.flatten(1).sum(dim=1) - 0.6).abs() / math.sqrt(2) - 1e-3
+        return torch.stack([-half, half], dim=1)
+
+    x, y = torch.full((1, 1, 1, 1), 0.5), torch.tensor([1])
+    assert validate(opposed, x, y, Brightness(0.3), lipschitz=1).verdicts == ["unsafe"]
+
+
+def test_a_margin_within_rounding_of_large_logits_is_not_certified():
+    def offset(by):
+        return lambda x: by + torch.tensor([0, 0.1]) + 0 * x.flatten(1)[:, :1]
+
+    results = [validate(offset(by), *greys(0.5), Brightness(0.1), BoxSearch(50), lipschitz=0) for by in (2, 1e4)]
+    assert [result.verdicts for result in results] == [["safe"], ["unknown"]]

@@ -1,5 +1,6 @@
 import math
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -123,7 +124,8 @@ def test_passes_keep_to_the_memory_limit():
     for limit, largest in ((8, 7), (4, 3), (0.01, 1)):
         model, sizes = counting(wide)
         validate(model, *greys(0.9, 0.8), Brightness(0.1), max_memory_mb=limit)
-        assert max(sizes[4:]) == largest  # after the probes
+        assert max(sizes[5:]) == largest
+        assert sizes[:5] == [2] * 5  # the probes
     assert peak_bytes(lambda: torch.ones(100).view(4, 25).exp().exp().exp()) == 800
 
 
@@ -286,3 +288,36 @@ def test_wrong_settings_fail_before_any_pass(settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         GeometricRobustness(**{"transform": TURN, **settings})
     assert not sizes
+
+
+@pytest.mark.parametrize("replay", ["recurs", "vanishes", "is interrupted"])
+def test_an_error_within_rounding_has_to_occur_again(replay):
+    turned = []
+
+    def model(x):
+        is_bright = x.flatten(1).mean(dim=1) > 0.59
+        if len(x) == 1 and is_bright.all() and turned:  # the search asks for both ends at once
+            if replay == "is interrupted":
+                raise KeyboardInterrupt
+            is_bright = is_bright & (replay == "recurs")
+        turned.extend([True] * (len(x) > 1 and bool(is_bright.any())))
+        return torch.stack([10 + is_bright * 1.001, torch.full((len(x),), 11.0)], dim=1)
+
+    with pytest.warns(RobustnessWarning, match="interrupted") if replay == "is interrupted" else nullcontext():
+        result = validate(model, *greys(0.5), Brightness(0.1), BoxSearch(3), batch_size=2)
+    assert result.verdicts == ["unsafe" if replay == "recurs" else "unknown"]
+
+
+def test_no_pass_keeps_a_graph_unless_the_outputs_may_be_probabilities(digits):
+    (net, x, y), with_graph = digits, []
+    validate(lambda x: with_graph.append(torch.is_grad_enabled()) or net(x), x[:2], y[:2], TURN)
+    assert set(with_graph) == {False}
+    with pytest.warns(RobustnessWarning, match="probabilities"):
+        result = validate(lambda x: (x.flatten(1).mean(dim=1) - 0.5).sigmoid(), *greys(0.55), Brightness(0.1))
+    assert result.verdicts == ["unsafe"]
+
+
+def test_channels_that_come_last_give_a_warning(digits):
+    net, x, y = digits
+    with pytest.warns(RobustnessWarning, match="channels came last"):
+        validate(lambda x: net(x.movedim(-1, 1)), x[:1].movedim(1, -1), y[:1], TURN)

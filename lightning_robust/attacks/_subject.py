@@ -51,23 +51,30 @@ class Steering(NamedTuple):
 class Subject:
     """Use it inside the evaluation guard. Building it warns about outputs that make attacks unreliable.
 
+    With `forward_only` it keeps no activations, and so cannot warn of hidden gradients or size chunks.
+
     Attributes:
         num_classes: 2 for a model with one logit.
+        dtype: Of the outputs.
         repeatable: A sample's output depends on that sample alone, not on chance or on the rest of the batch.
         divisible: Batches may be split and thinned. Otherwise every pass takes the whole batch and none is skipped.
         scale: Whether the outputs are logits or probabilities. Those of a model that is no classifier stay as they are.
     """
 
-    def __init__(self, model: Model, x: Tensor, *, is_classifier: bool = True) -> None:
+    def __init__(self, model: Model, x: Tensor, *, is_classifier: bool = True, forward_only: bool = False) -> None:
         self.model, self.steering = model, Steering()
         probe, sharded, tape = x[:PROBE_SIZE], is_sharded(model), Tape()
         random_state = _random_state(x.device)
-        with nullcontext() if sharded else tape:
+        # Under FSDP2, a second pass that depends on the outputs would put the ranks out of step.
+        keeps_graph = sharded or not forward_only
+        with nullcontext() if sharded or forward_only else tape, nullcontext() if keeps_graph else torch.no_grad():
             first, self._takes_gradients = _first_call(model, probe)
             output = find_logits(first)
+        if not keeps_graph and ((output >= 0) & (output <= 1)).all():  # only the graph shows a final sigmoid
+            output = find_logits(_first_call(model, probe)[0])
         draws = _random_state(x.device) != random_state
         reference = class_logits(output, len(probe)).detach()
-        self.num_classes = reference.shape[1]
+        self.num_classes, self.dtype = reference.shape[1], reference.dtype
         self._hides_gradient = hides_part_of_gradient(tape, output)
         self.scale = scale_of(output, len(probe)) if is_classifier else Scale.LOGITS
         self._has_one_output = output.numel() == len(probe)

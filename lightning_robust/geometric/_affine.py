@@ -134,6 +134,7 @@ def _pair(value: OneOrTwo) -> Sequence[float]:
 
 
 def _half_widths(name: str, value: OneOrTwo, example: str) -> OneOrTwo:
+    value = value.tolist() if hasattr(value, "tolist") else value
     is_pair = isinstance(value, tuple | list)
     numbers: tuple[Any, ...] = tuple(_pair(value) if is_pair else [value])
     if len(numbers) != 1 + is_pair or not all(0 <= n < 1 for n in numbers if isinstance(n, int | float)):

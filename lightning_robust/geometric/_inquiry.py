@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_robust.geometric._box import Box
 from lightning_robust.geometric._descent import descend
+from lightning_robust.geometric._known_slopes import KnownSlopes
 
 Steps = Generator[np.ndarray, np.ndarray, bool]
 """Yields `(n, N)` points of the unit cube, receives their values, which are positive, and returns whether f is safe."""
@@ -33,6 +34,7 @@ class Inquiry:
     Args:
         first: A point to try before the search starts.
         depth: A value between `-depth` and 0 is followed downhill, for one that rounding cannot undo.
+        known: Sound mode's slopes, to which every value is held against that of the first point.
 
     Attributes:
         value: The lowest so far, at `point`.
@@ -47,12 +49,14 @@ class Inquiry:
         max_seconds: float | None,
         first: np.ndarray | None = None,
         depth: float = 0.0,
+        known: KnownSlopes | None = None,
     ) -> None:
         self.queries, self.seconds = 0, 0.0
         self.value, self.point = math.nan, box.lower if first is None else first
         self._box, self._max_queries, self._max_seconds = box, max_queries, max_seconds or math.inf
         self._plan = self._conduct(steps, first is not None, depth)
         self._answer: Any = None
+        self._known, self._first = known, (np.empty(0), np.empty(0))
         self._asked, self._is_safe = np.empty((0, 0)), False
 
     @property
@@ -78,6 +82,7 @@ class Inquiry:
     def tell(self, values: np.ndarray) -> None:
         """The values at the points of `ask`. Fewer than those end the inquiry."""
         if len(values):
+            self._check_slopes(self._asked[: len(values)], values)
             lowest = values.argmin()  # the first NaN, if there is one
             if not self.queries or not values[lowest] >= self.value:
                 self.value, self.point = float(values[lowest]), self._asked[lowest].copy()
@@ -85,6 +90,13 @@ class Inquiry:
         self._answer = np.minimum(values, _LARGEST_VALUE)
         if len(values) < len(self._asked):
             self._close()
+
+    def _check_slopes(self, points: np.ndarray, values: np.ndarray) -> None:
+        if self._known is None or not (values > 0).all():  # an error stands whatever the bound
+            return
+        if not self.queries:
+            self._first = self._box.to_unit(points[:1]), values[:1]
+        self._known.check(self._first[1], values, self._box.to_unit(points) - self._first[0])
 
     def _close(self) -> None:
         self._plan.close()  # frees the search's cells

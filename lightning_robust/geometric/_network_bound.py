@@ -1,31 +1,39 @@
 """A proved Lipschitz bound on a feed-forward net's margin, from the torch functions that its forward pass calls."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_robust._discovery import Model
 from lightning_robust._logits import find_logits
-from lightning_robust._sharding import is_sharded
+from lightning_robust._sharding import is_sharded, owning_module
 from lightning_robust.attacks._tape import is_metadata
 from lightning_robust.geometric._stretch_rules import RULES, NoRule, Use
+
+_OUT_OF_SIGHT = "part of the model runs out of sight, as TorchScript does"
 
 
 def margin_bounds(model: Model, x: Tensor, classes: Tensor) -> Tensor:
     """For each class in `classes`, the most that its margin changes over an l2 distance of 1. Use it in the guard."""
     if is_sharded(model):
         raise _refusal("the weights are sharded")
+    module = owning_module(model)
+    if module is not None and any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise _refusal(_OUT_OF_SIGHT)
     other_input = torch.rand(x[:1].shape, generator=torch.Generator().manual_seed(0), device="cpu").to(x)
     trace, other = _Trace(model, x[:1]), _Trace(model, other_input)
-    # A detour that the trace cannot see, as through TorchScript, comes back as a constant that is not constant.
+    # A detour that bypasses the dispatcher too, as a fused kernel does, comes back as a constant that is not constant.
     constants = (trace.constants, other.constants)
-    if trace.overall is None or len(constants[0]) != len(constants[1]) or not all(map(_is_equal, *constants)):
-        raise _refusal("part of the model runs out of sight, as TorchScript does")
+    is_steady = len(constants[0]) == len(constants[1]) and all(map(_is_equal, *constants))
+    if trace.overall is None or trace.missed_a_use or not is_steady:
+        raise _refusal(_OUT_OF_SIGHT)
     if trace.head is None:
         bounds = torch.full((len(classes),), math.sqrt(2) * trace.overall, dtype=torch.float64)
     else:
@@ -40,7 +48,8 @@ def margin_bounds(model: Model, x: Tensor, classes: Tensor) -> Tensor:
 def _refusal(cause: str) -> ValueError:
     return ValueError(
         f'lipschitz="auto" has no proved bound for this model: {cause}. It covers convolutions, linear layers, batch '
-        "norm, pooling, the usual activations and residual sums. Give a bound as lipschitz=NUMBER, or leave it out."
+        "norm, pooling, residual sums, ReLU, leaky ReLU, ELU, GELU, SiLU, tanh and sigmoid. Give a bound as "
+        "lipschitz=NUMBER, or leave it out."
     )
 
 
@@ -57,6 +66,7 @@ class _Trace(TorchFunctionMode):
         overall: The bound of the logits.
         head: If a linear layer made the logits, its weight and the bound of its input.
         constants: All other arguments that met those tensors.
+        missed_a_use: Whether a kernel read one of those tensors without a call of a torch function.
     """
 
     def __init__(self, model: Model, x: Tensor) -> None:
@@ -65,8 +75,12 @@ class _Trace(TorchFunctionMode):
         self._alive, self._bounds = [x], {_memory(x): 1.0}  # a freed tensor's address would be used again
         self.constants: list[Any] = []
         self.head: tuple[Tensor, float] | None = None
-        with torch.no_grad(), self:
-            output = model(x)
+        self.missed_a_use = self._is_in_a_call = False
+        try:
+            with torch.no_grad(), self, _Kernels(self._run_kernel):
+                output = model(x)
+        except RuntimeError as error:  # TorchScript's optimiser fails under a dispatch mode
+            raise _refusal(f"following its pass raised {error!r}, as when {_OUT_OF_SIGHT}") from error
         logits = find_logits(output)
         self.overall = self._bound(logits)
         if logits is not self._alive[-1]:
@@ -78,7 +92,28 @@ class _Trace(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        use = Use(func, args, kwargs or {}, self._bound)
+        if self._is_in_a_call:
+            return func(*args, **(kwargs or {}))
+        with self._in_a_call():
+            return self._run_function(Use(func, args, kwargs or {}, self._bound))
+
+    def _run_kernel(self, kernel: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_in_a_call:
+            return kernel(*args, **kwargs)
+        with self._in_a_call():
+            self.missed_a_use |= any(self._bound(leaf) is not None for leaf in tree_leaves((args, kwargs)))
+            return kernel(*args, **kwargs)
+
+    @contextmanager
+    def _in_a_call(self) -> Iterator[None]:
+        self._is_in_a_call = True
+        try:
+            yield
+        finally:
+            self._is_in_a_call = False
+
+    def _run_function(self, use: Use) -> Any:
+        func, args = use.func, use.args
         leaves = tree_leaves((args, use.kwargs))
         if all(self._bound(leaf) is None for leaf in leaves):
             return func(*args, **use.kwargs)
@@ -106,6 +141,17 @@ class _Trace(TorchFunctionMode):
         self.head = None
         if use.func is torch.nn.functional.linear and output.ndim == first.ndim == 2 and before is not None:
             self.head = use.argument(1, "weight").detach().cpu().double(), before
+
+
+class _Kernels(TorchDispatchMode):
+    """Sees the kernels of TorchScript and of extensions too."""
+
+    def __init__(self, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return self._run(func, args, kwargs or {})
 
 
 def _memory(tensor: Tensor) -> int:

@@ -84,6 +84,12 @@ def _adaptive_max_pool(use: Use) -> float:
     return math.prod(1 if n % m == 0 else math.ceil(m / n) + 1 for n, m in zip(sizes, outputs, strict=True)) ** 0.5
 
 
+def _clamp(use: Use) -> float:
+    """Limits that are tensors can broadcast the input."""
+    shapes = (getattr(argument, "shape", ()) for argument in (*use.args, *use.kwargs.values()))
+    return math.sqrt(torch.broadcast_shapes(*shapes).numel() / use.args[0].numel())
+
+
 def _dropout(use: Use) -> float:
     if use.argument(2, "training", True):
         raise NoRule
@@ -126,8 +132,9 @@ def _on_axes(name: str) -> str:
 
 
 _FACTORS: dict[str, Callable[[Use], float]] = {
-    "relu relu6 hardtanh tanh abs neg clamp clone contiguous detach float double to": lambda use: 1.0,
+    "relu relu6 hardtanh tanh abs neg clone contiguous detach float double to": lambda use: 1.0,
     "view reshape flatten unflatten squeeze unsqueeze permute transpose": lambda use: 1.0,
+    "clamp": _clamp,
     "sigmoid": lambda use: 0.25,
     "gelu": lambda use: 1.13,
     "silu": lambda use: 1.1,

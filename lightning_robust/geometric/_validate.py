@@ -13,6 +13,7 @@ from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import hard_classes
 from lightning_robust._lockstep import lockstep
 from lightning_robust._progress import listen_to_progress, report_progress
+from lightning_robust._sharding import owning_module
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import check_batch
 from lightning_robust.attacks._outputs import Scale
@@ -123,7 +124,8 @@ class Validator:
         if not len(x):
             return self._result([], [], interrupted=False)
         # Two inputs that differ, even in a batch of one, show whether outputs depend on the rest of the batch.
-        subject = Subject(model, torch.cat([x[:1], self.transform._apply(x[-1:], self.transform.upper[None])]))
+        probe = torch.cat([x[:1], self.transform._apply(x[-1:], self.transform.upper[None])])
+        subject = Subject(model, probe, forward_only=True)
         return self.run(subject, x, hard_classes(y, len(x), subject.num_classes))
 
     def run(
@@ -142,18 +144,23 @@ class Validator:
                 speeds = np.array(transform._input_speeds(x[image : image + 1]))[box.free]
                 known = KnownSlopes(bounds[image].item() * speeds * box.widths, rounding[image])
             budgets, depth = (search.max_queries, search.max_seconds), rounding[image] if early_stop else math.inf
-            inquiry = Inquiry(search._steps(box.size, known), box, *budgets, identity.numpy(), depth)
+            inquiry = Inquiry(search._steps(box.size, known), box, *budgets, identity.numpy(), depth, known)
             inquiry.ask()
             inquiry.tell(clean[image : image + 1])
             inquiries.append(inquiry)
         interrupted = drive(inquiries, margins, margins.pass_size, lambda done: report_progress(done / len(x)))
-        verdicts = _confirmed(inquiries, margins, rounding, subject.repeatable, may_replay=not interrupted)
-        if not interrupted:
-            margins.finish()
+        try:
+            verdicts = _confirmed(inquiries, margins, rounding, subject.repeatable, may_replay=not interrupted)
+            if not interrupted:
+                margins.finish()
+        except KeyboardInterrupt:
+            verdicts, interrupted = _confirmed(inquiries, margins, rounding, subject.repeatable, may_replay=False), True
         return self._result(inquiries, verdicts, interrupted)
 
     def _margin_bounds(self, subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
-        if x.dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled(x.device.type):
+        module = owning_module(subject.model)
+        dtypes = {x.dtype, subject.dtype, *(() if module is None else (weight.dtype for weight in module.parameters()))}
+        if dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(x.device.type):
             raise ValueError("Sound mode cannot allow for the rounding of half precision. Use float32 or float64.")
         if subject.scale is not Scale.LOGITS or not subject.repeatable:
             raise ValueError(
