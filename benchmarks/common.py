@@ -74,7 +74,7 @@ def quiet_trainer(*callbacks: Callback, **settings: object) -> Trainer:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
     off = dict.fromkeys(("logger", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"), False)
-    return Trainer(callbacks=list(callbacks), accelerator="cpu", **off, **settings)
+    return Trainer(callbacks=list(callbacks), **({"accelerator": "cpu"} | off | settings))
 
 
 def train_steps(net: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor, steps: int) -> None:

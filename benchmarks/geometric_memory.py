@@ -15,7 +15,7 @@ from lightning_robust.geometric import BoxSearch, validate
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "validate_pretrained.py"
 INPUTS = {"resnet18": 8, "vit": 4, "video": 32}
-BUDGETS = {"resnet18": (20, 200), "vit": (20, 200), "video": (20, 200, 20_000)}
+BUDGETS = {"resnet18": (20, 200), "vit": (10, 100), "video": (20, 200, 20_000)}
 
 
 def measure(name: str, max_queries: int, device: str) -> str:

@@ -84,7 +84,7 @@ def time_shares(model: nn.Module, x: Tensor, y: Tensor, search: Search) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=60)
-    parser.add_argument("--max-queries", type=int, default=2000)
+    parser.add_argument("--max-queries", type=int, default=500)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()

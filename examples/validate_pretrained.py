@@ -27,12 +27,12 @@ def photos(count: int) -> Tensor:
     return nn.functional.interpolate(crops, 224, mode="bilinear", antialias=True).clamp(0, 1)
 
 
-def on_photos(model: nn.Module, space: InputSpace, count: int) -> Case:
+def on_photos(model: nn.Module, space: InputSpace, count: int, degrees: float = 10) -> Case:
     x = space.from_pixels(photos(count))  # normalised, as a data loader would give them
     with torch.no_grad():
         outputs = map(model.eval(), x.split(1))
         y = torch.cat([getattr(output, "logits", output).argmax(dim=1) for output in outputs])
-    return model, x, y, Affine(degrees=10, space=space)
+    return model, x, y, Affine(degrees, space=space)
 
 
 def resnet18(count: int) -> Case:
@@ -46,7 +46,7 @@ def vit(count: int) -> Case:
     import transformers
 
     model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    return on_photos(model, InputSpace(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5)), count)
+    return on_photos(model, InputSpace(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5)), count, degrees=1)
 
 
 def moving_digits(digits: Tensor) -> tuple[Tensor, Tensor]:

@@ -40,16 +40,16 @@ def evaluation_guard(model: object, *tensors: Tensor) -> Iterator[tuple[Tensor, 
     if any(map(nn.parameter.is_lazy, state)):
         raise ValueError("The model has lazy parameters that do not exist yet. Run one forward pass on it first.")
     devices = {tensor.device for tensor in chain(state, tensors)}
-    needs_autocast = len({t.dtype for t in chain(module.parameters(), tensors[:1]) if t.is_floating_point()}) > 1
+    is_mixed = needs_autocast(module, *tensors[:1])
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         for kind in filter(torch.amp.is_autocast_available, {"cpu"} | {device.type for device in devices}):
-            keep = needs_autocast and torch.is_autocast_enabled(kind)
+            keep = is_mixed and torch.is_autocast_enabled(kind)
             stack.enter_context(torch.autocast(kind, enabled=keep, cache_enabled=False))
         # Changing modes and batch sizes would use up the recompilations that the user's training needs.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(_forked_random_state(devices))
+        stack.enter_context(forked_random_state(devices))
         stack.enter_context(_stand_in_tensors(module))
         stack.enter_context(_frozen_parameters(module))
         stack.enter_context(_eval_mode(module))
@@ -64,6 +64,11 @@ def evaluation_guard(model: object, *tensors: Tensor) -> Iterator[tuple[Tensor, 
             raise
 
 
+def needs_autocast(module: nn.Module, *inputs: Tensor) -> bool:
+    """Whether the parameters and the inputs mix floating-point types."""
+    return len({tensor.dtype for tensor in chain(module.parameters(), inputs) if tensor.is_floating_point()}) > 1
+
+
 def seed_global_generators(seed: int, device: torch.device) -> None:
     """For other people's code. It touches only the generators that the guard restores."""
     random.seed(seed)
@@ -76,7 +81,7 @@ def seed_global_generators(seed: int, device: torch.device) -> None:
 
 
 @contextmanager
-def _forked_random_state(devices: set[torch.device]) -> Iterator[None]:
+def forked_random_state(devices: set[torch.device]) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         if (numpy := sys.modules.get("numpy")) is not None:

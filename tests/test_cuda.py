@@ -51,6 +51,10 @@ def test_same_weights_as_by_hand(name, setting):
         cuda_trainer(setting, *callbacks, max_epochs=2).fit(module, loader(), loader(10, seed=1))
         return {key: value.cpu() for key, value in whole_weights(module.cuda()).items()}
 
+    if setting == "FSDP2" and not CALLBACKS[name].runs_sharded:
+        with pytest.raises(ValueError, match="cannot run under FSDP2"):
+            train(CALLBACKS[name].build())
+        return
     expected = train(by_hand=CALLBACKS[name].by_hand)
     assert_same(train(CALLBACKS[name].build()), expected, atol=1e-6)
     assert largest_gap(expected, weights(Plain())) > 1e-3

@@ -1,10 +1,31 @@
 """Callbacks for a Trainer from `lightning` or from `pytorch_lightning`."""
 
+from lightning_robust.callbacks._adp import ADP
 from lightning_robust.callbacks._adveoap import AdvEOAP
 from lightning_robust.callbacks._adversarial_training import AdversarialTraining
+from lightning_robust.callbacks._dverge import DVERGE
+from lightning_robust.callbacks._ensemble_penalty import EnsemblePenalty
+from lightning_robust.callbacks._gal import GAL
+from lightning_robust.callbacks._igat import IGAT
 from lightning_robust.callbacks._lotos import LOTOS
 from lightning_robust.callbacks._monitor import RobustnessMonitor
+from lightning_robust.callbacks._pdd import PDD
 from lightning_robust.callbacks._soft_equivariance import SoftEquivariance
 from lightning_robust.callbacks._spectral_clip import SpectralClip
+from lightning_robust.callbacks._trs import TRS
 
-__all__ = ["LOTOS", "AdvEOAP", "AdversarialTraining", "RobustnessMonitor", "SoftEquivariance", "SpectralClip"]
+__all__ = [
+    "ADP",
+    "DVERGE",
+    "GAL",
+    "IGAT",
+    "LOTOS",
+    "PDD",
+    "TRS",
+    "AdvEOAP",
+    "AdversarialTraining",
+    "EnsemblePenalty",
+    "RobustnessMonitor",
+    "SoftEquivariance",
+    "SpectralClip",
+]

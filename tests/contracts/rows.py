@@ -27,9 +27,16 @@ from lightning_robust.attacks import (
     WorstCase,
 )
 from lightning_robust.callbacks import (
+    ADP,
+    DVERGE,
+    GAL,
+    IGAT,
     LOTOS,
+    PDD,
+    TRS,
     AdvEOAP,
     AdversarialTraining,
+    EnsemblePenalty,
     RobustnessMonitor,
     SoftEquivariance,
     SpectralClip,
@@ -52,6 +59,7 @@ from lightning_robust.metrics import (
 )
 from lightning_robust.spectral import LayerOperator, clip_norm, deflate_top, estimate_singular
 from lightning_robust.symmetry import as_representation, invariant_projector, soften
+from tests.contracts import rivals_by_hand as rivals
 from tests.support import Function
 
 ATTACK = PGD(eps=0.1, steps=2)
@@ -194,6 +202,9 @@ class CallbackRow(NamedTuple):
     """Whether it uses more of a batch than the shape of its inputs."""
     refuses: tuple[str, ...] = ()
     """The settings of test_drop_in.py in which it has to refuse to run, or warn that it does nothing."""
+    has_bounds: bool = True
+    """Whether it moves inputs, and so has to know their range."""
+    runs_sharded: bool = True
 
 
 def adversarial_training():
@@ -224,6 +235,15 @@ CALLBACKS = {
     "SoftEquivariance, max_error": CallbackRow(
         lambda: [SoftEquivariance("D4", max_error=0.2)], (MaxErrorByHand,), False, ("bf16-mixed, bf16 layers",)
     ),
+    "ADP": CallbackRow(lambda: [ADP(rivals.ATTACK, 1.0, 0.2)], (rivals.ADPByHand,)),
+    "GAL": CallbackRow(lambda: [GAL(0.3)], (rivals.GALByHand,), has_bounds=False, runs_sharded=False),
+    "TRS": CallbackRow(
+        lambda: [TRS(0.5, 0.01, 0.1, steps=1, start_eps=0.05, warmup_epochs=2)], (rivals.TRSByHand,), runs_sharded=False
+    ),
+    "DVERGE": CallbackRow(lambda: [DVERGE(0.1, 2, layers=["0", "2"], task_weight=0.5)], (rivals.DVERGEByHand,)),
+    "PDD": CallbackRow(lambda: [PDD(0.2)], (rivals.PDDByHand,), has_bounds=False, runs_sharded=False),
+    "IGAT": CallbackRow(lambda: [IGAT(rivals.ATTACK, 1.0, 0.5)], (rivals.IGATByHand,)),
+    "EnsemblePenalty": CallbackRow(lambda: [EnsemblePenalty(rivals.disagreement, 2.0)], (rivals.PenaltyByHand,), False),
     "stacked": CallbackRow(
         lambda: [adversarial_training(), Clamp(), adveoap(), lotos(), monitor()],
         (ClampByHand, LOTOSByHand, AdvEOAPByHand, AdversarialByHand),

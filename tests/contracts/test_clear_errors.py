@@ -1,5 +1,7 @@
 """Contract 7: bad input fails at once, and the error names the fix."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -32,9 +34,10 @@ def test_attacks_refuse_bad_batches(name, message):
 def test_callbacks_refuse_bad_batches_before_the_first_step(name, message):
     data = DataLoader(TensorDataset(*BAD_BATCHES[message](*samples(16))), 8)
     trainer = make_trainer(*CALLBACKS[name].build())
-    with pytest.raises(ValueError, match=message):
+    is_fine = message.startswith("InputSpace") and not CALLBACKS[name].has_bounds
+    with nullcontext() if is_fine else pytest.raises(ValueError, match=message):
         trainer.fit(Plain(), data, data)
-    assert trainer.global_step == 0
+    assert trainer.global_step == (2 if is_fine else 0)
 
 
 @pytest.mark.parametrize("name", METRICS)

@@ -1,10 +1,12 @@
 """Contracts 1 and 4 on two gloo ranks: DDP, ddp_spawn and FSDP2."""
 
+import re
+
 import pytest
 import torch
 
 from tests.contracts.rows import CALLBACKS, METRICS
-from tests.contracts.two_ranks import EVALUATIONS, SETTINGS, evaluate
+from tests.contracts.two_ranks import EVALUATIONS, SETTINGS, evaluate, is_supported
 from tests.support import (
     Plain,
     assert_same,
@@ -31,6 +33,9 @@ def parameters_of(state):
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_same_weights_as_by_hand_and_on_both_ranks(ranks, name, setting):
+    if not is_supported(name, setting):
+        assert all(re.match(f'{name} cannot run under FSDP2.*"ddp"', results[setting, name]) for results in ranks)
+        return
     for results in ranks:
         assert_same(*results[setting, name])
     first, second = (parameters_of(results[setting, name][0]) for results in ranks)
@@ -38,7 +43,13 @@ def test_same_weights_as_by_hand_and_on_both_ranks(ranks, name, setting):
     assert largest_gap(first, weights(Plain())) > 1e-3
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
+def test_only_second_derivatives_are_refused(ranks):
+    assert_same(*ranks[0]["dropout only"], atol=1e-5)
+    assert "cannot run under FSDP2" in ranks[0]["own second derivative"]
+    assert "sync_batchnorm=False" in ranks[0]["synced"]
+
+
+@pytest.mark.parametrize("name", [name for name, row in CALLBACKS.items() if row.runs_sharded])
 def test_fsdp2_gives_the_weights_of_ddp(ranks, name):
     assert_same(ranks[0]["fsdp2", name][0], ranks[0]["ddp, own buffers", name][1], atol=1e-5)
 

@@ -9,10 +9,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_robust.callbacks import RobustnessMonitor, SoftEquivariance, SpectralClip
+from lightning_robust.callbacks import PDD, EnsemblePenalty, RobustnessMonitor, SoftEquivariance, SpectralClip
 from lightning_robust.data import DigitsDataModule
+from lightning_robust.ensembles import gal_penalty
 from lightning_robust.metrics import AdversarialAccuracy
 from lightning_robust.modules import StandardCNN
+from tests.contracts.rivals_by_hand import DropoutOnlyByHand
 from tests.contracts.rows import CALLBACKS, METRICS, adveoap, module_class
 from tests.contracts.test_drop_in import Manual
 from tests.support import Plain, fitted, loader, make_trainer, samples
@@ -88,6 +90,18 @@ def train(setting, callbacks=(), by_hand=()):
     return whole_weights(module)
 
 
+def is_supported(name, setting):
+    return CALLBACKS[name].runs_sharded or not setting.startswith("fsdp2")
+
+
+def refusal(run):
+    try:
+        run()
+    except ValueError as error:
+        return str(error)
+    return "It ran."
+
+
 def resumed(setting, name, path):
     settings, mixins = SETTINGS[setting]
     for epochs, checkpoint in ((1, None), (2, path)):
@@ -111,7 +125,14 @@ def main(folder):
     results = {}
     for setting in SETTINGS:
         for name, row in CALLBACKS.items():
-            results[setting, name] = train(setting, row.build()), train(setting, by_hand=row.by_hand)
+            if is_supported(name, setting):
+                results[setting, name] = train(setting, row.build()), train(setting, by_hand=row.by_hand)
+            else:
+                results[setting, name] = refusal(lambda: train(setting, row.build()))  # noqa: B023
+    results["dropout only"] = train("fsdp2", [PDD(0)]), train("ddp, own buffers", by_hand=(DropoutOnlyByHand,))
+    results["own second derivative"] = refusal(lambda: train("fsdp2", [EnsemblePenalty(gal_penalty)]))
+    synced = torch.nn.SyncBatchNorm.convert_sync_batchnorm(Plain())
+    results["synced"] = refusal(lambda: gal_penalty(synced.nets, *samples(4)))
     for name in CALLBACKS:
         results["resumed", name] = resumed("ddp", name, f"{folder}/{name}.ckpt")
     for setting in ("ddp, own buffers", "fsdp2"):
@@ -131,10 +152,8 @@ def main(folder):
         trainer = make_trainer(*CALLBACKS["RobustnessMonitor"].build(), devices=2, strategy="ddp")
         trainer.test(Plain(), DataLoader(Stream(), 4), verbose=False)
     results["stream warnings"] = [str(warning.message) for warning in caught]
-    try:
-        make_trainer(adveoap(), devices=2, strategy=fsdp2()).fit(ShardedAsOne(), loader())
-    except ValueError as error:
-        results["sharded as one"] = str(error)
+    trainer = make_trainer(adveoap(), devices=2, strategy=fsdp2())
+    results["sharded as one"] = refusal(lambda: trainer.fit(ShardedAsOne(), loader()))
     trainer = make_trainer(devices=2, strategy="ddp", limit_train_batches=1, limit_val_batches=0)
     trainer.fit(StandardCNN(in_channels=1, depth=4, width=2), DigitsDataModule())
     results["digits"] = list(trainer.train_dataloader.sampler)

@@ -1,0 +1,176 @@
+"""All ensemble defences on the same members, data and attacks. Run: python -m benchmarks.ensemble_comparison
+
+Run it again to go on after an interruption. The goal for AdvEOAP is a transfer rate at least 0.15 below that of
+adversarial training, with no lower accuracy under PGD. For the papers' scale, give for example:
+
+    --data cifar10 --architecture resnet20 --eps 0.031372549 --images 50000 --epochs 250 --batch-size 256 --augment
+    --attack-steps 10 --optimizer sgd --lr 0.1 --weight-decay 5e-4
+    --test-images 10000 --strong-images 10000 --device cuda
+"""
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset
+from torchmetrics import Metric
+
+from benchmarks.common import describe_machine
+from benchmarks.ensemble_cost import epoch_seconds
+from benchmarks.ensemble_training import ARCHITECTURES, DATA, METHODS, Training, data_of, folder_of, trained
+from lightning_robust import Ensemble, RobustnessWarning
+from lightning_robust.attacks import MORA, PGD, AutoAttack, Transfer, WorstCase
+from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy, DiversityDecomposition, TransferRate
+
+SURROGATES, SURROGATE_SEED = ("plain", "adversarial"), 1000
+BATCH_SIZE = 500
+# The heading, scale and decimals of each figure, in two tables.
+TABLES = (
+    {
+        "clean": ("Clean", 100, 1),
+        "pgd": ("PGD", 100, 1),
+        "pgd_on_few": ("PGD, on the few", 100, 1),
+        "worst": ("Worst case, on the few", 100, 1),
+        "black_box": ("Black box", 100, 1),
+        "transfer": ("Transfer rate", 1, 2),
+    },
+    {
+        "average_loss": ("Members' loss", 1, 2),
+        "gradient": ("Gradient diversity", 1, 2),
+        "cross": ("Cross diversity", 1, 2),
+        "ensemble_loss": ("Ensemble's loss", 1, 2),
+        "seconds": ("Epoch, s", 1, 1),
+        "times_plain": ("Over the first row", 1, 1),
+    },
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """MORA and AutoAttack get the first `strong_images` of the `test_images`."""
+
+    split: str = "test"
+    test_images: int = 2000
+    strong_images: int = 100
+    strong_steps: int = 100
+    queries: int = 5000
+
+
+def measure(setup: Training, evaluation: Evaluation, method: str, seed: int, device: str) -> dict:
+    images = getattr(data_of(setup), f"{evaluation.split}_dataloader")().dataset
+    module, pgd = trained(setup, method, seed, device), PGD(setup.eps, steps=20)
+    surrogates = [Transfer(pgd, trained(setup, name, SURROGATE_SEED, device)) for name in SURROGATES]
+    steps = evaluation.strong_steps
+    strong = [pgd, MORA(setup.eps, steps), AutoAttack(setup.eps, steps=steps, queries=evaluation.queries)]
+
+    def run(metric: Metric, count: int, model: nn.Module = module) -> Tensor | dict[str, Tensor]:
+        for x, y in DataLoader(Subset(images, range(min(count, len(images)))), BATCH_SIZE):
+            metric.to(device).update(model, x.to(device), y.to(device))
+        return metric.compute()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RobustnessWarning)
+        figures = {
+            "clean": run(CleanAccuracy(), evaluation.test_images),
+            "pgd": run(AdversarialAccuracy(pgd), evaluation.test_images),
+            "pgd_on_few": run(AdversarialAccuracy(pgd), evaluation.strong_images),
+            "worst": run(AdversarialAccuracy(WorstCase(strong)), evaluation.strong_images),
+            "black_box": run(AdversarialAccuracy(WorstCase(surrogates)), evaluation.test_images),
+            "transfer": run(TransferRate(pgd), evaluation.test_images),
+            **run(DiversityDecomposition(setup.eps), evaluation.test_images, Ensemble(module.members)),
+        }
+    notes = sorted({str(warning.message) for warning in caught if warning.category is RobustnessWarning})
+    return {**{name: value.item() for name, value in figures.items()}, "warnings": notes}
+
+
+def kept(path: Path, compute: Callable[[], dict]) -> dict:
+    if not path.exists():
+        (unfinished := path.with_suffix(".part")).write_text(json.dumps(compute()))
+        unfinished.replace(path)
+        print(f"Finished {path.stem}", flush=True)
+    return json.loads(path.read_text())
+
+
+def result_of(setup: Training, evaluation: Evaluation, device: str, job: tuple[str, int]) -> dict:
+    path = folder_of(evaluation, folder_of(setup)) / f"{job[0]}-{job[1]}.json"
+    return kept(path, partial(measure, setup, evaluation, *job, device))
+
+
+def prepare_surrogate(setup: Training, device: str, method: str) -> None:
+    trained(setup, method, SURROGATE_SEED, device)
+
+
+def in_parallel(function: Callable, jobs: Sequence, workers: int) -> list:
+    if workers == 1:
+        return list(map(function, jobs))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        return list(pool.map(function, jobs))
+
+
+def spread(values: Sequence[float], scale: float, decimals: int) -> str:
+    scaled = scale * torch.tensor(values, dtype=torch.float64)
+    return f"{scaled.mean():.{decimals}f}" + (f" ± {scaled.std():.{decimals}f}" if len(values) > 1 else "")
+
+
+def print_tables(figures: dict[str, dict[str, list]]) -> None:
+    for table in TABLES:
+        print(f"\n| Method | {' | '.join(heading for heading, *_ in table.values())} |\n|{'---|' * (len(table) + 1)}")
+        for method, values in figures.items():
+            print(f"| {method} | {' | '.join(spread(values[key], *style) for key, (_, *style) in table.items())} |")
+    for method, values in figures.items():
+        for message in sorted({message for messages in values["warnings"] for message in messages}):
+            print(f"{method}: {message}")
+    for peer in [name for name in ("adversarial", "adversarial-each") if {name, "AdvEOAP"} <= figures.keys()]:
+        for key in ("transfer", "pgd", "worst"):
+            gaps = [ours - theirs for ours, theirs in zip(figures["AdvEOAP"][key], figures[peer][key], strict=True)]
+            print(f"AdvEOAP less {peer}, {key}: {statistics.mean(gaps):+.3f}, by seed {[round(g, 3) for g in gaps]}")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    choices = {"data": DATA, "architecture": ARCHITECTURES, "split": ("val", "test")}
+    for field in (*dataclasses.fields(Training), *dataclasses.fields(Evaluation)):
+        kind = (
+            {"action": "store_true"} if field.type is bool else {"type": field.type, "choices": choices.get(field.name)}
+        )
+        parser.add_argument(f"--{field.name.replace('_', '-')}", default=field.default, help="%(default)s", **kind)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--workers", type=int, default=2, help="processes with one thread each")
+    parser.add_argument("--timed-batches", type=int, default=20, help="in each of three rounds, after all else")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    setup, evaluation = (
+        kind(**{field.name: getattr(options, field.name) for field in dataclasses.fields(kind)})
+        for kind in (Training, Evaluation)
+    )
+    print(f"{describe_machine(options.device)}\n{setup}\n{evaluation}\nResults are kept in {folder_of(setup)}")
+    in_parallel(partial(prepare_surrogate, setup, options.device), SURROGATES, options.workers)
+    jobs = [(method, seed) for seed in options.seeds for method in options.methods]
+    figures: dict[str, dict[str, list]] = {method: {} for method in options.methods}
+    results = in_parallel(partial(result_of, setup, evaluation, options.device), jobs, options.workers)
+    for (method, _), result in zip(jobs, results, strict=True):
+        for key, value in result.items():
+            figures[method].setdefault(key, []).append(value)
+    seconds = epoch_seconds(setup, options.methods, options.device, options.timed_batches, rounds=3)
+    for method, times in seconds.items():
+        ratios = [own / first for own, first in zip(times, seconds[options.methods[0]], strict=True)]
+        figures[method] |= {"seconds": times, "times_plain": ratios}
+    print_tables(figures)
+
+
+if __name__ == "__main__":
+    main()

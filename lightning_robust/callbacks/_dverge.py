@@ -1,0 +1,94 @@
+"""DVERGE: each member learns to ignore the features that mislead the others."""
+
+import random
+from collections.abc import Sequence
+
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from lightning_robust._errors import check_count, check_number
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._base import Attack, AttackFunction, untargeted_attack
+from lightning_robust.attacks._noise import derive_seed
+from lightning_robust.callbacks._ensemble_callback import EnsembleCallback, Term
+from lightning_robust.ensembles import dverge_inputs, dverge_layers, dverge_loss
+from lightning_robust.ensembles._inner_layers import layer_at
+from lightning_robust.ensembles._linf import checked_radius
+from lightning_robust.ensembles._outputs import read_logits, summed_cross_entropy
+
+
+class DVERGE(EnsembleCallback):
+    """Makes `dverge_inputs` for each member, with other samples of the batch as targets, and adds `dverge_loss`.
+
+    Args:
+        eps: The linf radius of those inputs, in pixel units.
+        steps: Of the search for them.
+        step_size: By default `eps / steps`.
+        layers: Dotted paths within a member, of which each epoch draws one. By default `dverge_layers`.
+        attack: Also adds each member's cross-entropy under its own attack.
+        space: The input bounds and normalisation, for the search. The attack has its own.
+        seed: Of the draws of layers and targets.
+        task_weight: A factor on the module's own loss. 0 gives the paper's objective, for trained members.
+        start_epoch: Before this epoch, counted from 0, the module trains as it would alone.
+        members: The dotted path of the `Ensemble` or `ModuleList`, if there are several.
+        input_key: Where the inputs are in a batch.
+        target_key: Where the labels are in a batch.
+    """
+
+    _log_prefix = "dverge"
+
+    def __init__(
+        self,
+        eps: float = 0.07,
+        steps: int = 10,
+        step_size: float | None = None,
+        *,
+        layers: str | Sequence[str] | None = None,
+        attack: Attack | AttackFunction | None = None,
+        space: InputSpace | None = None,
+        seed: int = 0,
+        task_weight: float = 1.0,
+        start_epoch: int = 0,
+        members: str | None = None,
+        input_key: str | int | None = None,
+        target_key: str | int | None = None,
+    ) -> None:
+        super().__init__(task_weight, start_epoch, members, input_key, target_key)
+        self.eps, self.space = checked_radius("eps", eps, space), space
+        self.steps, self.seed = check_count("steps", steps), check_count("seed", seed, at_least=0)
+        self.step_size = None if step_size is None else check_number("step_size", step_size, positive=True)
+        if layers is not None and not (isinstance(layers, Sequence) and layers):
+            raise TypeError(
+                f'layers= takes dotted paths within a member, such as ["stem", "blocks.3"]; got {layers!r}.'
+            )
+        self.layers = None if layers is None else [layers] if isinstance(layers, str) else list(layers)
+        self.attack = None if attack is None else untargeted_attack(attack, type(self).__name__)
+        self._choices: list[list[str]] = []
+
+    def _inspect_members(self, example: Tensor) -> None:
+        if len(self._members) == 1 and self.task_weight == 0 and self.attack is None:
+            raise ValueError("With one member DVERGE adds nothing, so task_weight=0 leaves no loss. Add members.")
+        self._choices = [self.layers or dverge_layers(member, example) for member in self._members]
+        for member in self._members:
+            for path in self.layers or ():
+                layer_at(member, path, "layers")
+
+    def _plan_term(self, pl_module: LightningModule, batch_idx: int, x: Tensor, y: Tensor) -> Term:
+        epoch = pl_module.current_epoch
+        depth = random.Random(derive_seed(self.seed, epoch)).random()  # a share, since members may differ in depth
+        targets = x.roll(1 + self._step_seed(self.seed, pl_module, batch_idx) % max(len(x) - 1, 1), dims=0)
+        search = self.eps, self.steps, self.step_size
+        distilled = [
+            dverge_inputs(member, x, targets, paths[int(depth * len(paths))], *search, space=self.space)
+            for member, paths in zip(self._members, self._choices, strict=True)
+        ]
+        adversarial = None if self.attack is None else self._attack_each(self.attack, epoch, batch_idx, x, y)
+
+        def term() -> tuple[Tensor, dict[str, Tensor]]:
+            parts = {"cross_entropy": dverge_loss(self._members, distilled, y)}
+            if adversarial is None:
+                return parts["cross_entropy"], parts
+            parts["adversarial"] = summed_cross_entropy(*read_logits(self._logits(adversarial), y))
+            return parts["cross_entropy"] + parts["adversarial"], parts
+
+        return term

@@ -1,0 +1,124 @@
+"""The base of the callbacks that add a term made of an ensemble's members and the clean batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
+
+from lightning_robust._batches import BatchReader
+from lightning_robust._ensemble import Ensemble
+from lightning_robust._errors import check_count, check_number, warn
+from lightning_robust._guard import evaluation_guard
+from lightning_robust._labels import read_labels
+from lightning_robust._logits import class_logits
+from lightning_robust._members import find_members
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._base import Attack, check_batch
+from lightning_robust.attacks._noise import derive_seed
+from lightning_robust.attacks._subject import PROBE_SIZE
+from lightning_robust.callbacks._step_wrapper import StepChange
+from lightning_robust.callbacks._training import TrainingCallback, training_callbacks
+from lightning_robust.ensembles._input_gradients import check_twice_differentiable
+from lightning_robust.ensembles._outputs import stack_logits
+
+Term = Callable[[], tuple[Tensor, dict[str, Tensor]]]
+"""Gives what is added to the loss, and parts of it to log."""
+
+
+class EnsembleCallback(TrainingCallback):
+    """A subclass overrides `_plan_term`."""
+
+    _changes_loss = True
+    _needs_second_derivative = False
+    _advice_for_one_member = ""
+
+    def __init__(
+        self,
+        task_weight: float,
+        start_epoch: int,
+        members: str | None,
+        input_key: str | int | None,
+        target_key: str | int | None,
+    ) -> None:
+        super().__init__()
+        self.task_weight = check_number("task_weight", task_weight)
+        self.start_epoch = check_count("start_epoch", start_epoch, at_least=0)
+        self._members_path = members
+        self._reader = BatchReader(input_key, target_key)
+        self._members: list[nn.Module] = []
+
+    def _plan_term(self, pl_module: LightningModule, batch_idx: int, x: Tensor, y: Tensor) -> Term:
+        """Runs before the module's step, which is the place for attacks. The term runs after it."""
+        raise NotImplementedError
+
+    def _inspect_members(self, example: Tensor) -> None:
+        """Runs at the first batch, even before `start_epoch`, so that wrong settings fail early."""
+
+    def _check_first_batch(self, x: Tensor, y: Tensor) -> None:
+        """Before the module's own loss fails on it, with a message that says less."""
+        if x.is_floating_point():
+            InputSpace(bounds=None).check(x)
+        with evaluation_guard(self._members[0], x[:PROBE_SIZE]) as (probe,), torch.no_grad():
+            read_labels(y, len(x), class_logits(self._members[0](probe), len(probe)).shape[1])
+
+    def _logits(self, x: Tensor | list[Tensor]) -> Tensor:
+        """On one batch, or on one for each member."""
+        batches = [x] * len(self._members) if isinstance(x, Tensor) else x
+        outputs = [member(batch) for member, batch in zip(self._members, batches, strict=True)]
+        return stack_logits(outputs, len(batches[0]))
+
+    def _attack_each(self, attack: Attack, epoch: int, batch_idx: int, x: Tensor, y: Tensor) -> list[Tensor]:
+        return [attack.for_training(epoch, batch_idx, member=i)(net, x, y) for i, net in enumerate(self._members)]
+
+    def _attack_together(self, attack: Attack, epoch: int, batch_idx: int, x: Tensor, y: Tensor) -> Tensor:
+        return attack.for_training(epoch, batch_idx)(Ensemble(self._members, "probabilities"), x, y)
+
+    def _step_seed(self, seed: int, pl_module: LightningModule, batch_idx: int) -> int:
+        return derive_seed(seed, pl_module.current_epoch, batch_idx, pl_module.global_rank)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if not self._acts_in(stage):
+            return
+        name = type(self).__name__
+        if self.start_epoch and 0 <= (trainer.max_epochs or -1) <= self.start_epoch:
+            warn(f"{name} starts at epoch {self.start_epoch}, counted from 0, and this run ends before that.")
+        for other in training_callbacks(trainer):
+            if other._changes_batch and self.task_weight == 0 and not self.start_epoch:
+                raise ValueError(
+                    f"{name}(task_weight=0) drops the module's own loss, so {type(other).__name__} would have no "
+                    "effect. Remove it, or set task_weight above 0."
+                )
+
+    def _plan_step(self, pl_module: LightningModule, batch_idx: int, batch: Any) -> StepChange:
+        x, y = self._reader.read(batch)
+        check_batch(x, y)
+        if not self._members:
+            self._members = find_members(pl_module, x[:PROBE_SIZE], self._members_path)
+            if len(self._members) == 1:
+                name = type(self).__name__
+                warn(f"{name} found one member, so there is no diversity to reward.{self._advice_for_one_member}")
+            if self._needs_second_derivative:
+                check_twice_differentiable(nn.ModuleList(self._members), type(self).__name__)
+            self._check_first_batch(x, y)
+            self._inspect_members(x[:PROBE_SIZE])
+        if pl_module.current_epoch < self.start_epoch:
+            self._loss_was_changed = True  # nothing is due yet
+            return StepChange()
+        planned = self._plan_term(pl_module, batch_idx, x, y)
+
+        def term() -> Tensor:
+            loss, parts = planned()
+            self._log(pl_module, len(x), loss=loss, **parts)
+            return loss
+
+        def log_task_loss(loss: Tensor) -> None:
+            self._log(pl_module, len(x), task_loss=loss.mean())
+
+        return StepChange(term=term, task_weight=self.task_weight, observe=log_task_loss)
+
+    def _detach(self, pl_module: LightningModule) -> None:
+        super()._detach(pl_module)
+        self._members = []

@@ -1,0 +1,18 @@
+"""The linf ball of the defences that move inputs by a search of their own."""
+
+from torch import Tensor
+
+from lightning_robust._errors import check_number
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._norms import NORMS
+from lightning_robust.attacks._region import Region, check_radius_fits, checked_space
+
+
+def checked_radius(name: str, eps: float, space: InputSpace | None) -> float:
+    check_radius_fits(name, check_number(name, eps), "linf", checked_space(space), dimensions=1)
+    return float(eps)
+
+
+def linf_region(x: Tensor, eps: float, space: InputSpace | None) -> Region:
+    checked_space(space).check(x, holder="defence")
+    return Region.around(x, checked_radius("eps", eps, space), NORMS["linf"], checked_space(space))
