@@ -1,9 +1,10 @@
 """All ensemble defences on the same members, data and attacks. Run: python -m benchmarks.ensemble_comparison
 
-Run it again to go on after an interruption. The goal for AdvEOAP is a transfer rate at least 0.15 below that of
-adversarial training, with no lower accuracy under PGD. For the papers' scale, give for example:
+Run it again to go on after an interruption; after editing a method, delete its files from the folder that it prints.
+The goal for AdvEOAP is a transfer rate at least 0.15 below that of adversarial training, with no lower accuracy under
+PGD. For the papers' scale, fetch the data with CIFAR10DataModule(download=True).prepare_data(), and give for example:
 
-    --data cifar10 --architecture resnet20 --eps 0.031372549 --images 50000 --epochs 250 --batch-size 256 --augment
+    --data cifar10 --architecture resnet20 --eps 0.031372549 --images 45000 --epochs 250 --batch-size 256 --augment
     --attack-steps 10 --optimizer sgd --lr 0.1 --weight-decay 5e-4
     --test-images 10000 --strong-images 10000 --device cuda
 """
@@ -47,7 +48,7 @@ TABLES = (
         "average_loss": ("Members' loss", 1, 2),
         "gradient": ("Gradient diversity", 1, 2),
         "cross": ("Cross diversity", 1, 2),
-        "ensemble_loss": ("Ensemble's loss", 1, 2),
+        "ensemble_loss": ("Loss of the mean logits", 1, 2),
         "seconds": ("Epoch, s", 1, 1),
         "times_plain": ("Over the first row", 1, 1),
     },

@@ -73,6 +73,10 @@ def adversarial(setup: Training) -> Callback:
     return lr.AdversarialTraining(setup.attack)
 
 
+def adversarial_adp(setup: Training) -> Callback:
+    return lr.ADP(setup.attack)
+
+
 def trs(setup: Training) -> Callback:
     return lr.TRS(eps=setup.eps)
 
@@ -98,10 +102,10 @@ METHODS = {
     "LOTOS+TRS": Method((lotos, trs)),
     "DVERGE": Method((dverge,)),
     "LOTOS+DVERGE": Method((lotos, dverge)),
-    "ADP+IGAT": Method((lambda setup: lr.ADP(), lambda setup: lr.IGAT(setup.attack, start_epoch=setup.epochs // 2))),
-    "AdvADP": Method((lambda setup: lr.ADP(setup.attack),)),
+    "AdvADP": Method((adversarial_adp,)),
+    "AdvADP+IGAT": Method((adversarial_adp, lambda setup: lr.IGAT(setup.attack, start_epoch=setup.epochs // 2))),
     "adversarial": Method((adversarial,), "logits"),
-    "LOTOS+adversarial": Method((lotos, adversarial)),
+    "LOTOS+adversarial": Method((lotos, adversarial), "logits"),
     "adversarial-each": Method((lambda setup: lr.AdvEOAP(setup.attack, 0, 0, task_weight=0),), "logits"),
     "AdvEOAP": Method((lambda setup: lr.AdvEOAP(setup.attack, task_weight=0),), "logits"),
 }

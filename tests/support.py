@@ -5,10 +5,12 @@ import random
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -90,14 +92,19 @@ def make_trainer(*callbacks, package=pl, **settings):
     return package.Trainer(callbacks=list(callbacks), **(defaults | settings))
 
 
-def run_on_two_ranks(module, folder):
-    """What each rank of `python -m module folder` saved."""
+def run_on_two_ranks(module, folder, nodes=1):
+    """What each rank of `python -m module folder` saved. Each node is a torchrun of its own, on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, *launch, "-m", module, str(folder)]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
-    assert run.returncode == 0, run.stderr[-6000:]
+    layout = [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+    def launch(node):
+        command = [sys.executable, "-m", "torch.distributed.run", *layout, f"--node-rank={node}", "-m", module, folder]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+
+    with ThreadPoolExecutor(nodes) as pool:
+        for run in pool.map(launch, range(nodes)):
+            assert run.returncode == 0, run.stderr[-6000:]
     return [torch.load(folder / f"rank{rank}.pt", weights_only=True) for rank in (0, 1)]
 
 
@@ -172,3 +179,21 @@ def counting(model):
 
 def survivors(attack, model, x, y):
     return (model(x).argmax(dim=1) == y) & (model(attack(model, x, y)).argmax(dim=1) == y)
+
+
+def outcomes_of(report):
+    """A report's dict without the facts of its run, to compare up to rounding."""
+
+    def loosened(value):
+        if isinstance(value, dict):
+            return {key: loosened(entry) for key, entry in value.items() if key not in ("run", "bytes")}
+        if isinstance(value, list):
+            return list(map(loosened, value))
+        return Close(value) if isinstance(value, float) else value
+
+    return loosened(report)
+
+
+class Close(float):
+    def __eq__(self, other):
+        return other is not None and float(self) == pytest.approx(float(other), rel=1e-3, abs=1e-4)

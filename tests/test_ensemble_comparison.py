@@ -1,5 +1,6 @@
 """That the comparison runs every method, reports, and goes on where it stopped, on a few digits."""
 
+import dataclasses
 import sys
 
 import pytest
@@ -51,10 +52,16 @@ def test_the_command_prints_its_tables_and_measures_nothing_twice(monkeypatch, c
     for _ in range(2):
         comparison.main()
         tables.append([line for line in capsys.readouterr().out.splitlines() if line.startswith("| ADP")])
-        monkeypatch.setattr(comparison, "measure", None)
+        monkeypatch.setattr(comparison, "measure", lambda *_: pytest.fail("It measured again."))
     assert tables[0][0] == tables[1][0]
     clean, pgd, _, worst, black_box, _ = (float(cell.split(" ± ")[0]) for cell in tables[0][0].split("|")[2:-1])
     assert worst <= pgd <= black_box <= clean
     assert pgd < clean
     members, gradient, cross, ensemble, *_ = (float(cell.split(" ± ")[0]) for cell in tables[0][1].split("|")[2:-1])
     assert ensemble == pytest.approx(members - gradient - cross, abs=0.021)
+
+
+def test_the_options_for_the_papers_scale_train():
+    setup = dataclasses.replace(TINY, architecture="resnet20", augment=True, optimizer="sgd", images=16, epochs=1)
+    trained, untrained = training.trained(setup, "AdvEOAP", 0, "cpu"), training.untrained(setup, "AdvEOAP", 0)
+    assert largest_gap(weights(trained), weights(untrained)) > 1e-4

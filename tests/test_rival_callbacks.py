@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_robust import RobustnessWarning
+from lightning_robust import InputSpace, RobustnessWarning
 from lightning_robust.attacks import PGD
 from lightning_robust.callbacks import (
     ADP,
@@ -24,10 +24,11 @@ from lightning_robust.callbacks import (
 from lightning_robust.ensembles import adp_terms, dverge_inputs, dverge_loss, gal_penalty, pdd_terms, trs_terms
 from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy
 from lightning_robust.modules import EnsembleClassifier
+from lightning_robust.nets import resnet20
 from tests.contracts.rivals_by_hand import ATTACK, DVERGEByHand, disagreement
 from tests.contracts.rows import CALLBACKS, LOTOSByHand, lotos
 from tests.contracts.test_drop_in import Manual, Setting, train
-from tests.support import Plain, TrainOnly, assert_same, largest_gap, loader, make_trainer, small_cnn, weights
+from tests.support import Plain, TrainOnly, assert_same, largest_gap, loader, make_trainer, samples, small_cnn, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed", "ignore:You defined a `validation_step`")
 
@@ -158,6 +159,7 @@ def test_one_member_warns(kind):
     ("build", "message"),
     [
         (lambda: [DVERGE(layers="head", start_epoch=1)], "'head' is not in every member"),
+        (lambda: [DVERGE(layers=["0", "4"], eps=0.1, space=InputSpace((2, 3)), start_epoch=1)], "outside the bounds"),
         (lambda: [DVERGE(layers=3)], "dotted paths"),
         (lambda: [DVERGE(eps=8)], "8/255"),
         (lambda: [PDD(layer="head", start_epoch=1)], "'head' is not in every member"),
@@ -179,3 +181,34 @@ def test_mistakes_fail_before_the_first_step(build, message):
     with pytest.raises((TypeError, ValueError, RobustnessWarning), match=message):
         make_trainer(*build(), max_epochs=2).fit(module, loader())
     assert all(torch.equal(mine, fresh) for mine, fresh in zip(module.parameters(), Plain().parameters(), strict=True))
+
+
+def test_a_late_start_still_refuses_a_backward_pass_that_it_cannot_join():
+    class OwnBackward(Manual, Plain):
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.loss(batch, batch_idx).backward()
+            self.optimizers().step()
+
+    trainer = make_trainer(GAL(start_epoch=1), max_epochs=2)
+    with pytest.raises(ValueError, match="stepped without GAL's term"):
+        trainer.fit(OwnBackward(), loader(8))
+    assert trainer.current_epoch == 1
+
+
+@pytest.mark.parametrize("kind", [DVERGE, IGAT, partial(TRS, eps=0.1), partial(ADP, ATTACK)])
+def test_normalised_batches_fail_long_before_a_late_start(kind):
+    trainer = make_trainer(kind(start_epoch=1), max_epochs=2)
+    with pytest.raises(ValueError, match="outside the bounds"):
+        trainer.fit(Plain(), loader(8, collate_fn=lambda _: (4 * samples(8)[0] - 2, samples(8)[1])))
+    assert trainer.global_step == 0
+
+
+@pytest.mark.parametrize("kind", [partial(DVERGE, steps=1), PDD])
+def test_the_default_layers_serve_a_residual_net(kind):
+    trainer = make_trainer(callback := kind(task_weight=0))
+    module = EnsembleClassifier([resnet20(4, 1), resnet20(4, 1)])
+    before = weights(module)
+    trainer.fit(module, loader(8))
+    assert trainer.logged_metrics[f"train/{callback._log_prefix}/loss"].isfinite()
+    assert not any(torch.equal(value, before[name]) for name, value in module.named_parameters() if value.ndim == 4)

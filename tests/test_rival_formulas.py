@@ -319,3 +319,13 @@ def test_the_searches_leave_no_trace_and_keep_to_a_ball_in_pixels(search):
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(*problem(3, 4))
+
+
+def test_dverge_sees_inside_a_transformer_and_leaves_out_what_ignores_the_input():
+    attention = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+    position_bias = Function(nn.Linear(1, 4), lambda layer, x: x + layer(torch.ones(1)))
+    member = nn.Sequential(nn.Flatten(1, 2), position_bias, attention, nn.Flatten(), nn.Linear(16, 4))
+    x = samples(4)[0]
+    assert dverge_layers(member, x) == ["2.linear1", "2.linear2"]
+    assert not torch.equal(dverge_inputs(member, x, x.flip(0), "2.linear1"), x)
+    assert torch.backends.mha.get_fastpath_enabled()

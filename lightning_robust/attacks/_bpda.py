@@ -89,6 +89,14 @@ def as_seen_by(attack: Attack, subject: Subject, x: Tensor) -> AbstractContextMa
     return nullcontext(subject)
 
 
+def meets_rounding(subject: Subject, x: Tensor) -> bool:
+    """Whether the input's gradient runs into a step that `BPDA` passes through by default."""
+    bypass = _Bypass()
+    with bypass:
+        subject.forward(x.detach().requires_grad_())
+    return bypass.was_used
+
+
 class _Bypass(TorchFunctionMode):
     was_used = False
 

@@ -99,7 +99,7 @@ class WorstCase(AttackSeries):
             raise TypeError(
                 f"WorstCase needs a list or dict of attacks, as in [PGD(eps), Square(eps)]; got {attacks!r}."
             )
-        named = attacks if isinstance(attacks, Mapping) else _by_name(attacks)
+        named = attacks if isinstance(attacks, Mapping) else by_name(attacks)
         if _CLEAN in named:
             raise ValueError(f"The name {_CLEAN!r} stands for samples that need no attack. Choose another.")
         self.attacks = {name: as_attack(attack, "WorstCase")._in_space(space) for name, attack in named.items()}
@@ -139,7 +139,7 @@ class WorstCase(AttackSeries):
         self.attacks = {name: attack._in_space(space) for name, attack in self.attacks.items()}
 
 
-def _by_name(attacks: Sequence[Attack | AttackFunction]) -> dict[str, Attack | AttackFunction]:
+def by_name(attacks: Sequence[Attack | AttackFunction]) -> dict[str, Attack | AttackFunction]:
     """A second `PGD` is `PGD 2`."""
     seen, named = Counter([_CLEAN]), {}
     for attack in attacks:

@@ -23,6 +23,7 @@ class AdvEOAP(EnsembleCallback):
         target_key: Where the labels are in a batch.
     """
 
+    attack: Attack
     _log_prefix = "adveoap"
     _advice_for_one_member = " Use AdversarialTraining instead."
 

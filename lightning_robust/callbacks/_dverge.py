@@ -12,7 +12,6 @@ from lightning_robust.attacks._base import Attack, AttackFunction, untargeted_at
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.callbacks._ensemble_callback import EnsembleCallback, Term
 from lightning_robust.ensembles import dverge_inputs, dverge_layers, dverge_loss
-from lightning_robust.ensembles._inner_layers import layer_at
 from lightning_robust.ensembles._linf import checked_radius
 from lightning_robust.ensembles._outputs import read_logits, summed_cross_entropy
 
@@ -69,9 +68,9 @@ class DVERGE(EnsembleCallback):
         if len(self._members) == 1 and self.task_weight == 0 and self.attack is None:
             raise ValueError("With one member DVERGE adds nothing, so task_weight=0 leaves no loss. Add members.")
         self._choices = [self.layers or dverge_layers(member, example) for member in self._members]
-        for member in self._members:
-            for path in self.layers or ():
-                layer_at(member, path, "layers")
+        for member, paths in zip(self._members, self._choices, strict=True):
+            for path in self.layers or paths[:1]:
+                dverge_inputs(member, example, example, path, self.eps, steps=1, space=self.space)
 
     def _plan_term(self, pl_module: LightningModule, batch_idx: int, x: Tensor, y: Tensor) -> Term:
         epoch = pl_module.current_epoch

@@ -30,6 +30,7 @@ Term = Callable[[], tuple[Tensor, dict[str, Tensor]]]
 class EnsembleCallback(TrainingCallback):
     """A subclass overrides `_plan_term`."""
 
+    attack: Attack | None = None
     _changes_loss = True
     _needs_second_derivative = False
     _advice_for_one_member = ""
@@ -53,6 +54,9 @@ class EnsembleCallback(TrainingCallback):
         """Runs before the module's step, which is the place for attacks. The term runs after it."""
         raise NotImplementedError
 
+    def _owes_term(self, pl_module: LightningModule) -> bool:
+        return pl_module.current_epoch >= self.start_epoch
+
     def _inspect_members(self, example: Tensor) -> None:
         """Runs at the first batch, even before `start_epoch`, so that wrong settings fail early."""
 
@@ -60,6 +64,8 @@ class EnsembleCallback(TrainingCallback):
         """Before the module's own loss fails on it, with a message that says less."""
         if x.is_floating_point():
             InputSpace(bounds=None).check(x)
+        if self.attack is not None:
+            self.attack._check_inputs(x)
         with evaluation_guard(self._members[0], x[:PROBE_SIZE]) as (probe,), torch.no_grad():
             read_labels(y, len(x), class_logits(self._members[0](probe), len(probe)).shape[1])
 
@@ -104,8 +110,7 @@ class EnsembleCallback(TrainingCallback):
                 check_twice_differentiable(nn.ModuleList(self._members), type(self).__name__)
             self._check_first_batch(x, y)
             self._inspect_members(x[:PROBE_SIZE])
-        if pl_module.current_epoch < self.start_epoch:
-            self._loss_was_changed = True  # nothing is due yet
+        if not self._owes_term(pl_module):
             return StepChange()
         planned = self._plan_term(pl_module, batch_idx, x, y)
 

@@ -27,6 +27,7 @@ class IGAT(EnsembleCallback):
         target_key: Where the labels are in a batch.
     """
 
+    attack: Attack
     _log_prefix = "igat"
 
     def __init__(

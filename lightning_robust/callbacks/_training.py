@@ -32,6 +32,9 @@ class TrainingCallback(RobustCallback):
         """Runs before the user's step, under its autocast. `batch` is the clean one, whatever other callbacks do."""
         return StepChange()
 
+    def _owes_term(self, pl_module: LightningModule) -> bool:
+        return self._changes_loss
+
     def _after_optimizer_step(self, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """Runs after each step that changed weights, with gradients and autocast off."""
 
@@ -137,7 +140,7 @@ class TrainingCallback(RobustCallback):
         return change
 
     def _on_real_step(self, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._changes_loss and not self._loss_was_changed and not pl_module.automatic_optimization:
+        if self._owes_term(pl_module) and not self._loss_was_changed and not pl_module.automatic_optimization:
             raise ValueError(
                 f"The optimiser stepped without {type(self).__name__}'s term. Under manual optimisation it is added "
                 "in self.manual_backward(loss), so call that instead of loss.backward()."

@@ -7,7 +7,7 @@ from lightning_robust._errors import check_count, check_number
 from lightning_robust._space import InputSpace
 from lightning_robust.callbacks._ensemble_callback import EnsembleCallback, Term
 from lightning_robust.ensembles import trs_inputs, trs_terms
-from lightning_robust.ensembles._linf import checked_radius
+from lightning_robust.ensembles._linf import checked_radius, linf_region
 
 
 class TRS(EnsembleCallback):
@@ -59,6 +59,10 @@ class TRS(EnsembleCallback):
         check_number("task_weight", task_weight, positive=True)
         if (start_eps and not warmup_epochs) or (warmup_epochs and not eps):
             raise ValueError("The radius rises from start_eps to eps over warmup_epochs. Give both of the last two.")
+
+    def _inspect_members(self, example: Tensor) -> None:
+        if self.eps:
+            linf_region(example, self.eps, self.space)
 
     def _plan_term(self, pl_module: LightningModule, batch_idx: int, x: Tensor, y: Tensor) -> Term:
         done = min((pl_module.current_epoch - self.start_epoch) / self.warmup_epochs, 1) if self.warmup_epochs else 1

@@ -18,10 +18,18 @@ from lightning_robust.ensembles._outputs import checked_members, read_logits, st
 
 
 def dverge_layers(member: nn.Module, example: Tensor) -> list[str]:
-    """The paths of the linear layers and convolutions before the head, or of the batch norms that follow them."""
+    """The paths of the linear layers and convolutions before the head, or of the batch norms that follow them.
+
+    Layers that the input's gradient does not reach, such as those that make a position bias, are left out.
+    """
     layers = [after for _, after in weighted_layers(member, example)]
+    with evaluation_guard(member, example) as (x,):
+        layers = [path for path in layers if _Features(member, path)(x.requires_grad_()).requires_grad]
     if not layers:
-        raise ValueError("DVERGE found no linear layer or convolution in a member. Name its layers with layers=.")
+        raise ValueError(
+            "DVERGE found no linear layer or convolution in a member with a gradient with respect to the input. Name "
+            "its layers with layers=, and freeze them with requires_grad_(False), not with no_grad or detach."
+        )
     return layers[:-1] or layers
 
 

@@ -15,7 +15,8 @@ from lightning_robust.spectral._layers import trace_layers
 
 def weighted_layers(member: nn.Module, example: Tensor) -> list[tuple[str, str]]:
     """For each linear layer or convolution that runs, in order: its path, and that of its batch norm or its own."""
-    layers = trace_layers(member, bare_member(member), member, example)
+    with _unfused_attention():
+        layers = trace_layers(member, bare_member(member), member, example)
     return [
         (layer.name, (layer.follower or layer).name) for layer in layers if layer.runs and layer.position is not None
     ]
@@ -47,7 +48,19 @@ def intercepted(
 
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_unfused_attention())
         stack.enter_context(shadowed(layer, "forward", first_call))
         yield
     if not was_called:
         raise ValueError(f"The member never calls {path!r} with a positional input. Choose another layer.")
+
+
+@contextmanager
+def _unfused_attention() -> Iterator[None]:
+    """In eval mode, torch's transformer layers would run as one kernel, without calling their parts."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)

@@ -33,7 +33,7 @@ def plot_worst_case(
     figure = pyplot.figure(figsize=(3.2 * _COLUMNS, 3 * rows), layout="constrained")
     axes = [figure.add_subplot(rows, _COLUMNS, place + 1) for place in range(2 + len(names))]
     for ax, image, title in ((axes[0], x, "Input"), (axes[1], changed, "Worst transform found")):
-        ax.imshow(_picture(image, x, transform.space), cmap="gray", vmin=0, vmax=1)
+        ax.imshow(picture_of(image, x, transform.space), cmap="gray", vmin=0, vmax=1)
         ax.set(title=title, xticks=[], yticks=[])
     for ax, name, sweep, curve, at in zip(axes[2:], names, sweeps, np.reshape(along, sweeps.shape), worst, strict=True):
         ax.plot(sweep, curve)
@@ -55,7 +55,7 @@ def _margins_at(model: Model, x: Tensor, y: Tensor, transform: Transform, points
         return margins.with_rounding(np.zeros(len(points), dtype=np.int64), points)[0]
 
 
-def _picture(image: Tensor, original: Tensor, space: InputSpace) -> np.ndarray:
+def picture_of(image: Tensor, original: Tensor, space: InputSpace) -> np.ndarray:
     pixels, reference = (space.to_pixels(at_least_float32(batch.detach().cpu()))[0] for batch in (image, original))
     if pixels.ndim == 4:
         time_axis = 1 if len(pixels) in (1, 3) else 0

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_robust._discovery import Model, find_model
+from lightning_robust._errors import import_extra
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._lockstep import lockstep
 from lightning_robust.attacks._base import check_batch
@@ -65,3 +66,19 @@ class ModelMetric(Metric):
         """Choose whether the counts are saved in the `state_dict`."""
         # The identity state stays out, since no other instance could load it.
         self._persistent.update(dict.fromkeys(self._counts, mode))
+
+    def plot(self, val: Any = None, ax: Any = None) -> tuple[Any, Any]:
+        """Draw `compute()`, an earlier result `val` or a list of them, and return matplotlib's figure and axes."""
+        import_extra("matplotlib.pyplot", "report")
+        return self._plot(val, ax)
+
+
+class PerSampleMetric(ModelMetric):
+    """Its counts are sums of outcomes, which an audit keeps one by one."""
+
+    @abstractmethod
+    def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """Tensors with a row for each sample."""
+
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        return {**{name: rows.sum(dim=0) for name, rows in self._outcomes(model, x, y).items()}, "total": len(x)}

@@ -15,10 +15,10 @@ from lightning_robust.attacks._base import Attack, untargeted_attack
 from lightning_robust.attacks._region import check_radius_fits
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics._accuracy import budget_of, still_standing
-from lightning_robust.metrics._base import ModelMetric
+from lightning_robust.metrics._base import PerSampleMetric
 
 
-class AccuracyCurve(ModelMetric):
+class AccuracyCurve(PerSampleMetric):
     """Accuracy under an attack at each of several radii. `compute` gives a dict with keys such as `"eps_0.03"`.
 
     An error at one radius is an error at every larger one. So each radius gets only the samples that stood at the one
@@ -55,25 +55,28 @@ class AccuracyCurve(ModelMetric):
         if len(self._attacks) < len(ascending):
             raise ValueError(f"Some of the radii {ascending} agree to six digits. Leave the repeats out.")
 
-    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+    def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         [*self._attacks.values()][-1]._check_inputs(x)
         subject = Subject(model, x)
         classes = hard_classes(y, len(x), subject.num_classes)
-        standing, counts = is_correct(subject.logits(x), classes), []
+        standing, columns = is_correct(subject.logits(x), classes), []
         for number, (radius, attack) in enumerate(zip(self.radii, self._attacks.values(), strict=True)):
             with progress_of_part(number, len(self.radii)):
                 standing = still_standing(attack, subject, x, classes, standing) if radius else standing
-            counts.append(standing.sum())
-        return {"correct": torch.stack(counts), "total": len(x)}
+            columns.append(standing)
+        return {"correct": torch.stack(columns, dim=1)}
 
     def compute(self) -> dict[str, Tensor]:
         """In the order of `radii`, which ascend. NaN if there were no samples."""
         return dict(zip(self._attacks, self.correct / self.total, strict=True))
 
-    def plot(self, val: dict[str, Tensor] | None = None, ax: Any = None) -> tuple[Any, Any]:
-        """Draw the curve, or an earlier result `val`, and return matplotlib's figure and axes."""
+    def plot(self, val: Any = None, ax: Any = None) -> tuple[Any, Any]:
+        """Draw the curve, an earlier result `val` or a list of them, and return matplotlib's figure and axes."""
         ax = import_extra("matplotlib.pyplot", "report").subplots()[1] if ax is None else ax
         result = self.compute() if val is None else val
-        ax.plot(self.radii, [float(result[key]) for key in self._attacks], marker="o")
+        for step, curve in enumerate(result if isinstance(result, Sequence) else [result]):
+            ax.plot(self.radii, [float(curve[key]) for key in self._attacks], marker="o", label=f"Step {step}")
+        if isinstance(result, Sequence):
+            ax.legend()
         ax.set(xlabel=f"eps ({self._norm})", ylabel="Accuracy under attack", ylim=(-0.02, 1.02))
         return ax.figure, ax

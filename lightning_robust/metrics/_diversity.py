@@ -24,10 +24,10 @@ from lightning_robust.ensembles._decomposition import (
     refuse_probabilities,
     scalar_targets,
 )
-from lightning_robust.metrics._base import ModelMetric
+from lightning_robust.metrics._base import PerSampleMetric
 
 
-class DiversityDecomposition(ModelMetric):
+class DiversityDecomposition(PerSampleMetric):
     """The first-order adversarial loss of an ensemble that averages its members' logits, and its parts.
 
     `compute` gives a dict of means, with `ensemble_loss = average_loss - prediction - gradient - cross`. Each model is
@@ -82,8 +82,22 @@ class DiversityDecomposition(ModelMetric):
             steps = check_count("pgd_steps", pgd_steps)
             self._attack = PGD(eps, steps, norm=self.norm, early_stop=False, space=unbounded)
 
-    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+    def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         self._check_inputs(x)
+        members = self._checked_members(model, x)
+        parts = diversity_decomposition(members, x, y, self.eps, self.norm, self.loss, space=self.space)._asdict()
+        if self._attack is not None:
+            parts["pgd_loss"] = self._loss_under(self._attack, model, x, y)
+        if not all(part.isfinite().all() for part in parts.values()):
+            warn("The model returned NaN or infinite outputs or gradients, so the decomposition is NaN.")
+        return parts
+
+    def compute(self) -> dict[str, Tensor]:
+        """The means over all samples, in float64, or NaN if there were none."""
+        means = {name: getattr(self, name) / self.total for name in self._parts}
+        return means if self._attack is None else {**means, "gap": means["pgd_loss"] - means["ensemble_loss"]}
+
+    def _checked_members(self, model: Model, x: Tensor) -> list[nn.Module]:
         members = find_members(cast(nn.Module, model), x[:PROBE_SIZE], self._members_path)
         subjects = [Subject(member, x, is_classifier=self.loss == "cross_entropy") for member in members]
         for subject in subjects:
@@ -91,17 +105,7 @@ class DiversityDecomposition(ModelMetric):
         # Random members have had their warning, and no two passes of them would agree.
         is_random = not all(subject.repeatable for subject in subjects)
         self._refuse_other_combinations(cast(nn.Module, model), members, x, is_random)
-        parts = diversity_decomposition(members, x, y, self.eps, self.norm, self.loss, space=self.space)._asdict()
-        if self._attack is not None:
-            parts["pgd_loss"] = self._loss_under(self._attack, model, x, y)
-        if not all(part.isfinite().all() for part in parts.values()):
-            warn("The model returned NaN or infinite outputs or gradients, so the decomposition is NaN.")
-        return {**{name: part.sum() for name, part in parts.items()}, "total": len(x)}
-
-    def compute(self) -> dict[str, Tensor]:
-        """The means over all samples, in float64, or NaN if there were none."""
-        means = {name: getattr(self, name) / self.total for name in self._parts}
-        return means if self._attack is None else {**means, "gap": means["pgd_loss"] - means["ensemble_loss"]}
+        return members
 
     def _check_inputs(self, x: Tensor) -> None:
         (self.space or InputSpace(None)).check(x)

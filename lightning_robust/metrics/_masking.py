@@ -1,5 +1,6 @@
 """Checks for masked gradients (Athalye et al., 2018; Carlini et al., 2019)."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from lightning_robust.attacks._masking import direct_signs, member_attack, unbou
 from lightning_robust.attacks._member_tap import is_ensemble
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics._accuracy import budget_of, still_standing
-from lightning_robust.metrics._base import ModelMetric
+from lightning_robust.metrics._base import PerSampleMetric
 
 _SIGNS = ("zero_gradients", "saturated", "random_outputs")
 _FINDINGS = {
@@ -36,7 +37,7 @@ _FINDINGS = {
 }
 
 
-class MaskingChecks(ModelMetric):
+class MaskingChecks(PerSampleMetric):
     """Looks for signs that an attack's figure is too good. `compute` gives a dict, and warns about each finding.
 
     Every value but `flags`, the number of findings, is a share of all samples:
@@ -89,12 +90,12 @@ class MaskingChecks(ModelMetric):
         self._members_path = members
         self.tolerance = check_number("tolerance", tolerance, at_most=1)
 
-    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+    def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         self.attack._check_inputs(x)
         with as_seen_by(self.attack, Subject(model, x), x) as subject:
             return self._check(subject, x, y)
 
-    def _check(self, subject: Subject, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+    def _check(self, subject: Subject, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         classes = hard_classes(y, len(x), subject.num_classes)
         masks = {"clean": is_correct(subject.logits(x), classes), **direct_signs(subject, x, classes)}
         unbounded = self.attack._at_radius(unbounded_radius(self._ball, x))
@@ -105,8 +106,7 @@ class MaskingChecks(ModelMetric):
             with progress_of_part(number, len(attacks)):
                 masks[name] = still_standing(attack, subject, x, classes, masks["clean"])
         masks |= {f"only_{name}": masks["white_box"] & ~masks[name] for name in self._weaker if name in masks}
-        counts = {name: mask.sum() for name, mask in masks.items()}
-        return {"total": len(x), "in_ensemble": int("members" in masks), **counts}
+        return masks | {"in_ensemble": torch.full_like(masks["clean"], "members" in masks)}
 
     def compute(self) -> dict[str, Tensor]:
         """NaN if there were no samples."""
@@ -114,13 +114,17 @@ class MaskingChecks(ModelMetric):
         shares = {name: getattr(self, name) / self.total for name in names}
         findings = self._findings(shares)
         for name, message in findings.items():
-            warn(f"Masking check {name!r}: {message} The figure may be too good.")
+            warn(finding_text(name, message))
         return shares | {"flags": torch.where(self.total > 0, float(len(findings)), torch.nan)}
 
     def findings(self) -> dict[str, str]:
         """What each failed check means, by its key. Like `compute`, every rank has to call it."""
         return self._findings(self.compute())
 
-    def _findings(self, shares: dict[str, Tensor]) -> dict[str, str]:
+    def _findings(self, shares: Mapping[str, Tensor | float]) -> dict[str, str]:
         limits = {name: self.tolerance if name.startswith("only_") else 0 for name in _FINDINGS if name in shares}
         return {name: _FINDINGS[name] for name, limit in limits.items() if shares[name] > limit}
+
+
+def finding_text(name: str, message: str) -> str:
+    return f"Masking check {name!r}: {message} The figure may be too good."

@@ -11,13 +11,13 @@ from lightning_robust._labels import hard_classes
 from lightning_robust._logits import find_logits, is_correct
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._subject import PROBE_SIZE, Subject
-from lightning_robust.metrics._base import ModelMetric
+from lightning_robust.metrics._base import PerSampleMetric
 from lightning_robust.symmetry import Group, Representation, as_group, equivariance_errors
 from lightning_robust.symmetry._actions import Action, sample_elements
 from lightning_robust.symmetry._measure import black, check_kind
 
 
-class EquivarianceError(ModelMetric):
+class EquivarianceError(PerSampleMetric):
     """How far `model(g x)` is from `g model(x)`, as a mean over samples and group elements. Labels play no part.
 
     Args:
@@ -70,21 +70,21 @@ class EquivarianceError(ModelMetric):
         self._settings: dict[str, Any] = {"inputs": inputs, "outputs": outputs, "space": space}
         self._settings |= {"degrees": degrees, "samples": samples, "seed": seed}
 
-    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+    def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         (self._settings["space"] or InputSpace(None)).check(x)
         with torch.no_grad():
             output = find_logits(model(x[:PROBE_SIZE].clone()))
         if self._on_outputs.is_trivial and output.ndim <= 2:  # for its warnings about the outputs
             Subject(model, x, is_classifier=self.kind == "kl" or not y.is_floating_point())
         errors = equivariance_errors(model, x, self.group, self.kind, **self._settings)
-        return {"error": (errors.amax(1) if self.over_group == "max" else errors.mean(1)).sum(), "total": len(x)}
+        return {"error": errors.amax(1) if self.over_group == "max" else errors.mean(1)}
 
     def compute(self) -> Tensor:
         """In float64. NaN if there were no samples, or if an output was NaN."""
         return self.error / self.total
 
 
-class TransformedAccuracy(ModelMetric):
+class TransformedAccuracy(PerSampleMetric):
     """Accuracy on inputs that a group has moved. `compute` gives a dict.
 
     `clean` is the plain accuracy, `mean` that over the tested elements other than the identity, and `combined` their
@@ -126,15 +126,14 @@ class TransformedAccuracy(ModelMetric):
         self._elements, self._is_complete = sample_elements(self.group, samples, degrees, seed)
         self._inputs, self._space = inputs, space
 
-    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+    def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         (self._space or InputSpace(None)).check(x)
         subject, act = Subject(model, x), Action.on_inputs(self.group, self._inputs, x)
         classes = hard_classes(y, len(x), subject.num_classes)
         clean = is_correct(subject.logits(x), classes)
         fill = black(self._space, x)
         moved = torch.stack([is_correct(subject.logits(act(element, x, fill)), classes) for element in self._elements])
-        always = clean & moved.all(dim=0)
-        return {"clean": clean.sum(), "transformed": moved.sum(), "always": always.sum(), "total": len(x)}
+        return {"clean": clean, "transformed": moved.sum(dim=0), "always": clean & moved.all(dim=0)}
 
     def compute(self) -> dict[str, Tensor]:
         """Shares of all samples, or NaN if there were none."""

@@ -64,7 +64,8 @@ class TransferRate(ModelMetric):
         needs_only_members = isinstance(model, nn.Module) and not isinstance(self.attack, Transfer)
         return model if needs_only_members and not has_forward(cast(nn.Module, model)) else super()._find_model(model)
 
-    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+    def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """Masks of the shape `(samples, sources, targets)`."""
         self.attack._check_inputs(x)
         is_black_box = isinstance(self.attack, Transfer)
         targets = [Subject(target, x) for target in ([model] if is_black_box else self._members(model, x))]
@@ -83,10 +84,13 @@ class TransferRate(ModelMetric):
             right_after = torch.stack([verdicts(run_attack(self.attack, t, x, classes).inputs) for t in targets])
             broken = right_before & ~right_after.diagonal().T
         fooled = broken.unsqueeze(1) & right_before  # source, target, sample
-        measured = torch.ones_like(fooled[..., 0]).long()
-        if not is_black_box:
+        return {"fooled": fooled.permute(2, 0, 1), "transferred": (fooled & ~right_after).permute(2, 0, 1)}
+
+    def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
+        counts = {name: masks.sum(dim=0) for name, masks in self._outcomes(model, x, y).items()}
+        counts["measured"] = measured = torch.ones_like(counts["fooled"])
+        if not isinstance(self.attack, Transfer):
             measured.fill_diagonal_(0)
-        counts = {"fooled": fooled.sum(dim=2), "transferred": (fooled & ~right_after).sum(dim=2), "measured": measured}
         padding = (0, _MOST_MEMBERS - measured.shape[1], 0, _MOST_MEMBERS - measured.shape[0])
         return {name: nn.functional.pad(measured * count, padding) for name, count in counts.items()}
 
@@ -119,24 +123,32 @@ class TransferRate(ModelMetric):
             rows, columns = (int(self.measured.any(dim=axis).sum()) for axis in (1, 0))
             return (self.transferred / self.fooled)[:rows, :columns].clone()
 
-    def plot(self, val: Tensor | None = None, ax: Any = None) -> tuple[Any, Any]:
-        """Draw `matrix()`, or the matrix `val`, as a heat map, and return matplotlib's figure and axes."""
+    def plot(self, val: Any = None, ax: Any = None) -> tuple[Any, Any]:
+        """Draw `matrix()`, or the matrix `val`, as a heat map, and return matplotlib's figure and axes.
+
+        A result of `compute`, or a list of them, is drawn as any other metric's.
+        """
         pyplot = import_extra("matplotlib.pyplot", "report")
         rates = self.matrix() if val is None else val
-        if not isinstance(rates, Tensor) or rates.ndim != 2 or not rates.numel():
+        if not isinstance(rates, Tensor) or rates.ndim == 0:
+            return super().plot(val, ax)
+        if rates.ndim != 2 or not rates.numel():
             raise ValueError("There is no matrix to plot. Call update() first, and pass nothing or matrix().")
-        rates = rates.cpu()
         ax = pyplot.subplots()[1] if ax is None else ax
-        image = ax.imshow(rates, vmin=0, vmax=1, cmap=pyplot.get_cmap("Blues").with_extremes(bad="0.85"))
-        ax.figure.colorbar(image, ax=ax, label="Transfer rate")
-        ax.set(xlabel="Target", ylabel="Source (attacked)", title=f"Mean transfer rate {rates.nanmean():.2f}")
-        if max(rates.shape) <= _LARGEST_LABELLED_PLOT:
-            ax.set(xticks=range(rates.shape[1]), yticks=range(rates.shape[0]))
-            for row, values in enumerate(rates.tolist()):
-                for column, rate in enumerate(values):
-                    label = "" if math.isnan(rate) else f"{rate:.2f}"
-                    ax.text(column, row, label, ha="center", va="center", color="white" if rate > 0.6 else "black")
+        draw_rates(ax, rates.cpu())
         return ax.figure, ax
+
+
+def draw_rates(ax: Any, rates: Tensor) -> None:
+    blues = import_extra("matplotlib", "report").colormaps["Blues"].with_extremes(bad="0.85")
+    ax.figure.colorbar(ax.imshow(rates.numpy(), vmin=0, vmax=1, cmap=blues), ax=ax, label="Transfer rate")
+    ax.set(xlabel="Target", ylabel="Source (attacked)", title=f"Mean transfer rate {rates.nanmean():.2f}")
+    if max(rates.shape) <= _LARGEST_LABELLED_PLOT:
+        ax.set(xticks=range(rates.shape[1]), yticks=range(rates.shape[0]))
+        for row, values in enumerate(rates.tolist()):
+            for column, rate in enumerate(values):
+                label = "" if math.isnan(rate) else f"{rate:.2f}"
+                ax.text(column, row, label, ha="center", va="center", color="white" if rate > 0.6 else "black")
 
 
 def _check_size(members: int) -> None:

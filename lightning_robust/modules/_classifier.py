@@ -23,6 +23,9 @@ from lightning_robust.modules._optimization import (
 from lightning_robust.nets import export
 from lightning_robust.nets._normalize import normalised
 
+# Under it a checkpoint names its class, so that the command line can rebuild the module.
+CHECKPOINT_KEY = "lightning_robust"
+
 
 class Classifier(LightningModule):
     """Trains `model` with cross-entropy, and logs `loss` and `accuracy` under `train/`, `val/` and `test/`.
@@ -65,6 +68,9 @@ class Classifier(LightningModule):
 
     def forward(self, x: Tensor) -> Tensor:
         return find_logits(self.model(x))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CHECKPOINT_KEY] = {"version": 1, "module": type(self).__name__ if _is_ours(type(self)) else None}
 
     def export(self) -> nn.Module:
         """A copy of the net in eval mode, with plain layers in the place of group layers. See `nets.export`."""
@@ -144,6 +150,10 @@ class EnsembleClassifier(Classifier):
     def _outputs(self, x: Tensor) -> tuple[Tensor, Iterable[Tensor]]:
         outputs = self.model.member_logits(x)
         return self.model.combine_logits(outputs.detach()), outputs
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith(f"{__package__}.")
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,122 @@
+"""The parts that search the eps-ball: the worst case, the curve and the masking checks."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust._logits import is_correct
+from lightning_robust.attacks import APGD, BPDA, EOT, MORA, Attack, AutoAttack, WorstCase
+from lightning_robust.attacks._base import AttackFunction
+from lightning_robust.attacks._bpda import meets_rounding
+from lightning_robust.attacks._masking import unbounded_radius
+from lightning_robust.attacks._region import Ball
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.audit._ensemble_parts import has_members
+from lightning_robust.audit._intervals import share
+from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
+from lightning_robust.audit._pictures import Gallery, before_and_after
+from lightning_robust.audit._settings import Settings
+from lightning_robust.metrics import AccuracyCurve, MaskingChecks
+
+_CHECKS_IN_THE_BALL = {"white_box": "PGD", "one_step": "FGSM", "black_box": "Square", "members": "MORA"}
+_ALREADY_COUNTED = "{} breaks samples that PGD misses. They count against the robust accuracy, but there may be more."
+
+
+class Attacks(Part):
+    def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
+        self._series = WorstCase(_choose_attacks(settings, subject, x))
+        self._series._check_inputs(x)
+        self._space, self._gallery = settings.space, Gallery(settings.examples if x.ndim in (4, 5) else 0)
+
+    def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
+        subject = Subject(model, x)
+        self._series._check_inputs(x)
+        names, hunt = self._series._hunt(subject, x, classes)
+        logits = subject.logits(hunt.inputs)
+        broken, predictions = hunt.reached | ~is_correct(logits, classes), logits.argmax(dim=1).tolist()
+        rows: list[Row] = []
+        for i, (turn, is_broken) in enumerate(zip(hunt.found_in.tolist(), broken.tolist(), strict=True)):
+            row: Row = {"broken_by": [*names, "clean"][turn] if is_broken else None, "prediction": predictions[i]}
+            if is_broken and turn >= 0 and self._gallery.admits(int(classes[i])):
+                row["pictures"] = before_and_after(x[i : i + 1], hunt.inputs[i : i + 1], self._space)
+            rows.append(row)
+        return rows
+
+    def broken_by(self, row: Row) -> str | None:
+        return row["broken_by"]
+
+    def summarise(self, rows: list[Row]) -> Row:
+        fallen, turns = {"clean"}, []
+        for name, attack in self._series.attacks.items():
+            fallen.add(name)
+            accuracy = share(row["broken_by"] not in fallen for row in rows)
+            turns.append({"name": name, "accuracy": accuracy, "settings": re.sub(r" at 0x\w+", "", repr(attack))})
+        return {"turns": turns}
+
+
+def _choose_attacks(settings: Settings, subject: Subject, x: Tensor) -> dict[str, Attack | AttackFunction]:
+    budget = settings.budget
+    shared: dict[str, Any] = {"eps": settings.eps, "norm": settings.norm, "space": settings.space}
+    aimed = {"steps": budget.steps, "targets": budget.targets, "seed": settings.seed, **shared}
+    attacks: dict[str, Attack] = {"PGD": settings.pgd()}
+    if settings.norm == "l1":  # no other attack works in that norm
+        attacks["PGD, restarted"] = settings.pgd(restarts=1 + budget.targets)
+    elif budget.runs_autoattack:
+        parts = AutoAttack(**aimed)._parts(subject.num_classes, x)
+        attacks |= {f"AutoAttack's {name}": attack for name, attack in parts.items()}
+    else:
+        attacks["APGD-T (margin)"] = APGD(loss="margin", **aimed)
+    if settings.norm != "l1" and has_members(settings, subject, x):
+        attacks["MORA"] = MORA(members=settings.members, **aimed)
+    adapted: Attack = settings.pgd() if subject.repeatable else EOT(settings.pgd())
+    if meets_rounding(subject, x):
+        attacks["BPDA"] = BPDA(adapted)
+    elif not subject.repeatable:
+        attacks["EOT"] = adapted
+    return {**attacks, **{f"Extra: {name}": attack for name, attack in settings.extra_attacks.items()}}
+
+
+class Curve(Part):
+    def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
+        self._eps, widest = settings.eps, unbounded_radius(Ball(settings.eps, settings.norm, settings.space), x)
+        radii = [factor * settings.eps for factor in settings.budget.radii]
+        self._metric = AccuracyCurve(settings.pgd(), [radius for radius in radii if radius <= widest])
+
+    def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
+        return as_rows(self._metric._outcomes(model, x, classes))
+
+    def broken_by(self, row: Row) -> str | None:
+        return None if row["correct"][self._metric.radii.index(self._eps)] else "The curve's PGD"
+
+    def count_as_broken(self, row: Row) -> None:
+        """An error that any attack found within eps is one at each larger radius too."""
+        first = self._metric.radii.index(self._eps)
+        row["correct"] = [stands and place < first for place, stands in enumerate(row["correct"])]
+
+    def summarise(self, rows: list[Row]) -> Row:
+        accuracies = [share(column) for column in zip(*(row["correct"] for row in rows), strict=True)]
+        return {"points": [{"eps": r, "accuracy": a} for r, a in zip(self._metric.radii, accuracies, strict=True)]}
+
+
+class Masking(Part):
+    def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
+        if settings.norm == "l1":
+            raise DoesNotApply("The checks need a black-box attack, and there is none in l1.")
+        self._metric = MaskingChecks(settings.pgd(), queries=settings.budget.masking_queries, members=settings.members)
+
+    def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
+        outcomes = self._metric._outcomes(model, x, classes)
+        return as_rows({name: outcomes[name] for name in self._metric._shares if name in outcomes})
+
+    def broken_by(self, row: Row) -> str | None:
+        failed = (attack for key, attack in _CHECKS_IN_THE_BALL.items() if not row.get(key, True))
+        return next((f"The masking checks' {attack}" for attack in failed), None)
+
+    def summarise(self, rows: list[Row]) -> Row:
+        shares = {name: share(row[name] for row in rows) for name in rows[0]}
+        findings = self._metric._findings({name: figure["value"] or 0.0 for name, figure in shares.items()})
+        for name in (name for name in findings if name.startswith("only_")):
+            findings[name] = _ALREADY_COUNTED.format(_CHECKS_IN_THE_BALL[name.removeprefix("only_")])
+        return {"shares": shares, "findings": findings}

@@ -1,0 +1,213 @@
+"""The audit from its arguments to its report."""
+
+import dataclasses
+import importlib.metadata
+import platform
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from lightning_robust import __version__
+from lightning_robust._batches import BatchReader
+from lightning_robust._discovery import Model, find_model
+from lightning_robust._errors import check_choice, check_count, check_number, warn
+from lightning_robust._guard import forked_random_state
+from lightning_robust._sharding import is_sharded, owning_module
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks import Attack
+from lightning_robust.attacks._base import AttackFunction, untargeted_attack
+from lightning_robust.attacks._norms import norm_name
+from lightning_robust.attacks._region import checked_space
+from lightning_robust.attacks._worst_case import by_name
+from lightning_robust.audit._digests import digest
+from lightning_robust.audit._examiner import Examiner
+from lightning_robust.audit._figures import figures_of, take_examples
+from lightning_robust.audit._intervals import CONFIDENCE, finite
+from lightning_robust.audit._journal import Journal
+from lightning_robust.audit._page import require_page_libraries
+from lightning_robust.audit._part import Row
+from lightning_robust.audit._ranks import Ranks, joined_ranks
+from lightning_robust.audit._report import FORMAT_VERSION, Report
+from lightning_robust.audit._samples import Samples
+from lightning_robust.audit._settings import OPTIONAL_PARTS, PRESETS, Settings
+from lightning_robust.geometric import Search, Transform
+from lightning_robust.metrics._masking import finding_text
+from lightning_robust.symmetry import Group, as_group
+
+_LIBRARIES = ("torch", "lightning", "torchmetrics", "numpy", "scipy")
+
+
+@torch.compiler.disable
+def audit(
+    model: Model,
+    loader: Iterable[Any],
+    eps: float,
+    *,
+    norm: str = "linf",
+    preset: str = "quick",
+    space: InputSpace | None = None,
+    folder: str | Path | None = None,
+    max_samples: int | None = None,
+    skip: Sequence[str] = (),
+    extra_attacks: Sequence[Attack | AttackFunction] | Mapping[str, Attack | AttackFunction] = (),
+    group: Group | str | None = None,
+    transform: Transform | None = None,
+    search: Search | None = None,
+    name: str | None = None,
+    class_names: Sequence[str] | None = None,
+    examples: int = 6,
+    seed: int = 0,
+    progress: bool = True,
+    distributed: bool = True,
+    members: str | None = None,
+    input_key: str | int | None = None,
+    target_key: str | int | None = None,
+) -> Report:
+    """Measure a classifier's robustness in every way that applies to it. The model is left as it was.
+
+    Args:
+        model: Maps inputs to logits. Batches are moved to its device.
+        loader: A `DataLoader`, or anything else that gives batches.
+        eps: The radius of the attacks, in pixel units.
+        norm: `"linf"`, `"l2"` or `"l1"`.
+        preset: `"quick"`, or `"thorough"` for figures to publish.
+        space: The input bounds, and the normalisation that batches arrive with.
+        folder: Where to keep the progress, so that the same call resumes after a kill, and then to save the report.
+        max_samples: Audit a random choice of this many. Of a loader that cannot be indexed, the first.
+        skip: Some of `"curve"`, `"masking"`, `"equivariance"`, `"geometric"`, `"transfer"` and `"diversity"`.
+        extra_attacks: They join the preset's in the worst case, such as a `BPDA` or `Transfer` made for this model.
+        group: For the equivariance error. By default `"C4"`, for images.
+        transform: The range of the geometric verdicts, in place of the preset's.
+        search: Their search, in place of the preset's.
+        name: The report's title. By default the model's class.
+        class_names: One for each class.
+        examples: The most inputs that each of the report's two galleries shows. With 0 it holds none of the data.
+        seed: Of the attacks, and of the choice of samples.
+        progress: Show a bar.
+        distributed: Share the work among the ranks of `torch.distributed`, which then all have to make this call.
+        members: The dotted path of the `Ensemble` or `ModuleList`, if there are several.
+        input_key: Where the inputs are in a batch.
+        target_key: Where the labels are in a batch.
+
+    Example:
+        >>> x, y = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.tensor([0, 0])
+        >>> report = audit(lambda x: 5 * x, [(x, y)], eps=0.1, progress=False)
+        >>> report.clean_accuracy, report.robust_accuracy
+        (1.0, 0.5)
+    """
+    started, model = time.monotonic(), find_model(model)
+    if is_sharded(model):
+        raise ValueError("An audit needs the whole model on each rank. Load the checkpoint without fully_shard.")
+    settings = Settings(
+        eps=check_number("eps", eps, positive=True),
+        norm=norm_name(norm),
+        preset=check_choice("preset", preset, PRESETS),
+        space=checked_space(space),
+        seed=check_count("seed", seed, at_least=0),
+        extra_attacks=dict(extra_attacks) if isinstance(extra_attacks, Mapping) else by_name(_listed(extra_attacks)),
+        group=None if group is None else as_group(group),
+        transform=transform,
+        search=search,
+        members=members,
+        skip=sorted({check_choice("A part to skip", part, OPTIONAL_PARTS) for part in _listed(skip)}),
+        examples=check_count("examples", examples, at_least=0),
+    )
+    _check_extra_attacks(settings)
+    limit = None if max_samples is None else check_count("max_samples", max_samples)
+    names = None if class_names is None else [str(entry) for entry in class_names]
+    if folder is not None:
+        require_page_libraries()  # now, and not after hours of work
+        folder = Path(folder).expanduser()
+    module = owning_module(model)
+    weights = None if module is None else digest(module)
+    with joined_ranks(distributed) as ranks, forked_random_state(set()):
+        if not ranks.agree_on(weights):
+            raise ValueError("The ranks hold different weights or buffers. Load the same checkpoint on each.")
+        samples = Samples(loader, BatchReader(input_key, target_key), ranks, limit, settings.seed)
+        examiner = Examiner(model, settings, *samples.probe)
+        if names is not None and len(names) != examiner.num_classes:
+            raise ValueError(f"There are {len(names)} class names for a model with {examiner.num_classes} classes.")
+        journal = Journal(folder, digest(__version__, FORMAT_VERSION, weights, settings))
+        own_records = _examine_all(examiner, samples, journal, ranks, progress)
+        shares, notes, recalled = zip(*ranks.gather((own_records, examiner.notes, examiner.recalled)), strict=True)
+        records = sorted((record for share in shares for record in share), key=lambda record: record["index"])
+        galleries = {part: take_examples(records, part, settings.examples) for part in ("attacks", "geometric")}
+        figures = figures_of(records, examiner.parts, names)
+        findings = figures["parts"].get("masking", {}).get("findings", {})
+        class_name = getattr(model, "__name__", "model") if module is None else type(module).__name__
+        report = Report(
+            {
+                "format_version": FORMAT_VERSION,
+                "name": class_name if name is None else str(name),
+                "settings": {**_describe(settings), "max_samples": limit, "selection": samples.selection},
+                "model": {"class": class_name, "weights_sha256": weights},
+                "versions": _versions(),
+                "run": {
+                    "finished": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+                    "seconds": round(time.monotonic() - started, 1),
+                    "device": examiner.device.type,
+                    "ranks": ranks.count,
+                    "resumed_outcomes": sum(recalled),
+                },
+                **figures,
+                "skipped": examiner.skipped,
+                "warnings": [*sorted(set().union(*notes)), *(finding_text(*finding) for finding in findings.items())],
+                "examples": galleries,
+                "samples": records,
+            }
+        )
+        if folder is not None:
+            if ranks.own == 0:
+                report.save(folder)
+            ranks.gather(None)  # the progress stays until the report is safe
+            journal.discard()
+    for message in report.warnings:
+        warn(message)
+    return report
+
+
+def _examine_all(examiner: Examiner, samples: Samples, journal: Journal, ranks: Ranks, progress: bool) -> list[Row]:
+    records: list[Row] = []
+    known = samples.own_count is not None
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}" if known else "{desc}: {n:.0f} samples, {elapsed}{postfix}"
+    hidden = not progress or ranks.own > 0
+    with tqdm(desc="Audit", total=samples.own_count, bar_format=layout, miniters=0, smoothing=0, disable=hidden) as bar:
+        for batch in samples:
+
+            def show(part: str, done: float, size: int = len(batch.x)) -> None:
+                if not hidden:
+                    bar.set_postfix_str(part, refresh=False)
+                    bar.update(max(0, len(records) + int(size * done) - bar.n))
+
+            records += examiner.examine(batch, journal, show)
+            show("", 0)
+    return records
+
+
+def _listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str) or callable(values) else list(values)
+
+
+def _check_extra_attacks(settings: Settings) -> None:
+    for name, attack in settings.extra_attacks.items():
+        ball = untargeted_attack(attack, "An audit")._ball()
+        if ball is not None and (ball.eps > settings.eps or (ball.norm, ball.space) != (settings.norm, settings.space)):
+            raise ValueError(
+                f"The extra attack {name!r} leaves the audit's ball. Give it the same eps, norm and space."
+            )
+
+
+def _describe(settings: Settings) -> Row:
+    space = {name: values and list(map(finite, values)) for name, values in dataclasses.asdict(settings.space).items()}
+    plain = {name: getattr(settings, name) for name in ("eps", "norm", "preset", "seed", "members", "skip", "examples")}
+    return {**plain, "space": space, "confidence": CONFIDENCE}
+
+
+def _versions() -> dict[str, str]:
+    others = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {"lightning_robust": __version__, "python": platform.python_version(), **others}

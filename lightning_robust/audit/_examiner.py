@@ -1,0 +1,143 @@
+"""Running the parts on batch after batch."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust._errors import RobustnessWarning
+from lightning_robust._guard import evaluation_guard
+from lightning_robust._labels import hard_classes
+from lightning_robust._logits import is_correct, other_logits
+from lightning_robust._progress import listen_to_progress
+from lightning_robust._sharding import owning_module
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.audit._attack_parts import Attacks, Curve, Masking
+from lightning_robust.audit._digests import digest
+from lightning_robust.audit._ensemble_parts import Diversity, Transfers
+from lightning_robust.audit._journal import Journal, Witness
+from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
+from lightning_robust.audit._samples import Batch
+from lightning_robust.audit._settings import Settings
+from lightning_robust.audit._symmetry_parts import Equivariance, Geometric
+
+_PARTS: dict[str, Callable[[Settings, Subject, Tensor], Part]] = {
+    "attacks": Attacks,
+    "curve": Curve,
+    "masking": Masking,
+    "equivariance": Equivariance,
+    "geometric": Geometric,
+    "transfer": Transfers,
+    "diversity": Diversity,
+}
+
+
+class Examiner:
+    """Building it decides, from a few samples, which parts apply.
+
+    Attributes:
+        parts: Those that run, by name.
+        skipped: The reason for each of the others.
+        notes: The texts of the `RobustnessWarning`s so far, which are held back.
+        recalled: How many outcomes came from the journal.
+    """
+
+    def __init__(self, model: Model, settings: Settings, x: Tensor, y: Tensor) -> None:
+        self._model = model
+        self.parts: dict[str, Part] = {}
+        self.skipped: dict[str, str] = {}
+        self.notes: set[str] = set()
+        self.recalled = 0
+        settings.pgd()._check_inputs(x)
+        with self._guard(x, y) as (x, y), _warnings_into(self.notes):
+            subject = Subject(model, x)
+            self.num_classes = subject.num_classes
+            for name, build in _PARTS.items():
+                try:
+                    if name in settings.skip:
+                        raise DoesNotApply("It was left out on request.")
+                    self.parts[name] = build(settings, subject, x)
+                except DoesNotApply as reason:
+                    self.skipped[name] = str(reason)
+
+    def examine(self, batch: Batch, journal: Journal, show: Callable[[str, float], None]) -> list[Row]:
+        """A record for each sample. `show` gets the name of the part at work, and the share of the batch done."""
+        with self._guard(batch.x, batch.y) as (x, y):
+            classes = hard_classes(y, len(x), self.num_classes)
+            with _warnings_into(self.notes):
+                records = self._clean_records(batch.indices, x, classes)
+            witnesses = [
+                Witness(record["index"], digest(sample, record["label"]), record["margin"])
+                for record, sample in zip(records, batch.x, strict=True)
+            ]
+            for number, name in enumerate(self.parts):
+
+                def show_part(done: float, number: int = number, name: str = name) -> None:
+                    show(name, (number + done) / len(self.parts))
+
+                show_part(0)
+                with listen_to_progress(show_part):
+                    for record, row in zip(records, self._rows(name, x, classes, witnesses, journal), strict=True):
+                        record[name] = row
+        for record in records:
+            self._judge(record)
+        return records
+
+    @contextmanager
+    def _guard(self, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        module = owning_module(self._model)
+        state = () if module is None else itertools.chain(module.parameters(), module.buffers())
+        self.device = next(iter(state), x).device
+        with evaluation_guard(self._model, x.to(self.device), y.to(self.device)) as copies:
+            yield copies
+
+    def _clean_records(self, indices: list[int], x: Tensor, classes: Tensor) -> list[Row]:
+        logits = Subject(self._model, x).logits(x).double()
+        margins = logits.gather(1, classes.unsqueeze(1)).squeeze(1) - other_logits(logits, classes).amax(dim=1)
+        columns = {"index": torch.tensor(indices), "label": classes, "prediction": logits.argmax(dim=1)}
+        return as_rows({**columns, "margin": margins, "correct": is_correct(logits, classes)})
+
+    def _rows(self, name: str, x: Tensor, classes: Tensor, witnesses: list[Witness], journal: Journal) -> list[Row]:
+        rows: dict[int, Row] = {}
+        for place, witness in enumerate(witnesses):
+            if (known := journal.recall(name, witness)) is not None:
+                rows[place] = known[0]
+                self.notes.update(known[1])
+        self.recalled += len(rows)
+        if missing := [place for place in range(len(x)) if place not in rows]:
+            notes: set[str] = set()
+            with _warnings_into(notes):
+                measured = self.parts[name].measure(self._model, x[missing], classes[missing])
+            journal.note(name, [witnesses[place] for place in missing], measured, sorted(notes))
+            rows.update(zip(missing, measured, strict=True))
+            self.notes |= notes
+        return [rows[place] for place in range(len(x))]
+
+    def _judge(self, record: Row) -> None:
+        """A sample is robust only if no attack of any part broke it within eps."""
+        culprits = (part.broken_by(record[name]) for name, part in self.parts.items())
+        record["broken_by"] = next(filter(None, culprits), None) if record["correct"] else "clean"
+        record["robust"] = record["broken_by"] is None
+        if isinstance(curve := self.parts.get("curve"), Curve) and not record["robust"]:
+            curve.count_as_broken(record["curve"])
+
+
+@contextmanager
+def _warnings_into(notes: set[str]) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", RobustnessWarning)
+        show_other = warnings.showwarning
+
+        def divert(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+            if issubclass(category, RobustnessWarning):
+                notes.add(str(message))
+            else:
+                show_other(message, category, *args, **kwargs)
+
+        warnings.showwarning = divert
+        yield

@@ -1,0 +1,35 @@
+"""A part of an audit: an outcome for each sample, and figures made of those alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust.audit._intervals import finite
+
+Row = dict[str, Any]
+"""Plain values that JSON can hold."""
+
+
+class DoesNotApply(Exception):
+    """Raised by a part's constructor, with the reason that the report gives."""
+
+
+class Part(ABC):
+    @abstractmethod
+    def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
+        """Runs inside the evaluation guard."""
+
+    @abstractmethod
+    def summarise(self, rows: list[Row]) -> Row: ...
+
+    def broken_by(self, row: Row) -> str | None:
+        """The name of an attack of this part that found an error within eps."""
+        return None
+
+
+def as_rows(columns: Mapping[str, Tensor]) -> list[Row]:
+    lists = [list(map(finite, c.tolist())) if c.is_floating_point() else c.tolist() for c in columns.values()]
+    return [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]

@@ -1,0 +1,82 @@
+"""The parts that move the input: equivariance under a group, and verdicts over a range of transforms."""
+
+import statistics
+
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust._space import InputSpace
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.audit._intervals import finite, mean, share
+from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
+from lightning_robust.audit._pictures import Gallery, before_and_after
+from lightning_robust.audit._settings import Settings
+from lightning_robust.geometric import Verdict
+from lightning_robust.geometric._validate import Validator
+from lightning_robust.metrics import EquivarianceError, TransformedAccuracy
+
+_MEGABYTES = 1024
+
+
+class Equivariance(Part):
+    def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
+        if settings.group is None and x.ndim != 4:
+            raise DoesNotApply(f"{_no_images(x)} Name a group that acts on them to measure this.")
+        group, inputs = settings.group or "C4", "image" if x.ndim == 4 else None
+        self._error = EquivarianceError(group, "relative", inputs=inputs, space=settings.space, seed=settings.seed)
+        self._accuracy = TransformedAccuracy(group, inputs=inputs, space=settings.space, seed=settings.seed)
+
+    def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
+        moved = self._accuracy._outcomes(model, x, classes)
+        right = moved["transformed"].double() / len(self._accuracy._elements)
+        return as_rows({**self._error._outcomes(model, x, classes), "share_right": right, "always": moved["always"]})
+
+    def summarise(self, rows: list[Row]) -> Row:
+        worst = "worst" if self._accuracy._is_complete else "worst_sampled"
+        return {
+            "group": self._error.group.name,
+            "error": mean((row["error"] for row in rows), lowest=0),
+            "mean": mean((row["share_right"] for row in rows), 0, 1),
+            worst: share(row["always"] for row in rows),
+        }
+
+
+class Geometric(Part):
+    def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
+        if settings.transform is None and x.ndim not in (4, 5):
+            raise DoesNotApply(_no_images(x))
+        transform, search = settings.transform or settings.budget.transform, settings.search or settings.budget.search
+        space = None if settings.space == InputSpace() else settings.space
+        self._validator = Validator(transform, search, None, space, _MEGABYTES, None)
+        self._validator.transform._check_inputs(x)
+        self._gallery = Gallery(settings.examples)
+
+    def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
+        result = self._validator.measure(model, x, classes)
+        if result.interrupted:
+            raise KeyboardInterrupt
+        rows: list[Row] = []
+        for i, (verdict, worst) in enumerate(zip(result.verdicts, result.parameters, strict=True)):
+            row: Row = {"verdict": str(verdict), "margin": finite(result.margins[i].item())}
+            row |= {"parameters": worst.tolist(), "queries": int(result.queries[i])}
+            was_moved = not worst.equal(result.transform.identity)
+            if verdict is Verdict.UNSAFE and was_moved and self._gallery.admits(int(classes[i])):
+                image = x[i : i + 1]
+                row["pictures"] = before_and_after(image, result.transform.apply(image, worst), result.transform.space)
+            rows.append(row)
+        return rows
+
+    def summarise(self, rows: list[Row]) -> Row:
+        transform = self._validator.transform
+        ranges = zip(transform.names, transform.lower.tolist(), transform.upper.tolist(), strict=True)
+        return {
+            "transform": repr(transform),
+            "search": repr(self._validator.search),
+            "ranges": [{"name": name, "lower": lower, "upper": upper} for name, lower, upper in ranges],
+            "median_queries": statistics.median(row["queries"] for row in rows),
+            **{name: share(row["verdict"] == name for row in rows) for name in map(str, Verdict)},
+        }
+
+
+def _no_images(x: Tensor) -> str:
+    return f"The inputs have the shape {tuple(x.shape[1:])}, and images have (channels, height, width)."

@@ -1,0 +1,67 @@
+"""Choosing the command, and turning what goes wrong into a message and an exit status."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from lightning_robust import __version__
+from lightning_robust._errors import import_extra
+
+_COMMANDS = {
+    "fit": "Train a module, with any of the callbacks.",
+    "validate": "Run the validation loop, with a RobustnessMonitor's metrics.",
+    "test": "Run the test loop, with a RobustnessMonitor's metrics.",
+    "audit": "Measure a checkpoint's robustness, and write report.html and report.json.",
+}
+_FAILED, _INTERRUPTED = 2, 130
+_DEBUG = "LIGHTNING_ROBUST_DEBUG"
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run `lightning-robust` with `args`, or those of the process, and return its exit status.
+
+    That is 0, or 1 for an audit below `--fail-under`, or 2 after an error.
+    """
+    args = list(sys.argv[1:] if args is None else args)
+    parser = argparse.ArgumentParser("lightning-robust", epilog="For its options, run: lightning-robust COMMAND --help")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(args[:1]).command
+    if os.getcwd() not in sys.path:  # for the user's own classes
+        sys.path.append(os.getcwd())
+    try:
+        return _run(command, args[1:])
+    except KeyboardInterrupt:
+        print("Interrupted." + (" Run the same command to go on." if command == "audit" else ""), file=sys.stderr)
+        return _INTERRUPTED
+    except Exception as error:
+        if os.environ.get(_DEBUG) or not _explains_itself(error):
+            traceback.print_exc()
+        else:
+            print(f"error: {error}", file=sys.stderr)
+        return _FAILED
+
+
+def _run(command: str, args: list[str]) -> int:
+    import_extra("jsonargparse", "cli")
+    # Imported late, so that --help is quick and a missing extra gets its message.
+    if command == "audit":
+        from lightning_robust.cli._audit import run_audit
+
+        return run_audit(args)
+    from lightning_robust.cli._trainer import run_trainer
+
+    run_trainer(command, args)
+    return 0
+
+
+def _explains_itself(error: Exception) -> bool:
+    """Errors from the user's own code, and from torch, keep their traceback."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = frame.f_globals.get("__name__", "").startswith(("lightning_robust.", "jsonargparse", "argparse"))
+    is_a_refusal = isinstance(error, ValueError | TypeError | ImportError | argparse.ArgumentError)
+    return isinstance(error, OSError) or (is_ours and is_a_refusal)

@@ -1,0 +1,84 @@
+"""Reading YAML files as people write and save them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)"
+FRACTION = re.compile(rf"({_NUMBER}) */ *({_NUMBER})$")
+_EXPONENT = re.compile(rf"[-+]?{_NUMBER}[eE][-+]?\d+$")
+_PADDED = re.compile(r"0\d+$")
+
+
+def read_number(text: str) -> float:
+    """`8/255` or `0.03`."""
+    fraction = FRACTION.match(text.strip())
+    if fraction and not float(fraction[2]):
+        raise ValueError(f"{text} divides by zero.")
+    return float(fraction[1]) / float(fraction[2]) if fraction else float(text)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise _problem(key, f"the key {key.value!r} is there twice, and one value would be lost")
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_number(self, node: Any) -> float:
+        try:
+            return read_number(node.value)
+        except ValueError as error:
+            raise _problem(node, str(error).rstrip(".")) from error
+
+    def construct_whole_number(self, node: Any) -> int:
+        return int(node.value) if _PADDED.match(node.value) else self.construct_yaml_int(node)  # 010 is not 8
+
+
+for _pattern in (FRACTION, _EXPONENT):
+    _Loader.add_implicit_resolver("!number", _pattern, list("-+.0123456789"))
+_Loader.add_constructor("!number", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def _problem(node: Any, text: str) -> Exception:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=node.start_mark)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise FileNotFoundError(f"There is no config file {path}. Check the path.")
+    return parse_yaml(path.read_bytes(), str(path))  # from bytes, PyYAML reads a byte-order mark and UTF-16
+
+
+def parse_yaml(content: bytes | str, source: str) -> dict[str, Any]:
+    try:
+        settings = yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        line = (error.problem_mark or error.context_mark).line + 1
+        raise ValueError(f"{source}, line {line}: {error.problem}.{hint}") from error
+    except yaml.reader.ReaderError as error:
+        line = len(content[: error.position + 1].splitlines())
+        raise ValueError(f"{source}, line {line}: {error.reason}. Save the file as UTF-8 text.") from error
+    if not isinstance(settings, dict) or not settings:
+        raise ValueError(f"{source} holds no settings. Expected lines such as 'trainer:' or 'model:'.")
+    return settings
+
+
+def as_argument(settings: dict[str, Any]) -> str:
+    """Plain YAML, in which no text can be taken for a number."""
+    return yaml.dump(settings, Dumper=_Dumper, default_flow_style=True, sort_keys=False)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> Any:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
