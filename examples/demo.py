@@ -1,4 +1,4 @@
-"""On digits: an ensemble trained with each defence and attacked, and a CNN with and without soft equivariance."""
+"""On digits: an ensemble with each defence, a CNN with and without soft equivariance, and an audit report."""
 
 import logging
 import warnings
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_robust import RobustnessWarning
 from lightning_robust.attacks import PGD
+from lightning_robust.audit import audit
 from lightning_robust.callbacks import LOTOS, AdvEOAP, RobustnessMonitor, SoftEquivariance, SpectralClip
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.metrics import (
@@ -70,7 +72,8 @@ def train_and_test(
     return {key.removeprefix("test/"): value for key, value in figures.items()}
 
 
-def compare_ensembles() -> None:
+def compare_ensembles() -> nn.Module:
+    """Returns the last of them."""
     print(f"Three members on digits. Test accuracy, clean and under PGD (linf, eps {EPS}, 50 steps, 5 restarts),")
     print(f"and how often an attack that fools one member (eps {TRANSFER_EPS}) also fools another.\n")
     print(f"{'':10}{'clean':>8}{'PGD':>8}{'transfer':>10}", flush=True)
@@ -87,8 +90,9 @@ def compare_ensembles() -> None:
     }
     for name, callbacks in methods.items():
         lightning.seed_everything(0, verbose=False)
-        figures = train_and_test(ThreeNets(), callbacks, metrics, epochs=20)
+        figures = train_and_test(module := ThreeNets(), callbacks, metrics, epochs=20)
         print(f"{name:10}{figures['clean']:8.1%}{figures['pgd']:8.1%}{figures['transfer']:10.2f}", flush=True)
+    return module
 
 
 def compare_symmetry() -> None:
@@ -104,11 +108,20 @@ def compare_symmetry() -> None:
         print(f"{name:10}{upright:8.1%}{turned:8.1%}{figures['error']:10.2f}", flush=True)
 
 
+def write_report(module: nn.Module) -> None:
+    print("\nA quick audit of the last ensemble.\n", flush=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RobustnessWarning)  # the summary has them
+        report = audit(module, DigitsDataModule().test_dataloader(), EPS, name="AdvEOAP on digits", folder="audit")
+    print(f"{report}\nThe report is in audit/report.html")
+
+
 def main() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module=r"lightning\.")
-    compare_ensembles()
+    defended = compare_ensembles()
     compare_symmetry()
+    write_report(defended)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The command line, as people use it and misuse it."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -13,18 +14,18 @@ import yaml
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from torch import nn
 
-from lightning_robust import callbacks
+from lightning_robust import callbacks, modules
 from lightning_robust.audit import Report, audit
 from lightning_robust.audit._settings import OPTIONAL_PARTS
 from lightning_robust.cli import main
 from lightning_robust.modules import StandardCNN
-from tests.support import ROOT, assert_same, make_trainer, outcomes_of, samples, small_cnn
+from tests.support import ROOT, assert_same, largest_gap, make_trainer, outcomes_of, samples, small_cnn
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning", "ignore:Checkpoint directory")
 
 QUIET = ["--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false", "--trainer.accelerator=cpu"]
 DATA = ["--data", "tests.test_cli.Patterns"]
-BRIEF = [*DATA, "--eps=26/255", f"--skip={list(OPTIONAL_PARTS)}", "--progress=false", "--accelerator=cpu"]
+BRIEF = [*DATA, "--eps=10/255", f"--skip={list(OPTIONAL_PARTS)}", "--progress=false", "--accelerator=cpu"]
 CONFIG = """\
 seed_everything: 0  # für alle
 model:
@@ -90,7 +91,7 @@ class Kill(Callback):
 
 
 def trained(module, path):
-    trainer = make_trainer(max_epochs=5, limit_val_batches=0)
+    trainer = make_trainer(max_epochs=15, limit_val_batches=0)
     trainer.fit(module, Patterns().train_dataloader())
     trainer.save_checkpoint(path)
     return module
@@ -100,15 +101,15 @@ def trained(module, path):
 def saved(tmp_path_factory):
     torch.manual_seed(0)
     path = tmp_path_factory.mktemp("saved") / "cnn.ckpt"
-    return trained(StandardCNN(4, 1, depth=4, width=2, lr=0.02), path), str(path)
+    return trained(StandardCNN(4, 1, depth=4, width=4, lr=0.02), path), str(path)
 
 
 def expected_outcomes(module, **settings):
-    return audit(module, Patterns().test_dataloader(), 26 / 255, skip=OPTIONAL_PARTS, progress=False, **settings)
+    return audit(module, Patterns().test_dataloader(), 10 / 255, skip=OPTIONAL_PARTS, progress=False, **settings)
 
 
 def last_weights(folder="."):
-    (path,) = Path(folder).glob("**/*.ckpt")
+    path = max(Path(folder).glob("**/*.ckpt"))
     return torch.load(path, weights_only=True)["state_dict"]
 
 
@@ -177,10 +178,9 @@ def test_a_file_as_people_save_it_gives_the_same_run():
 def test_a_mistake_in_a_file_names_its_line_or_key(capsys, old, new, message):
     Path("run.yaml").write_text(CONFIG.replace(old, new), "utf-8", "surrogateescape")
     assert main(["fit", "--config=run.yaml", *QUIET]) == 2
-    error = capsys.readouterr().err
-    assert "Traceback" not in error
-    with pytest.raises(ValueError, match=message):
-        raise ValueError(error)
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert error.startswith("error: ")
+    assert re.search(message, error)
 
 
 def test_a_killed_run_resumes_to_the_same_weights_with_three_callbacks():
@@ -207,6 +207,7 @@ def test_a_killed_run_resumes_to_the_same_weights_with_three_callbacks():
     assert main([*command, f"--ckpt_path={last}"]) == 0
     assert main([*command, "--trainer.default_root_dir=unbroken"]) == 0
     assert_same(last_weights("checkpoints"), last_weights("unbroken"))
+    assert largest_gap(last_weights("checkpoints"), checkpoint["state_dict"]) > 1e-3
 
 
 def test_an_audit_rebuilds_our_module_and_resumes_after_a_kill(saved, capsys):
@@ -219,6 +220,19 @@ def test_an_audit_rebuilds_our_module_and_resumes_after_a_kill(saved, capsys):
     expected = expected_outcomes(module, name="cnn.ckpt", class_names=Patterns().classes)
     assert outcomes_of(report.to_dict()) == outcomes_of(expected.to_dict())
     assert capsys.readouterr().out == f"{expected}\nThe report is in {Path('audit/report.html')}\n"
+
+
+@pytest.mark.parametrize("name", [name for name in modules.__all__ if "Classifier" not in name])
+def test_every_named_module_is_rebuilt_from_its_checkpoint_alone(name, capsys):
+    small = {"architecture": "cnn4"} if "Ensemble" in name else {"depth": 4, "width": 4}
+    small = {"ResNet": {"depth": 20}, "GroupResNet": {"width": 4}}.get(name, small)
+    trainer = make_trainer()
+    trainer.strategy.connect(module := getattr(modules, name)(4, 1, mean=0.5, std=0.2, lr=0.3, **small))
+    trainer.save_checkpoint("saved.ckpt", weights_only=True)
+    with pytest.raises(SystemExit, match="0"):
+        main(["audit", "saved.ckpt", "--eps=0.1", "--print_config"])
+    rebuilt = yaml.safe_load(capsys.readouterr().out)["model"]
+    assert rebuilt == {"class_path": f"lightning_robust.modules.{name}", "init_args": dict(module.hparams)}
 
 
 def test_fail_under_sets_the_exit_status(saved):

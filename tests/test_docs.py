@@ -4,12 +4,14 @@ import json
 import re
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
 from lightning_robust import InputSpace, callbacks
+from lightning_robust.audit import Report
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.geometric import BoxSearch, validate
 from lightning_robust.modules import AdvEOAPEnsemble, StandardCNN
@@ -30,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed")
 def test_example_runs(name):
     namespace = {}
     exec(EXAMPLES[name], namespace)
-    if name.startswith("README"):
+    if name == "README.md 1":
         assert namespace["trainer"].callback_metrics["val/pgd"] > 0.5
 
 
@@ -38,6 +40,11 @@ def test_example_runs(name):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    expected = runpy.run_path(str(ROOT / "docs/write_api.py"))["reference"]()
+    assert (ROOT / "docs/api.md").read_text("utf-8") == expected, "Run: make docs"
 
 
 def test_every_callback_has_a_card_and_a_config():
@@ -66,6 +73,8 @@ def test_demo_shows_what_each_method_is_for(capsys):
     assert figures["LOTOS"][2] < min(figures["plain"][2], figures["clipped"][2]) - 0.05
     assert figures["soft"][1] > figures["free"][1] + 30
     assert figures["soft"][2] < figures["free"][2] / 4
+    assert 100 * Report.load("audit").robust_accuracy == pytest.approx(figures["AdvEOAP"][1], abs=5)
+    assert Path("audit/report.html").exists()
 
 
 @pytest.mark.parametrize(

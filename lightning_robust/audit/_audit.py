@@ -179,13 +179,13 @@ def _examine_all(examiner: Examiner, samples: Samples, journal: Journal, ranks: 
     with tqdm(desc="Audit", total=samples.own_count, bar_format=layout, miniters=0, smoothing=0, disable=hidden) as bar:
         for batch in samples:
 
-            def show(part: str, done: float, size: int = len(batch.x)) -> None:
+            def show(part: str, done: float, before: int = len(records), size: int = len(batch.x)) -> None:
                 if not hidden:
                     bar.set_postfix_str(part, refresh=False)
-                    bar.update(max(0, len(records) + int(size * done) - bar.n))
+                    bar.update(max(0, before + int(size * done) - bar.n))
 
             records += examiner.examine(batch, journal, show)
-            show("", 0)
+            show("", 1)
     return records
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lightning_robust import modules
 from lightning_robust.cli._yaml import FRACTION, as_argument, parse_yaml, read_number, read_yaml
 
 _SECTIONS = ("model", "data", "trainer")
@@ -62,7 +63,7 @@ def _read(name: str, value: str | None) -> Any:
         return _read_config(value)
     if name.removeprefix("--") in _SECTIONS:
         section = parse_yaml(value, name) if value.lstrip().startswith("{") else _read_section(value, Path())
-        return _stacking(section) if name == "--trainer" else section
+        return _prepared(name.removeprefix("--"), section)
     if name and FRACTION.match(value) and not _NAMES_A_PLACE.search(name):
         return repr(read_number(value))
     return value
@@ -73,7 +74,18 @@ def _read_config(value: str) -> dict[str, Any]:
     config = parse_yaml(value, "--config") if is_inline else read_yaml(Path(value).expanduser())
     for key in config.keys() & _SECTIONS:
         config[key] = _read_section(config[key], Path() if is_inline else Path(value).expanduser().parent)
-    return {key: _stacking(entry) if key == "trainer" else entry for key, entry in config.items()}
+    return {key: _prepared(key, entry) for key, entry in config.items()}
+
+
+def _prepared(key: str, section: Any) -> Any:
+    return _stacking(section) if key == "trainer" else with_full_path(section) if key == "model" else section
+
+
+def with_full_path(model: Any) -> Any:
+    """Our modules' names are theirs, even if another library has a ResNet too."""
+    if isinstance(model, dict) and "class_path" in model:
+        return {**model, "class_path": with_full_path(model["class_path"])}
+    return f"{modules.__name__}.{model}" if model in modules.__all__ else model
 
 
 def _read_section(value: Any, folder: Path) -> Any:

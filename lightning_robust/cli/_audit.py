@@ -40,12 +40,12 @@ def run_audit(words: list[str]) -> int:
         raise ValueError(f"--fail-under is a share from 0 to 1. Did you mean {options.fail_under / 100:g}?")
     space = InputSpace(options.bounds, options.mean, options.std)
     torch.manual_seed(check_count("seed", options.seed, at_least=0))  # so that the ranks build and split alike
-    options = parser.instantiate_classes(options)
+    options = (getattr(parser, "instantiate", None) or parser.instantiate_classes)(options)  # renamed in 4.49
     if path is not None and checkpoint is not None:
         load_weights(options.model, checkpoint, path)
     del checkpoint  # it may hold an optimiser's state too
     fabric = _launch(options)
-    source = options.get("data") or options.model
+    source = options.model if options.get("data") is None else options.data
     loader = _loader_of(source, options.split, fabric)
     settings = {name: options[name] for name in _audit_settings(ArgumentParser())}
     settings["name"] = settings["name"] or (path and path.name)

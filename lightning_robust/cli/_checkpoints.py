@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust import modules
-from lightning_robust.cli._arguments import Arguments
+from lightning_robust.cli._arguments import Arguments, with_full_path
 from lightning_robust.modules._classifier import CHECKPOINT_KEY
 
 
@@ -46,7 +46,7 @@ def start_from_saved_module(arguments: Arguments, checkpoint: dict[str, Any]) ->
     given = arguments.values_of("model")
     names = [entry.get("class_path") if isinstance(entry, dict) else entry for entry in given]
     saved_name = checkpoint.get(CHECKPOINT_KEY, {}).get("module")
-    name = next(filter(None, reversed(names)), saved_name if saved_name in modules.__all__ else None)
+    name = next(filter(None, reversed(names)), with_full_path(saved_name) if saved_name in modules.__all__ else None)
     if name is None:  # importing a class that a file names would run code
         raise ValueError(
             "The checkpoint does not name a module of this library. Name its class, as in --model StandardCNN or "
@@ -78,7 +78,7 @@ def _gives_setting(arguments: Arguments, key: str) -> bool:
 
 def _find_class(name: Any) -> Any:
     try:
-        return getattr(modules, name) if name in modules.__all__ else pkgutil.resolve_name(name)
+        return pkgutil.resolve_name(name)
     except (AttributeError, ImportError, TypeError, ValueError) as error:
         raise ValueError(
             f"Cannot import the model {name!r}: {error}. Give a path such as my_package.MyModule, or one of "

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ _COMMANDS = {
     "audit": "Measure a checkpoint's robustness, and write report.html and report.json.",
 }
 _FAILED, _INTERRUPTED = 2, 130
+# jsonargparse lists every type that a value fails to be, and repeats whole sections of the config.
+_CLUTTER = re.compile(r"Does not validate|Subtypes:|Errors:|Given value type|Given value: [{[N]|.*'NoneType'")
 _DEBUG = "LIGHTNING_ROBUST_DEBUG"
 
 
@@ -42,7 +45,7 @@ def main(args: Sequence[str] | None = None) -> int:
         if os.environ.get(_DEBUG) or not _explains_itself(error):
             traceback.print_exc()
         else:
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {_in_one_line(str(error))}", file=sys.stderr)
         return _FAILED
 
 
@@ -65,3 +68,8 @@ def _explains_itself(error: Exception) -> bool:
     is_ours = frame.f_globals.get("__name__", "").startswith(("lightning_robust.", "jsonargparse", "argparse"))
     is_a_refusal = isinstance(error, ValueError | TypeError | ImportError | argparse.ArgumentError)
     return isinstance(error, OSError) or (is_ours and is_a_refusal)
+
+
+def _in_one_line(message: str) -> str:
+    lines = [line.strip().removeprefix("- ") for line in message.splitlines()]
+    return " ".join(lines[:1] + [line for line in lines[1:] if not _CLUTTER.match(line)])

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 # A class can go by its bare name once it is imported.
-from lightning_robust import callbacks, data, geometric, metrics, modules  # noqa: F401
+from lightning_robust import callbacks, data, geometric, metrics  # noqa: F401
 from lightning_robust.cli._arguments import Arguments
 from lightning_robust.cli._checkpoints import read_checkpoint, start_from_saved_module
 

@@ -18,7 +18,7 @@ class _Equivariant(Classifier):
         num_classes: int,
         in_channels: int,
         settings: dict[str, Any],
-        training: dict[str, Any],
+        **training: Any,
     ) -> None:
         super().__init__(build(num_classes, in_channels, **settings), **training)
         if isinstance(settings["group"], Group):
@@ -43,7 +43,7 @@ class ParallelGCNN(_Equivariant):
         **training: Any,
     ) -> None:
         settings = {"depth": depth, "width": width, "group": group, "scales": scales, "mean": mean, "std": std}
-        super().__init__(nets.parallel_gcnn, num_classes, in_channels, settings, training)
+        super().__init__(nets.parallel_gcnn, num_classes, in_channels, settings, **training)
 
 
 class CascadedGCNN(_Equivariant):
@@ -62,7 +62,7 @@ class CascadedGCNN(_Equivariant):
         **training: Any,
     ) -> None:
         settings = {"depth": depth, "width": width, "group": group, "mean": mean, "std": std}
-        super().__init__(nets.cascaded_gcnn, num_classes, in_channels, settings, training)
+        super().__init__(nets.cascaded_gcnn, num_classes, in_channels, settings, **training)
 
 
 class WeightedParallelGCNN(_Equivariant):
@@ -81,7 +81,7 @@ class WeightedParallelGCNN(_Equivariant):
         **training: Any,
     ) -> None:
         settings = {"depth": depth, "width": width, "group": group, "mean": mean, "std": std}
-        super().__init__(nets.weighted_parallel_gcnn, num_classes, in_channels, settings, training)
+        super().__init__(nets.weighted_parallel_gcnn, num_classes, in_channels, settings, **training)
 
 
 class EquivariantCNN(_Equivariant):
@@ -100,7 +100,7 @@ class EquivariantCNN(_Equivariant):
         **training: Any,
     ) -> None:
         settings = {"depth": depth, "width": width, "group": group, "mean": mean, "std": std}
-        super().__init__(nets.equivariant_cnn, num_classes, in_channels, settings, training)
+        super().__init__(nets.equivariant_cnn, num_classes, in_channels, settings, **training)
 
 
 class ScaleEquivariantCNN(_Equivariant):
@@ -120,7 +120,7 @@ class ScaleEquivariantCNN(_Equivariant):
         **training: Any,
     ) -> None:
         settings = {"depth": depth, "width": width, "scales": scales, "group": group, "mean": mean, "std": std}
-        super().__init__(nets.scale_equivariant_cnn, num_classes, in_channels, settings, training)
+        super().__init__(nets.scale_equivariant_cnn, num_classes, in_channels, settings, **training)
 
 
 class GroupResNet(_Equivariant):
@@ -147,4 +147,4 @@ class GroupResNet(_Equivariant):
             "mean": mean,
             "std": std,
         }
-        super().__init__(nets.group_resnet, num_classes, in_channels, settings, training)
+        super().__init__(nets.group_resnet, num_classes, in_channels, settings, **training)

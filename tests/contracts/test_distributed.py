@@ -122,3 +122,18 @@ def test_a_resumed_ddp_run_ends_like_an_unbroken_one(ranks, name):
 def test_a_model_wrapped_in_ddp_is_measured_without_a_hang(ranks):
     (first, first_alone), (second, second_alone) = (results["wrapped in ddp"] for results in ranks)
     assert first == first_alone > second == second_alone
+
+
+class SavesFigures(Plain):
+    def on_test_end(self):
+        torch.save(
+            {key: value.item() for key, value in self.trainer.callback_metrics.items()}, f"{self.global_rank}.pt"
+        )
+
+
+@pytest.mark.filterwarnings("ignore:Masking check")
+def test_every_metric_gives_the_figure_of_one_device_under_ddp_spawn():
+    expected = evaluate("101 samples", Plain())
+    evaluate("101 samples", SavesFigures(), devices=2, strategy="ddp_spawn")
+    for rank in (0, 1):
+        assert torch.load(f"{rank}.pt") == pytest.approx(expected, rel=1e-5, abs=1e-6, nan_ok=True)
