@@ -30,7 +30,8 @@ EPS, BATCH_SIZE = 0.05, 100
 
 def audited(model: nn.Module, images: Subset, shared: bool) -> object:
     report = audit(model, DataLoader(images, BATCH_SIZE), EPS, progress=False, distributed=shared).to_dict()
-    return [(sample["broken_by"], sample["curve"], sample["geometric"]["verdict"]) for sample in report["samples"]]
+    verdicts = [(sample["geometric"]["verdict"], sample["equivariance"]["always"]) for sample in report["samples"]]
+    return verdicts, [(sample["broken_by"], sample["curve"], sample["masking"]) for sample in report["samples"]]
 
 
 def attacked(model: nn.Module, images: Subset, shared: bool) -> object:

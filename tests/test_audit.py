@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 from lightning_robust import Ensemble, InputSpace, RobustnessWarning, metrics
 from lightning_robust.attacks import PGD, Transfer
@@ -111,6 +111,25 @@ def test_a_limit_draws_from_the_whole_set_and_a_subset_stays_one(model):
     assert (len(stream["samples"]), stream["settings"]["selection"]) == (16, "first")
 
 
+def test_a_loader_that_drops_samples_behind_our_back_is_named(model):
+    class Own(BatchSampler):
+        pass
+
+    data = DataLoader(TensorDataset(*samples(10)), batch_sampler=Own(range(10), 4, drop_last=True))
+    with pytest.warns(RobustnessWarning, match="left samples out"):
+        report = run(model, data, [])
+    assert (len(report["samples"]), report["settings"]["selection"]) == (8, "loader")
+
+
+def test_the_thorough_preset_runs_every_part_and_is_no_kinder(ensemble, whole):
+    report = run(ensemble, loader(40, 40, seed=2, sampler=SubsetRandomSampler(range(6))), preset="thorough")
+    assert (report["skipped"], len(report["parts"]["geometric"]["ranges"])) == ({}, 4)
+    assert {"AutoAttack's Square", "MORA"} <= {turn["name"] for turn in report["parts"]["attacks"]["turns"]}
+    assert all(
+        mine["robust"] <= quick["robust"] for mine, quick in zip(report["samples"], whole["samples"][:6], strict=True)
+    )
+
+
 def test_an_error_that_only_the_masking_checks_find_counts_against_the_figure(model):
     blind = Function(model, lambda net, x: net(x.detach() + 0 * x))
     with pytest.warns(RobustnessWarning) as caught:
@@ -202,6 +221,7 @@ CHANGES = {
     "nothing": (lambda model: {}, 12),
     "weights": (lambda model: {"model": fitted(small_cnn(), 1)}, 0),
     "code": (lambda model: {"model": Function(model.inner, lambda net, x: net(1 - x))}, 0),
+    "gradient": (lambda model: {"model": Function(model.inner, lambda net, x: net(x / 2 + (x / 2).data))}, 0),
     "data": (lambda model: {"data": loader(8, 4, seed=5)}, 0),
     "eps": (lambda model: {"eps": 0.2}, 0),
     "attacks": (lambda model: {"extra_attacks": PGD(EPS, steps=2)}, 0),
@@ -209,6 +229,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.filterwarnings("ignore:Part of the model")
 def test_progress_is_used_again_only_if_nothing_changed(model, monkeypatch, change):
     monkeypatch.setattr("lightning_robust.audit.Report.save", lambda *_: None)
     model = Function(model, lambda net, x: net(x))

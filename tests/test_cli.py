@@ -113,6 +113,14 @@ def last_weights(folder="."):
     return torch.load(path, weights_only=True)["state_dict"]
 
 
+def audited_module(monkeypatch, *args):
+    """What the command would audit."""
+    seen = []
+    monkeypatch.setattr("lightning_robust.cli._audit.find_model", lambda module, _: seen.append(module) or Bare())
+    assert main(["audit", *args]) == 0
+    return seen[0]
+
+
 def killed(*args):
     program = f"import sys; sys.path.append({str(ROOT)!r}); from lightning_robust.cli import main; main()"
     run = subprocess.run([sys.executable, "-c", program, *args], capture_output=True, text=True, timeout=300)
@@ -138,7 +146,8 @@ def test_fit_validate_and_test_with_stacked_files(capsys):
 
 
 def test_every_file_of_the_catalogue_stacks(capsys):
-    files = [f"--config={ROOT}/callbacks/{name}.yaml" for name in callbacks.__all__]
+    files = [f"--config={ROOT}/callbacks/{name}.yaml" for name in callbacks.__all__[:-1]]
+    files += ["--trainer.callbacks", f"{{class_path: {callbacks.__all__[-1]}}}"]
     with pytest.raises(SystemExit, match="0"):
         main(["fit", "--model=LOTOSEnsemble", *files, "--print_config"])
     used = yaml.safe_load(capsys.readouterr().out)["trainer"]["callbacks"]
@@ -217,22 +226,23 @@ def test_an_audit_rebuilds_our_module_and_resumes_after_a_kill(saved, capsys):
     assert main(["audit", path, *BRIEF]) == 0
     report = Report.load("audit")
     assert report.to_dict()["run"]["resumed_outcomes"] == 16
-    expected = expected_outcomes(module, name="cnn.ckpt", class_names=Patterns().classes)
+    expected = expected_outcomes(
+        module, name="cnn.ckpt", class_names=Patterns().classes, details=report.to_dict()["details"]
+    )
     assert outcomes_of(report.to_dict()) == outcomes_of(expected.to_dict())
-    assert capsys.readouterr().out == f"{expected}\nThe report is in {Path('audit/report.html')}\n"
+    assert capsys.readouterr().out.startswith("\n".join([*str(expected).splitlines()[:3], "  It resumed"]))
 
 
 @pytest.mark.parametrize("name", [name for name in modules.__all__ if "Classifier" not in name])
-def test_every_named_module_is_rebuilt_from_its_checkpoint_alone(name, capsys):
+def test_every_named_module_is_rebuilt_from_its_checkpoint_alone(name, monkeypatch):
     small = {"architecture": "cnn4"} if "Ensemble" in name else {"depth": 4, "width": 4}
     small = {"ResNet": {"depth": 20}, "GroupResNet": {"width": 4}}.get(name, small)
     trainer = make_trainer()
     trainer.strategy.connect(module := getattr(modules, name)(4, 1, mean=0.5, std=0.2, lr=0.3, **small))
     trainer.save_checkpoint("saved.ckpt", weights_only=True)
-    with pytest.raises(SystemExit, match="0"):
-        main(["audit", "saved.ckpt", "--eps=0.1", "--print_config"])
-    rebuilt = yaml.safe_load(capsys.readouterr().out)["model"]
-    assert rebuilt == {"class_path": f"lightning_robust.modules.{name}", "init_args": dict(module.hparams)}
+    audited = audited_module(monkeypatch, "saved.ckpt", *BRIEF)
+    assert (type(audited), audited.hparams) == (type(module), module.hparams)
+    assert_same(audited.state_dict(), module.state_dict())
 
 
 def test_fail_under_sets_the_exit_status(saved):
@@ -270,7 +280,7 @@ def test_an_audit_of_a_users_own_class(capsys):
         ("audit empty.ckpt", "empty.ckpt is damaged"),
         ("audit pickled.ckpt", "holds a fractions.Fraction"),
         ("audit .", "is a folder"),
-        ("audit bare.pt", "Name its class"),
+        ("audit bare.pt", "Name the class"),
         ("audit bare.pt --model=nowhere.Net", "Cannot import the model 'nowhere.Net'"),
         ("audit bare.pt --model=StandardCNN", "do not fit this StandardCNN"),
         ("audit good.ckpt --data.count=0", "data set is empty"),

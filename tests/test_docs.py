@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torch import nn
 
 from lightning_robust import InputSpace, callbacks
 from lightning_robust.audit import Report
+from lightning_robust.cli import main
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.geometric import BoxSearch, validate
 from lightning_robust.modules import AdvEOAPEnsemble, StandardCNN
@@ -62,6 +64,15 @@ def test_configs_stack_and_train(monkeypatch):
     assert {type(callback).__name__ for callback in trainer.callbacks} >= set(callbacks.__all__)
     assert {"train/adveoap/loss", "train/adversarial/loss", "val/pgd"} <= trainer.logged_metrics.keys()
     assert {"train/lotos/penalty", "train/spectral/norm_estimate/max"} <= trainer.logged_metrics.keys()
+
+
+def test_the_readmes_commands_run():
+    shutil.copytree(ROOT / "examples", "examples")
+    shutil.copytree(ROOT / "callbacks", "callbacks")
+    commands = re.findall(r"^lightning-robust (.*)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
+    fit, audit = (command.split() for command in commands)
+    assert main(fit) == main([*audit, "--max-samples=16"]) == 0
+    assert Path("audit/report.html").exists()
 
 
 def test_demo_shows_what_each_method_is_for(capsys):

@@ -1,10 +1,21 @@
 """Training and audits on two nodes, which torchrun launches on loopback."""
 
 import pytest
+import torch
 
 from lightning_robust.audit import Report
 from lightning_robust.modules import StandardCNN
-from tests.support import Plain, assert_same, largest_gap, make_trainer, outcomes_of, run_on_two_ranks, weights
+from tests.support import (
+    Plain,
+    assert_same,
+    largest_gap,
+    loader,
+    make_trainer,
+    outcomes_of,
+    run_on_two_ranks,
+    samples,
+    weights,
+)
 from tests.two_nodes import AUDITS, audited
 
 pytestmark = pytest.mark.filterwarnings("ignore:Masking check", "ignore:Some pairs have no transfer rate")
@@ -20,6 +31,8 @@ def nodes(folder):
     trainer = make_trainer()
     trainer.strategy.connect(StandardCNN(in_channels=1, depth=4, width=2))
     trainer.save_checkpoint(folder / "cnn.ckpt")
+    with pytest.raises(ValueError, match="out of range"):  # in its second batch
+        audited([next(iter(loader(21, 8))), (samples(1)[0], torch.tensor([9]))], folder=folder / "stopped")
     return run_on_two_ranks("tests.two_nodes", folder, nodes=2)
 
 
@@ -37,6 +50,11 @@ def test_each_rank_gets_the_report_of_a_single_process(nodes, name):
     for results in nodes:
         assert results[name]["run"]["ranks"] == 2
         assert outcomes_of(results[name]) == expected
+
+
+def test_two_ranks_finish_what_one_began(nodes):
+    assert nodes[0]["resumed"]["run"]["resumed_outcomes"] == 7 * 8
+    assert outcomes_of(nodes[0]["resumed"]) == outcomes_of(nodes[0]["indexed"])
 
 
 def test_ranks_with_other_data_or_weights_are_all_refused(nodes):

@@ -38,6 +38,7 @@ def main(folder):
     results["other data"] = refusal(loader(4, seed=rank))
     results["another stream"] = refusal([*loader(4), *loader(1, seed=rank)])
     results["other weights"] = refusal(loader(4), fitted(small_cnn(), 1 + rank))
+    results["resumed"] = audited(loader(21, 8), folder=f"{folder}/stopped")
     if rank == 0:
         results["alone"] = audited(loader(1), distributed=False)
     command = f"audit {folder}/cnn.ckpt --data DigitsDataModule --eps 0.5 --max-samples 6 --accelerator cpu"

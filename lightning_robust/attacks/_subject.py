@@ -64,7 +64,7 @@ class Subject:
     def __init__(self, model: Model, x: Tensor, *, is_classifier: bool = True, forward_only: bool = False) -> None:
         self.model, self.steering = model, Steering()
         probe, sharded, tape = x[:PROBE_SIZE], is_sharded(model), Tape()
-        random_state = _random_state(x.device)
+        before = random_state(x.device)
         # Under FSDP2, a second pass that depends on the outputs would put the ranks out of step.
         keeps_graph = sharded or not forward_only
         with nullcontext() if sharded or forward_only else tape, nullcontext() if keeps_graph else torch.no_grad():
@@ -72,7 +72,7 @@ class Subject:
             output = find_logits(first)
         if not keeps_graph and ((output >= 0) & (output <= 1)).all():  # only the graph shows a final sigmoid
             output = find_logits(_first_call(model, probe)[0])
-        draws = _random_state(x.device) != random_state
+        draws = random_state(x.device) != before
         reference = class_logits(output, len(probe)).detach()
         self.num_classes, self.dtype = reference.shape[1], reference.dtype
         self._hides_gradient = hides_part_of_gradient(tape, output)
@@ -210,7 +210,7 @@ def _first_call(model: Model, probe: Tensor) -> tuple[object, bool]:
         ) from error
 
 
-def _random_state(device: torch.device) -> list[object]:
+def random_state(device: torch.device) -> list[object]:
     state: list[object] = [
         random.getstate(),
         pickle.dumps(np.random.get_state()),

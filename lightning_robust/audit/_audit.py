@@ -53,13 +53,15 @@ def audit(
     space: InputSpace | None = None,
     folder: str | Path | None = None,
     max_samples: int | None = None,
-    skip: Sequence[str] = (),
+    skip: Sequence[str] | str = (),
     extra_attacks: Sequence[Attack | AttackFunction] | Mapping[str, Attack | AttackFunction] = (),
     group: Group | str | None = None,
     transform: Transform | None = None,
     search: Search | None = None,
     name: str | None = None,
     class_names: Sequence[str] | None = None,
+    details: Mapping[str, object] | None = None,
+    caveats: Sequence[str] = (),
     examples: int = 6,
     seed: int = 0,
     progress: bool = True,
@@ -86,6 +88,8 @@ def audit(
         search: Their search, in place of the preset's.
         name: The report's title. By default the model's class.
         class_names: One for each class.
+        details: Facts for the report to show, such as the data set or a commit.
+        caveats: Your own reasons for doubt, which join its warnings.
         examples: The most inputs that each of the report's two galleries shows. With 0 it holds none of the data.
         seed: Of the attacks, and of the choice of samples.
         progress: Show a bar.
@@ -139,6 +143,8 @@ def audit(
         galleries = {part: take_examples(records, part, settings.examples) for part in ("attacks", "geometric")}
         figures = figures_of(records, examiner.parts, names)
         findings = figures["parts"].get("masking", {}).get("findings", {})
+        doubts = [*map(str, _listed(caveats)), *samples.account_for(len(records)), *sorted(set().union(*notes))]
+        doubts += [finding_text(*finding) for finding in findings.items()]
         class_name = getattr(model, "__name__", "model") if module is None else type(module).__name__
         report = Report(
             {
@@ -146,6 +152,7 @@ def audit(
                 "name": class_name if name is None else str(name),
                 "settings": {**_describe(settings), "max_samples": limit, "selection": samples.selection},
                 "model": {"class": class_name, "weights_sha256": weights},
+                "details": {str(key): str(value) for key, value in (details or {}).items()},
                 "versions": _versions(),
                 "run": {
                     "finished": datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -156,7 +163,7 @@ def audit(
                 },
                 **figures,
                 "skipped": examiner.skipped,
-                "warnings": [*sorted(set().union(*notes)), *(finding_text(*finding) for finding in findings.items())],
+                "warnings": doubts,
                 "examples": galleries,
                 "samples": records,
             }

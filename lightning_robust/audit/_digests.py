@@ -1,6 +1,5 @@
 """Hashes that tell whether two runs, or two ranks, have the same weights, data and settings."""
 
-import dataclasses
 import hashlib
 import uuid
 from collections.abc import Iterator, Mapping
@@ -8,13 +7,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from lightning_robust.attacks import Attack
-from lightning_robust.geometric import Search, Transform
 from lightning_robust.symmetry import Group
 
 
 def digest(*values: object) -> str:
-    """A value that it cannot look into, such as a function, never hashes the same twice."""
+    """A value that it cannot look into, such as a user's function or class, never hashes the same twice."""
     hashed = hashlib.sha256()
     for piece in _pieces(values):
         hashed.update(piece if isinstance(piece, bytes) else ascii(piece).encode())
@@ -37,7 +34,7 @@ def _pieces(value: object) -> Iterator[object]:
             yield from _pieces(item)
     elif isinstance(value, Group):
         yield from _pieces(value._identity)
-    elif isinstance(value, Attack | Search | Transform) or dataclasses.is_dataclass(value):
+    elif type(value).__module__.startswith("lightning_robust.") and hasattr(value, "__dict__"):
         yield from _pieces((type(value).__qualname__, vars(value)))
     else:
         yield value if isinstance(value, str | bytes | int | float | torch.dtype | None) else uuid.uuid4()

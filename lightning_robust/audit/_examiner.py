@@ -16,10 +16,13 @@ from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct, other_logits
 from lightning_robust._progress import listen_to_progress
 from lightning_robust._sharding import owning_module
+from lightning_robust.attacks._engine import Engine
+from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.audit._attack_parts import Attacks, Curve, Masking
 from lightning_robust.audit._digests import digest
 from lightning_robust.audit._ensemble_parts import Diversity, Transfers
+from lightning_robust.audit._intervals import finite
 from lightning_robust.audit._journal import Journal, Witness
 from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
 from lightning_robust.audit._samples import Batch
@@ -70,10 +73,11 @@ class Examiner:
         with self._guard(batch.x, batch.y) as (x, y):
             classes = hard_classes(y, len(x), self.num_classes)
             with _warnings_into(self.notes):
-                records = self._clean_records(batch.indices, x, classes)
+                subject = Subject(self._model, x)
+                records, slopes = _clean_records(subject, batch.indices, x, classes), _slopes(subject, x, classes)
             witnesses = [
-                Witness(record["index"], digest(sample, record["label"]), record["margin"])
-                for record, sample in zip(records, batch.x, strict=True)
+                Witness(record["index"], digest(sample, record["label"]), [record["margin"], slope])
+                for record, sample, slope in zip(records, batch.x, slopes, strict=True)
             ]
             for number, name in enumerate(self.parts):
 
@@ -95,12 +99,6 @@ class Examiner:
         self.device = next(iter(state), x).device
         with evaluation_guard(self._model, x.to(self.device), y.to(self.device)) as copies:
             yield copies
-
-    def _clean_records(self, indices: list[int], x: Tensor, classes: Tensor) -> list[Row]:
-        logits = Subject(self._model, x).logits(x).double()
-        margins = logits.gather(1, classes.unsqueeze(1)).squeeze(1) - other_logits(logits, classes).amax(dim=1)
-        columns = {"index": torch.tensor(indices), "label": classes, "prediction": logits.argmax(dim=1)}
-        return as_rows({**columns, "margin": margins, "correct": is_correct(logits, classes)})
 
     def _rows(self, name: str, x: Tensor, classes: Tensor, witnesses: list[Witness], journal: Journal) -> list[Row]:
         rows: dict[int, Row] = {}
@@ -125,6 +123,19 @@ class Examiner:
         record["robust"] = record["broken_by"] is None
         if isinstance(curve := self.parts.get("curve"), Curve) and not record["robust"]:
             curve.count_as_broken(record["curve"])
+
+
+def _clean_records(subject: Subject, indices: list[int], x: Tensor, classes: Tensor) -> list[Row]:
+    logits = subject.logits(x).double()
+    margins = logits.gather(1, classes.unsqueeze(1)).squeeze(1) - other_logits(logits, classes).amax(dim=1)
+    columns = {"index": torch.tensor(indices), "label": classes, "prediction": logits.argmax(dim=1)}
+    return as_rows({**columns, "margin": margins, "correct": is_correct(logits, classes)})
+
+
+def _slopes(subject: Subject, x: Tensor, classes: Tensor) -> list[float | None]:
+    """They change when the user mends a hidden gradient, which leaves every output as it was."""
+    _, gradient = Engine(subject).logits_and_gradient(x, Goal(classes))
+    return list(map(finite, gradient.reshape(len(x), -1).double().abs().sum(dim=1).tolist()))
 
 
 @contextmanager

@@ -13,11 +13,11 @@ _ROUNDING = 1e-3
 
 
 class Witness(NamedTuple):
-    """An outcome is used again only for the same sample, on which the model still gives the same clean margin."""
+    """An outcome is used again only for the same sample, at which the model still has the same margin and slope."""
 
     position: int
     content: str
-    margin: float | None
+    response: list[float | None]
 
 
 class Journal:
@@ -27,7 +27,7 @@ class Journal:
         self._folder = None if folder is None else folder / "progress"
         self._prefix = fingerprint[:32]
         self._own_file = f"{self._prefix}-{uuid.uuid4().hex}.jsonl"
-        self._known: dict[tuple[str, int, str], tuple[float | None, Row, list[str]]] = {}
+        self._known: dict[tuple[str, int, str], tuple[list[float | None], Row, list[str]]] = {}
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
         for path in self._files():
@@ -37,18 +37,13 @@ class Journal:
                         self._learn(*json.loads(line))
 
     def _learn(self, part: str, witnesses: list[list], rows: list[Row], notes: list[str]) -> None:
-        for (position, content, margin), row in zip(witnesses, rows, strict=True):
-            self._known[part, position, content] = margin, row, notes
+        for (position, content, response), row in zip(witnesses, rows, strict=True):
+            self._known[part, position, content] = response, row, notes
 
     def recall(self, part: str, witness: Witness) -> tuple[Row, list[str]] | None:
         """The outcome, and the warnings that came with its batch."""
         entry = self._known.pop((part, witness.position, witness.content), None)
-        if entry is None:
-            return None
-        then, now = entry[0], witness.margin
-        if then is None or now is None:
-            return entry[1:] if then is now else None
-        return entry[1:] if math.isclose(then, now, rel_tol=_ROUNDING, abs_tol=_ROUNDING) else None
+        return entry[1:] if entry is not None and all(map(_agree, entry[0], witness.response)) else None
 
     def note(self, part: str, witnesses: list[Witness], rows: list[Row], notes: list[str]) -> None:
         if self._folder is not None:
@@ -64,3 +59,7 @@ class Journal:
 
     def _files(self) -> list[Path]:
         return [] if self._folder is None else sorted(self._folder.glob(f"{self._prefix}-*.jsonl"))
+
+
+def _agree(then: float | None, now: float | None) -> bool:
+    return then is now if then is None or now is None else math.isclose(then, now, rel_tol=_ROUNDING, abs_tol=_ROUNDING)

@@ -72,6 +72,8 @@ class Report:
         ]
         if geometric := content["parts"].get("geometric"):
             lines.append(f"  Safe under {geometric['transform']}, not proved: {percent(geometric['safe'])}")
+        if content["run"]["resumed_outcomes"]:
+            lines.append("  It resumed an earlier run.")
         if content["skipped"]:
             lines.append(f"  Skipped: {', '.join(content['skipped'])}")
         return "\n".join([*lines, *(f"  Warning: {message}" for message in content["warnings"])])

@@ -30,7 +30,7 @@ class Samples:
     Attributes:
         probe: The first few samples, the same on each rank.
         own_count: How many this rank gets, if that is known.
-        selection: `"all"`, or how `limit` chose: `"random"` or `"first"`.
+        selection: `"all"`; how `limit` chose, `"random"` or `"first"`; or `"loader"`, if that gave another number.
     """
 
     def __init__(self, loader: Iterable[Any], reader: BatchReader, ranks: Ranks, limit: int | None, seed: int) -> None:
@@ -40,7 +40,7 @@ class Samples:
                 f"loader must give batches, got a {type(loader).__name__}. Pass a DataLoader, such as "
                 "DataLoader(dataset, batch_size=128) or datamodule.test_dataloader()."
             )
-        self._reader, self._ranks, self._limit = reader, ranks, limit
+        self._loader, self._reader, self._ranks, self._limit = loader, reader, ranks, limit
         self.own_count: int | None = None
         self.selection = "all"
         if _can_be_indexed(loader):
@@ -52,6 +52,21 @@ class Samples:
 
     def __iter__(self) -> Iterator[Batch]:
         return self._batches
+
+    def account_for(self, count: int) -> list[str]:
+        """After the pass: a warning if the loader's own choice may have left samples out or repeated them."""
+        loader = self._loader
+        if self.selection != "all" or not isinstance(loader, data.DataLoader):
+            return []
+        if count == len(loader.dataset) if isinstance(loader.dataset, Sized) else not loader.drop_last:
+            return []
+        self.selection = "loader"
+        if isinstance(loader.sampler, data.SubsetRandomSampler):
+            return []
+        return [
+            "The loader's sampler or drop_last left samples out or repeated them, so the figures may depend on chance "
+            "and on the batch size. Use DataLoader(dataset, batch_size), with a Subset for a part of the data."
+        ]
 
     def _by_index(self, loader: data.DataLoader, seed: int) -> tuple[Batch, Iterator[Batch]]:
         indices = self._indices_of(loader)

@@ -3,38 +3,77 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from lightning_robust import modules
+from lightning_robust import data, modules
 from lightning_robust.cli._yaml import FRACTION, as_argument, parse_yaml, read_number, read_yaml
 
 _SECTIONS = ("model", "data", "trainer")
+_OUR_CLASSES = {"model": modules, "data": data}
 _NAMES_A_PLACE = re.compile(r"(dir|root|path|name|file|out|version|folder)$")
+
+Option = tuple[str, Any]
+"""A word without a name has the name `""`, and a name without a value the value `None`."""
+
+
+class Section(NamedTuple):
+    """What the user gave for `model` or `data`, since its class last changed."""
+
+    class_path: str | None
+    settings: dict[str, Any]
+    flags: list[Option]
+
+    @property
+    def keys(self) -> set[str]:
+        return {*self.settings, *(name.split(".")[1].rstrip("+") for name, _ in self.flags)}
 
 
 class Arguments:
-    """Attributes: `options`, the `(name, value)` pairs in order, where a word without a name has the name `""`."""
-
     def __init__(self, words: list[str]) -> None:
-        self.options: list[tuple[str, Any]] = [(name, _read(name, value)) for name, value in _pairs(words)]
+        self.options: list[Option] = [_read(name, value) for name, value in _pairs(words)]
 
-    def values_of(self, key: str) -> list[Any]:
-        """What the options and the config files give for a top-level key, in order."""
-        found = [value.get(key) if name == "--config" else value for name, value in self._naming(key)]
-        return [value for value in found if value is not None]
+    def last_value(self, key: str) -> Any:
+        """Of a top-level key, in the options and the config files."""
+        given = [
+            value.get(key) if name == "--config" else value for name, value in self.options if _may_hold(name, key)
+        ]
+        return next((value for value in reversed(given) if value is not None), None)
 
-    def _naming(self, key: str) -> Iterator[tuple[str, Any]]:
-        return ((name, value) for name, value in self.options if name in ("--config", f"--{key}"))
-
-    def words(self) -> list[str]:
-        words = []
+    def take_section(self, key: str) -> Section:
+        """Remove all that concerns `key` from the options."""
+        section, others = Section(None, {}, []), []
         for name, value in self.options:
-            text = as_argument(value) if isinstance(value, dict) else value
-            words.append(name if text is None else f"{name}={text}" if name else text)
-        return words
+            if name.startswith(f"--{key}.") and not name.endswith(".help"):
+                section.flags.append((name.replace(".init_args.", ".", 1), value))
+                continue
+            if _may_hold(name, key):
+                section = _merged(section, value.pop(key, None) if name == "--config" else value)
+            if name != f"--{key}" and value != {}:
+                others.append((name, value))
+        self.options = others
+        return section
 
 
-def _pairs(words: list[str]) -> Iterator[tuple[str, str | None]]:
+def _may_hold(name: str, key: str) -> bool:
+    return name in ("--config", f"--{key}")
+
+
+def _merged(section: Section, entry: Any) -> Section:
+    entry = dict(entry) if isinstance(entry, dict) else {"class_path": entry}
+    class_path = entry.pop("class_path", None) or section.class_path
+    if section.class_path not in (None, class_path):
+        section = Section(None, {}, [])
+    settings = {**(entry.pop("init_args", None) or {}), **(entry.pop("dict_kwargs", None) or {}), **entry}
+    flags = [(name, value) for name, value in section.flags if name.split(".")[1] not in settings]
+    return Section(class_path, section.settings | settings, flags)
+
+
+def as_words(options: list[Option]) -> list[str]:
+    texts = ((name, as_argument(value) if isinstance(value, dict | list) else value) for name, value in options)
+    return [name if text is None else f"{name}={text}" if name else text for name, text in texts]
+
+
+def _pairs(words: list[str]) -> Iterator[Option]:
     remaining = list(reversed(words))
     while remaining:
         word = remaining.pop()
@@ -54,43 +93,35 @@ def _is_option(word: str) -> bool:
     return word.startswith("--") or word in ("-c", "-h") or word.startswith("-c=")
 
 
-def _read(name: str, value: str | None) -> Any:
-    if value is None:
-        if name == "--config":
-            raise ValueError("--config needs the path of a YAML file.")
-        return None
+def _read(name: str, text: str | None) -> Option:
+    if text is None and name == "--config":
+        raise ValueError("--config needs the path of a YAML file.")
+    if text is None or not name or _NAMES_A_PLACE.search(name):
+        return name, text
+    if FRACTION.match(text):
+        return name, repr(read_number(text))
+    value = parse_yaml(text, name) if text.lstrip().startswith(("{", "[")) else text
     if name == "--config":
-        return _read_config(value)
-    if name.removeprefix("--") in _SECTIONS:
-        section = parse_yaml(value, name) if value.lstrip().startswith("{") else _read_section(value, Path())
-        return _prepared(name.removeprefix("--"), section)
-    if name and FRACTION.match(value) and not _NAMES_A_PLACE.search(name):
-        return repr(read_number(value))
-    return value
+        path = Path() if isinstance(value, dict) else Path(text).expanduser()
+        config = value if isinstance(value, dict) else read_yaml(path)
+        return name, {key: _prepared(key, entry, path.parent) for key, entry in config.items()}
+    if name == "--trainer.callbacks" and value not in ([], "null"):
+        return f"{name}+", value
+    return name, _prepared(name.removeprefix("--"), value, Path())
 
 
-def _read_config(value: str) -> dict[str, Any]:
-    is_inline = value.lstrip().startswith("{")
-    config = parse_yaml(value, "--config") if is_inline else read_yaml(Path(value).expanduser())
-    for key in config.keys() & _SECTIONS:
-        config[key] = _read_section(config[key], Path() if is_inline else Path(value).expanduser().parent)
-    return {key: _prepared(key, entry) for key, entry in config.items()}
+def _prepared(key: str, value: Any, folder: Path) -> Any:
+    if key in _SECTIONS and isinstance(value, str) and value.lower().endswith((".yaml", ".yml", ".json")):
+        value = read_yaml(folder / Path(value).expanduser())
+    if key in _OUR_CLASSES and isinstance(value, dict) and "class_path" in value:
+        return {**value, "class_path": full_path(key, value["class_path"])}
+    return _stacking(value) if key == "trainer" else full_path(key, value) if key in _OUR_CLASSES else value
 
 
-def _prepared(key: str, section: Any) -> Any:
-    return _stacking(section) if key == "trainer" else with_full_path(section) if key == "model" else section
-
-
-def with_full_path(model: Any) -> Any:
-    """Our modules' names are theirs, even if another library has a ResNet too."""
-    if isinstance(model, dict) and "class_path" in model:
-        return {**model, "class_path": with_full_path(model["class_path"])}
-    return f"{modules.__name__}.{model}" if model in modules.__all__ else model
-
-
-def _read_section(value: Any, folder: Path) -> Any:
-    is_file = isinstance(value, str) and value.lower().endswith((".yaml", ".yml", ".json"))
-    return read_yaml(folder / Path(value).expanduser()) if is_file else value
+def full_path(key: str, name: Any) -> Any:
+    """Our classes' names are theirs, even if another library has a ResNet too."""
+    package = _OUR_CLASSES[key]
+    return f"{package.__name__}.{name}" if name in package.__all__ else name
 
 
 def _stacking(trainer: Any) -> Any:

@@ -8,20 +8,26 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 # A class can go by its bare name once it is imported.
-from lightning_robust import callbacks, data, geometric, metrics  # noqa: F401
-from lightning_robust.cli._arguments import Arguments
-from lightning_robust.cli._checkpoints import read_checkpoint, start_from_saved_module
+from lightning_robust import callbacks, geometric, metrics  # noqa: F401
+from lightning_robust._errors import warn
+from lightning_robust.cli._arguments import Arguments, as_words
+from lightning_robust.cli._checkpoints import read_checkpoint
+from lightning_robust.cli._rebuilding import changed_settings, saved_settings, with_saved_class
 
 _LEFT_TO_LIGHTNING = ("best", "last", "hpc", "null")
 
 
 def run_trainer(command: str, words: list[str]) -> None:
     arguments = Arguments(words)
-    path = str(next(reversed(arguments.values_of("ckpt_path")), "null"))
+    path, checkpoint = str(arguments.last_value("ckpt_path") or "null"), {}
     if path not in _LEFT_TO_LIGHTNING and "://" not in path and not Path(path).is_dir():
-        start_from_saved_module(arguments, read_checkpoint(Path(path).expanduser()))
-    settings = {"prog": "lightning-robust", "exit_on_error": False}
-    _RobustCLI(args=[command, *arguments.words()], parser_kwargs=settings, save_config_callback=_SaveEachConfig)
+        checkpoint = read_checkpoint(Path(path).expanduser())
+        model = with_saved_class(arguments.take_section("model"), checkpoint)
+        settings = saved_settings(model, checkpoint) | model.settings
+        arguments.options[:0] = [("--model", {"class_path": model.class_path, "init_args": settings}), *model.flags]
+    saved = checkpoint.get("hyper_parameters", {})
+    del checkpoint  # Lightning reads the weights itself
+    _RobustCLI([command, *as_words(arguments.options)], saved)
 
 
 class _SaveEachConfig(SaveConfigCallback):
@@ -35,6 +41,11 @@ class _SaveEachConfig(SaveConfigCallback):
 
 
 class _RobustCLI(LightningCLI):
+    def __init__(self, args: list[str], saved: dict[str, Any]) -> None:
+        self._saved = saved
+        settings = {"prog": "lightning-robust", "exit_on_error": False}
+        super().__init__(args=args, parser_kwargs=settings, save_config_callback=_SaveEachConfig)
+
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)  # Lightning would warn that these are not the process's own
 
@@ -43,6 +54,10 @@ class _RobustCLI(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         self.config[self.config.subcommand].weights_only = True
+
+    def after_instantiate_classes(self) -> None:
+        for message in changed_settings(self.model, self._saved):
+            warn(message)
 
     def after_fit(self) -> None:
         if self.trainer.limit_train_batches and self.trainer.num_training_batches == 0:

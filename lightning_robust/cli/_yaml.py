@@ -1,6 +1,7 @@
 """Reading YAML files as people write and save them."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,15 @@ def _problem(node: Any, text: str) -> Exception:
 def read_yaml(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise FileNotFoundError(f"There is no config file {path}. Check the path.")
-    return parse_yaml(path.read_bytes(), str(path))  # from bytes, PyYAML reads a byte-order mark and UTF-16
+    settings = parse_yaml(path.read_bytes(), str(path))  # from bytes, PyYAML reads a byte-order mark and UTF-16
+    if not isinstance(settings, dict) or not settings:
+        raise ValueError(f"{path} holds no settings. Expected lines such as 'trainer:' or 'model:'.")
+    return settings
 
 
-def parse_yaml(content: bytes | str, source: str) -> dict[str, Any]:
+def parse_yaml(content: bytes | str, source: str) -> Any:
     try:
-        settings = yaml.load(content, _Loader)
+        return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         line = (error.problem_mark or error.context_mark).line + 1
@@ -66,14 +70,11 @@ def parse_yaml(content: bytes | str, source: str) -> dict[str, Any]:
     except yaml.reader.ReaderError as error:
         line = len(content[: error.position + 1].splitlines())
         raise ValueError(f"{source}, line {line}: {error.reason}. Save the file as UTF-8 text.") from error
-    if not isinstance(settings, dict) or not settings:
-        raise ValueError(f"{source} holds no settings. Expected lines such as 'trainer:' or 'model:'.")
-    return settings
 
 
-def as_argument(settings: dict[str, Any]) -> str:
+def as_argument(settings: dict[str, Any] | list[Any]) -> str:
     """Plain YAML, in which no text can be taken for a number."""
-    return yaml.dump(settings, Dumper=_Dumper, default_flow_style=True, sort_keys=False)
+    return yaml.dump(settings, Dumper=_Dumper, default_flow_style=True, sort_keys=False, width=sys.maxsize).strip()
 
 
 class _Dumper(yaml.SafeDumper):
