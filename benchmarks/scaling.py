@@ -76,8 +76,8 @@ def compare_ranks(rank: int, port: int, model: nn.Module, count: int, rounds: in
         if rank == 0:
             print(
                 f"{name}: {statistics.median(seconds['one']):.1f} s on one rank, and two are "
-                f"{describe_ratio(seconds['one'], seconds['two'])} as fast. "
-                f"The outcomes are {'the same' if figures[False] == figures[True] else 'DIFFERENT'}.",
+                f"{describe_ratio(seconds['one'], seconds['two'])} as fast.",
+                f"The outcomes are {'the same' if figures[False] == figures[True] else 'DIFFERENT'}." * (name in WORK),
                 flush=True,
             )
     dist.destroy_process_group()
