@@ -9,9 +9,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import venv
 import zipfile
 from importlib.metadata import PathDistribution
+from pathlib import Path
 
 import pytest
 
@@ -22,10 +24,7 @@ IS_FRESH = bool(os.environ.get("FRESH_INSTALL"))
 EXTRAS = ("torchvision", "torchattacks", "sklearn", "matplotlib", "jsonargparse")
 IMPORT_EVERYTHING = f"""
 import importlib, importlib.util, pkgutil, sys
-if {IS_FRESH}:
-    assert not any(map(importlib.util.find_spec, {EXTRAS}))
-else:
-    sys.modules.update(dict.fromkeys({EXTRAS}))
+assert not any(map(importlib.util.find_spec, {EXTRAS}))
 import lightning_robust
 for found in pkgutil.iter_modules(lightning_robust.__path__, "lightning_robust."):
     importlib.import_module(found.name)
@@ -65,8 +64,6 @@ def wheel(repository):
 def scripts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("environment")
     venv.create(folder, symlinks=True)
-    if not IS_FRESH:
-        (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     yield folder / "bin"
     shutil.rmtree(folder)
 
@@ -75,7 +72,17 @@ def pip(scripts, *arguments):
     return run(sys.executable, "-m", "pip", "--python", scripts / "python", *arguments)
 
 
-def install(scripts, requirement):
+def borrow_dependencies(scripts, without):
+    folder = Path(tempfile.mkdtemp(dir=scripts.parent))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(("lightning_robust", *without)):
+            (folder / entry.name).symlink_to(entry)
+    (next(scripts.parent.glob("lib/*/site-packages")) / "borrowed.pth").write_text(str(folder))
+
+
+def install(scripts, requirement, without=()):
+    if not IS_FRESH:
+        borrow_dependencies(scripts, without)
     pip(scripts, "uninstall", "-y", "lightning-robust")
     pip(scripts, "install", *([] if IS_FRESH else ["--no-deps", "--no-build-isolation", "-I"]), requirement)
 
@@ -87,7 +94,7 @@ def test_without_extras_it_imports_and_leaves_requests_alone(wheel, scripts):
     if IS_FRESH:
         pip(scripts, "install", "requests")
         before = pip(scripts, "show", "requests").splitlines()[1]
-    install(scripts, wheel)
+    install(scripts, wheel, without=(*EXTRAS, "scikit_learn"))
     run(scripts / "python", "-c", IMPORT_EVERYTHING)
     if IS_FRESH:
         assert pip(scripts, "show", "requests").splitlines()[1] == before
@@ -95,7 +102,7 @@ def test_without_extras_it_imports_and_leaves_requests_alone(wheel, scripts):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_first_example_and_the_command_line_run(source, repository, wheel, scripts, tmp_path):
-    address = wheel.as_uri() if source == "wheel" else f"git+{repository.as_uri()}"
+    address = wheel.as_uri() if source == "wheel" else f"git+file://localhost{repository}"
     install(scripts, f"lightning-robust[cli,examples] @ {address}")
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
     run(scripts / "python", "-c", f"{example}\nassert trainer.callback_metrics['val/pgd'] > 0.5")

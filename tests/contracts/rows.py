@@ -342,10 +342,16 @@ def strong_attacks():
     return WorstCase([*attacks, AutoAttack(0.5, "l2", steps=1, targets=1, queries=3)])
 
 
+def masking_checks():
+    checks = MaskingChecks(PGD(eps=0.1, steps=3), queries=3, tolerance=1)
+    checks._weaker["members"].steps = 2  # as short as the other attacks here
+    return checks
+
+
 METRICS = MONITORED | {
     "strong": lambda: AdversarialAccuracy(strong_attacks()),
     "curve": lambda: AccuracyCurve(PGD(eps=0.25, steps=2, step_size=0.06), [0, 0.15, 0.25]),
-    "masking": lambda: MaskingChecks(PGD(eps=0.1, steps=3), queries=3, tolerance=1),
+    "masking": masking_checks,
     "corrupted": lambda: CorruptionAccuracy(severities=[5]),
     "geometric": lambda: GeometricRobustness(Affine(degrees=40), BoxSearch(150)),
 }

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.contracts.rows import CALLBACKS, METRICS
-from tests.contracts.two_ranks import EVALUATIONS, SETTINGS, evaluate, is_supported
+from tests.contracts.two_ranks import EVALUATIONS, SETTINGS, SPAWNED, evaluate, is_supported, spawned_callbacks
 from tests.support import (
     Plain,
     assert_same,
@@ -54,12 +54,13 @@ def test_fsdp2_gives_the_weights_of_ddp(ranks, name):
     assert_same(ranks[0]["fsdp2", name][0], ranks[0]["ddp, own buffers", name][1], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
-def test_ddp_spawn_gives_the_weights_written_by_hand_under_ddp(ranks, name):
+@pytest.mark.parametrize("group", SPAWNED)
+def test_every_callback_gives_the_weights_of_ddp_under_ddp_spawn(ranks, group):
     module = Plain()
-    trainer = make_trainer(*CALLBACKS[name].build(), devices=2, strategy="ddp_spawn", max_epochs=2)
+    trainer = make_trainer(*spawned_callbacks(group), devices=2, strategy="ddp_spawn", max_epochs=2)
     trainer.fit(module, loader(64), loader(11, seed=1))
-    assert_same(weights(module), ranks[0]["ddp", name][1], atol=1e-5)
+    assert_same(weights(module), ranks[0]["together", group], atol=1e-5)
+    assert largest_gap(weights(module), ranks[0]["ddp", "RobustnessMonitor"][1]) > 1e-3
 
 
 @pytest.mark.filterwarnings("ignore:Masking check")

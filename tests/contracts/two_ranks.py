@@ -90,6 +90,15 @@ def train(setting, callbacks=(), by_hand=()):
     return whole_weights(module)
 
 
+# A spawn takes many seconds, so the rows share two. These clash with LOTOS and with the other dial.
+APART = ("SpectralClip", "SoftEquivariance, max_error")
+SPAWNED = {"most": [name for name in CALLBACKS if name not in (*APART, "stacked")], "the rest": APART}
+
+
+def spawned_callbacks(group):
+    return [callback for name in SPAWNED[group] for callback in CALLBACKS[name].build()]
+
+
 def is_supported(name, setting):
     return CALLBACKS[name].runs_sharded or not setting.startswith("fsdp2")
 
@@ -129,6 +138,7 @@ def main(folder):
                 results[setting, name] = train(setting, row.build()), train(setting, by_hand=row.by_hand)
             else:
                 results[setting, name] = refusal(lambda: train(setting, row.build()))  # noqa: B023
+    results |= {("together", group): train("ddp", spawned_callbacks(group)) for group in SPAWNED}
     results["dropout only"] = train("fsdp2", [PDD(0)]), train("ddp, own buffers", by_hand=(DropoutOnlyByHand,))
     results["own second derivative"] = refusal(lambda: train("fsdp2", [EnsemblePenalty(gal_penalty)]))
     synced = torch.nn.SyncBatchNorm.convert_sync_batchnorm(Plain())
