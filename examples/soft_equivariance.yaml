@@ -6,7 +6,9 @@ model:
   init_args:
     model:
       class_path: torchvision.models.vit_b_16
-      init_args: {weights: IMAGENET1K_V1}
+      init_args:
+        weights: IMAGENET1K_V1
+        norm_layer: {class_path: torch.nn.LayerNorm, init_args: {eps: 1e-6}} # the default, in a form that can be saved
     mean: [0.485, 0.456, 0.406]
     std: [0.229, 0.224, 0.225]
     optimizer: adamw

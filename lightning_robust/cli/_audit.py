@@ -15,7 +15,6 @@ from lightning_robust._space import InputSpace
 from lightning_robust.audit import audit
 from lightning_robust.cli._arguments import Arguments, as_words
 from lightning_robust.cli._audit_inputs import AuditInputs
-from lightning_robust.cli._rebuilding import instantiated
 
 _BELOW_THRESHOLD = 1
 _ONLY_FOR_TRAINING = ("trainer", "optimizer", "lr_scheduler", "weights_only", "verbose")
@@ -26,7 +25,7 @@ def run_audit(words: list[str]) -> int:
     arguments = Arguments(words)
     _drop_training_keys(arguments)
     model, data, parser = arguments.take_section("model"), arguments.take_section("data"), _parser()
-    options = instantiated(parser, parser.parse_args(as_words(arguments.options)))
+    options = parser.instantiate(parser.parse_args(as_words(arguments.options)))
     if options.fail_under is not None and check_number("--fail-under", options.fail_under) > 1:
         raise ValueError(f"--fail-under is a share from 0 to 1. Did you mean {options.fail_under / 100:g}?")
     space = InputSpace(options.bounds, options.mean, options.std)

@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 from typing import Any
 
-from jsonargparse import ArgumentParser, Namespace
+from jsonargparse import ArgumentParser
 
 from lightning_robust import modules
 from lightning_robust.cli._arguments import Section, as_words, full_path
@@ -48,12 +48,8 @@ def build(key: str, section: Section, saved: dict[str, Any]) -> Any:
     else:
         parser.add_function_arguments(kind, key, **settings)
     config = [("--config", {key: section.settings})] if section.settings else []
-    given = instantiated(parser, parser.parse_args(as_words([*config, *section.flags])))
+    given = parser.instantiate(parser.parse_args(as_words([*config, *section.flags])))
     return kind(**saved, **{name: given[key][name] for name in section.keys})
-
-
-def instantiated(parser: ArgumentParser, options: Namespace) -> Namespace:
-    return (getattr(parser, "instantiate", None) or parser.instantiate_classes)(options)  # renamed in 4.49
 
 
 def changed_settings(built: object, saved: dict[str, Any]) -> list[str]:
