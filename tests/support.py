@@ -38,13 +38,17 @@ def loader(count=56, batch_size=8, seed=0, **settings):
 
 
 def fitted(model, steps=40):
+    """The same model on every processor.
+
+    A bias before BatchNorm has no gradient but rounding, which in float32 is large enough for Adam to follow.
+    """
     x, y = samples(64)
-    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    optimizer = torch.optim.Adam(model.double().parameters(), 0.02)
     for _ in range(steps):
-        nn.functional.cross_entropy(model(x), y).backward()
+        nn.functional.cross_entropy(model(x.double()), y).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return model
+    return model.float()
 
 
 class Steps:

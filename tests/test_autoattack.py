@@ -113,20 +113,29 @@ def test_losses_and_patterns_equal_torchattacks(model, torchattacks):
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.08), ("l2", 0.3)])
 @pytest.mark.parametrize("name", ["ce", "dlr", "APGDT", "FAB", "Square"])
 def test_no_weaker_than_torchattacks(model, torchattacks, name, norm, eps):
-    (x, y), shared = samples(600, seed=1), {"model": model, "eps": eps, "norm": norm.capitalize()}
+    x, y = samples(600, seed=1)
     if name == "Square":  # torchattacks' l2 version needs five rows
         x, model = x.repeat_interleave(2, 2).repeat_interleave(2, 3), nn.Sequential(nn.AvgPool2d(2), model).eval()
         eps *= 2 if norm == "l2" else 1
-        ours, peer = Square(eps, 200, norm), torchattacks.Square(model, shared["norm"], eps, n_queries=200)
-    elif name == "FAB":
-        ours, peer = FAB(eps, 10, norm), torchattacks.FAB(**shared, steps=10, multi_targeted=True, n_classes=4)
-    elif name == "APGDT":
-        ours, peer = APGD(eps, 20, norm, targets=9), torchattacks.APGDT(**shared, steps=20, n_classes=4)
-    else:
-        ours, peer = APGD(eps, 20, norm, loss=name), torchattacks.APGD(**shared, steps=20, loss=name)
-    theirs = survivors(lambda _, x, y: peer(x, y), model, x, y).float().mean()
+
+    def accuracies(seed):
+        shared = {"model": model, "eps": eps, "norm": norm.capitalize(), "seed": seed}
+        if name == "Square":
+            ours, peer = Square(eps, 200, norm, seed=seed), torchattacks.Square(**shared, n_queries=200)
+        elif name == "FAB":
+            ours, peer = FAB(eps, 10, norm), torchattacks.FAB(**shared, steps=10, multi_targeted=True, n_classes=4)
+        elif name == "APGDT":
+            ours, peer = APGD(eps, 20, norm, targets=9, seed=seed), torchattacks.APGDT(**shared, steps=20, n_classes=4)
+        else:
+            ours, peer = APGD(eps, 20, norm, loss=name, seed=seed), torchattacks.APGD(**shared, steps=20, loss=name)
+        theirs = survivors(lambda _, x, y: peer(x, y), model, x, y).float().mean()
+        return AdversarialAccuracy(ours)(model, x, y), theirs
+
+    # A single run's start moves its figure by about 0.6 points, more than the margin, so means are compared.
+    seeds = range(10 if name in ("ce", "dlr") else 1)
+    ours, theirs = torch.tensor([accuracies(seed) for seed in seeds]).mean(dim=0)
     assert 0.1 < theirs < 0.95
-    assert AdversarialAccuracy(ours)(model, x, y) <= theirs + 0.005
+    assert ours <= theirs + 0.005
 
 
 @pytest.mark.parametrize("attack", [APGD(0.5, 10, targeted=True), Square(0.5, 200, targeted=True)])
