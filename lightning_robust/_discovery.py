@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_robust._sharding import is_shard_unit, is_sharded
@@ -15,6 +16,8 @@ _PLACEHOLDER_FORWARDS = ("_forward_unimplemented", "LightningModule.forward")
 
 def find_model(module: Model, path: str | None = None) -> Model:
     """The submodule at `path`; else the module itself if it has a `forward`; else its only child with parameters."""
+    if isinstance(module, torch.export.ExportedProgram):
+        module = module.module()
     if not callable(module):
         raise TypeError(f"Expected a model, got a {type(module).__name__}. The arguments are (model, x, y).")
     if not isinstance(module, nn.Module):

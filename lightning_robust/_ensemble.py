@@ -2,16 +2,23 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from lightning_robust._errors import check_choice
+from lightning_robust._guard import evaluation_guard
 from lightning_robust._logits import class_logits, find_logits, with_batch_axis
+from lightning_robust._sharding import is_sharded
+from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kind
 
 COMBINATIONS = ("logits", "probabilities", "vote")
 # Below 1, so that the mean probability settles ties but never outweighs a vote.
 _TIE_BREAK_WEIGHT = 0.5
+
+_output_kinds: WeakKeyDictionary[nn.Module, OutputKind] = WeakKeyDictionary()
 
 
 class Ensemble(nn.Module):
@@ -36,16 +43,18 @@ class Ensemble(nn.Module):
             raise ValueError("An Ensemble needs at least one member.")
         self.combine = check_choice("combine", combine, COMBINATIONS)
 
-    def member_logits(self, x: Tensor) -> Tensor:
-        """Each member's logits, stacked on a new first axis."""
-        outputs = [with_batch_axis(find_logits(member(x)), x.shape[0]) for member in self.members]
+    def member_logits(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Each member's logits, stacked on a new first axis. Further inputs, such as a mask, go to every member."""
+        outputs = [with_batch_axis(find_logits(member(x, *args, **kwargs)), x.shape[0]) for member in self.members]
+        if self.combine != "logits":
+            outputs = [_as_logits(member, z, x, args, kwargs) for member, z in zip(self.members, outputs, strict=True)]
         shapes = [tuple(output.shape) for output in outputs]
         if len(set(shapes)) > 1:
             raise ValueError(f"The members return logits of different shapes, {shapes}. Give them the same classes.")
         return torch.stack(outputs)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.combine_logits(self.member_logits(x))
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self.combine_logits(self.member_logits(x, *args, **kwargs))
 
     def combine_logits(self, outputs: Tensor) -> Tensor:
         """The ensemble's logits, from the result of `member_logits`."""
@@ -62,6 +71,26 @@ class Ensemble(nn.Module):
 
     def extra_repr(self) -> str:
         return f"combine={self.combine!r}"
+
+
+def _as_logits(member: nn.Module, output: Tensor, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """A member may end in a sigmoid or a softmax, which its first call shows."""
+    if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():  # torch.export has no values
+        return _output_kinds.get(member, OutputKind.LOGITS).to_logits(output)
+    if torch.compiler.is_dynamo_compiling() and output.numel() > len(output):  # not worth a break in the graph
+        return output
+    return _kind_of(member, output, x, args, kwargs).to_logits(output)
+
+
+@torch.compiler.disable
+def _kind_of(member: nn.Module, output: Tensor, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OutputKind:
+    if member not in _output_kinds:
+        kind = OutputKind.LOGITS
+        if is_sharded(member) or ((output >= 0) & (output <= 1)).all():
+            with evaluation_guard(member, x) as (x,):
+                kind = probe_output_kind(lambda x: member(x, *args, **kwargs), x)
+        _output_kinds[member] = kind
+    return _output_kinds[member]
 
 
 def log_mean_softmax(logits: Tensor) -> Tensor:

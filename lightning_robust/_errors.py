@@ -12,6 +12,12 @@ class RobustnessWarning(UserWarning):
     """A figure may be too good, or a method may not be doing its job."""
 
 
+DEPENDS_ON_BATCH = (
+    "A sample's output depends on the rest of its batch in eval mode, so the figure depends on the batch size. Give "
+    "batch norm layers running statistics (track_running_stats=True), and normalise inputs with fixed numbers."
+)
+
+
 def warn(message: str) -> None:
     # Python shows a warning once per text, so messages leave out counts that change from batch to batch.
     warnings.warn(message, RobustnessWarning, stacklevel=2)

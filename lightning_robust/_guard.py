@@ -4,13 +4,34 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.modules.module import register_module_forward_pre_hook
 
+from lightning_robust._logits import find_logits, with_batch_axis
 from lightning_robust._sharding import is_sharded, owning_module
+from lightning_robust.core.exported import like_ordinary_modules
+from lightning_robust.core.random_state import forked_random_state
+
+
+class _Scope(NamedTuple):
+    stack: ExitStack
+    covered: set[nn.Module]
+
+    def cover(self, module: nn.Module, freeze: bool) -> None:
+        self.covered.update(module.modules())
+        self.stack.enter_context(like_ordinary_modules(module))
+        self.stack.enter_context(_stand_in_tensors(module))
+        self.stack.enter_context(_protected_parameters(module, freeze))
+        self.stack.enter_context(_eval_mode(module))
+
+
+_scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("guards", default=())
 
 
 @contextmanager
@@ -23,7 +44,7 @@ def evaluation_guard(model: object, *tensors: Tensor) -> Iterator[tuple[Tensor, 
     such a model cannot run without it.
 
     Args:
-        model: A module or one of its methods. A plain function hides its modules, so they keep their modes.
+        model: A module, one of its methods, or a function. The modules behind a function are guarded as it calls them.
         tensors: The inputs, then anything else. The guard yields private copies of them that autograd accepts.
 
     Example:
@@ -50,17 +71,17 @@ def evaluation_guard(model: object, *tensors: Tensor) -> Iterator[tuple[Tensor, 
         # Changing modes and batch sizes would use up the recompilations that the user's training needs.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(forked_random_state(devices))
-        stack.enter_context(_stand_in_tensors(module))
-        stack.enter_context(_frozen_parameters(module))
-        stack.enter_context(_eval_mode(module))
+        stack.enter_context(_scope(model, module))
         try:
             yield tuple(tensor.detach().clone() for tensor in tensors)
-        except RuntimeError as error:
+        except (IndexError, RuntimeError, ValueError) as error:
             if str(error).startswith("Inference tensors cannot be saved"):
                 raise RuntimeError(
                     "The model holds a tensor made in inference mode, inside a container that the guard cannot "
                     "see into, so it has no gradients. Use Trainer(inference_mode=False), or keep it in a buffer."
                 ) from error
+            if _is_plain_function(model) and tensors and len(_scopes.get()) == 1:
+                _refuse_fixed_batch_size(model, tensors[0], error)
             raise
 
 
@@ -80,18 +101,49 @@ def seed_global_generators(seed: int, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state, device)
 
 
+def is_guarded() -> bool:
+    return bool(_scopes.get())
+
+
 @contextmanager
-def forked_random_state(devices: set[torch.device]) -> Iterator[None]:
+def _scope(model: object, module: nn.Module) -> Iterator[None]:
+    """Guards `module`. A function shows its modules only by calling them, so each is guarded at its first call."""
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if (numpy := sys.modules.get("numpy")) is not None:
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in devices:
-            if device.type not in ("cpu", "meta"):
-                backend = torch.get_device_module(device)
-                stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+        scope = _Scope(stack, set())
+        stack.callback(_scopes.reset, _scopes.set((*_scopes.get(), scope)))
+        scope.cover(module, freeze=True)
+        if _is_plain_function(model):
+            stack.enter_context(register_module_forward_pre_hook(_cover_hidden_module))
         yield
+
+
+def _cover_hidden_module(module: nn.Module, _inputs: Any) -> None:
+    scopes = _scopes.get()
+    if scopes and not any(module in scope.covered for scope in scopes):
+        has_modes = any(isinstance(part, _DropoutNd) for part in module.modules())
+        if has_modes or next(chain(module.parameters(), module.buffers()), None) is not None:
+            # Not frozen, since it may be a network that a user's attack trains.
+            scopes[-1].cover(module, freeze=False)
+
+
+def _is_plain_function(model: object) -> bool:
+    return callable(model) and owning_module(model) is None
+
+
+def _refuse_fixed_batch_size(model: Any, x: Tensor, error: Exception) -> None:
+    def runs(inputs: Tensor) -> bool:
+        try:
+            with torch.no_grad():
+                return len(with_batch_axis(find_logits(model(inputs.clone())), len(inputs))) == len(inputs)
+        except Exception:
+            return False
+
+    if runs(x) and not runs(torch.cat([x, x[:1]])):
+        raise ValueError(
+            f"The model runs on these {len(x)} inputs together, and on no other number, as a function does that binds "
+            "a second input such as a mask. Attacks and metrics call it on parts of the batch. Put that input in the "
+            "batch and use it in a LightningModule's step, which RobustnessMonitor and audit() follow."
+        ) from error
 
 
 @contextmanager
@@ -112,10 +164,10 @@ def _eval_mode(root: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _frozen_parameters(root: nn.Module) -> Iterator[None]:
+def _protected_parameters(root: nn.Module, freeze: bool) -> Iterator[None]:
     saved = [(parameter, parameter.requires_grad, parameter.grad) for parameter in root.parameters()]
     # FSDP2 reads requires_grad at its first forward pass and remembers the answer.
-    freeze = not is_sharded(root)
+    freeze = freeze and not is_sharded(root)
     try:
         for parameter, _, _ in saved:
             parameter.grad = None

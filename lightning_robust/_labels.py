@@ -31,10 +31,20 @@ def read_labels(y: Tensor, batch_size: int, num_classes: int) -> Tensor:
 
 def hard_classes(y: Tensor, batch_size: int, num_classes: int) -> Tensor:
     """The classes, for a metric."""
+    refuse_real_targets(y)
     classes = read_labels(y, batch_size, num_classes)
     if is_soft(classes):
         raise ValueError("Metrics need one class for each sample, but the labels are soft. Mix only in training.")
     return classes
+
+
+def refuse_real_targets(y: Tensor) -> None:
+    """One fractional number for each sample is a soft label only where training says so."""
+    if isinstance(y, Tensor) and y.is_floating_point() and y.ndim and y.numel() == len(y) and (y != y.round()).any():
+        raise ValueError(
+            "The targets are real numbers, as in regression, which attacks and accuracies do not support. Give whole "
+            "class numbers. If they are soft labels of two classes in training, use attack.for_training(...)."
+        )
 
 
 def _read_distributions(y: Tensor) -> Tensor:

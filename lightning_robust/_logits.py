@@ -56,6 +56,19 @@ def is_correct(logits: Tensor, classes: Tensor) -> Tensor:
     return (logits.argmax(dim=1) == classes) & ~is_invalid(logits)
 
 
+def rounding_tolerance(dtype: torch.dtype) -> float:
+    """Relative to the largest logit."""
+    return max(torch.finfo(dtype).eps ** 0.5, 1e-3)
+
+
+def agree(logits: Tensor, reference: Tensor) -> bool:
+    """Whether two sets of logits differ by no more than rounding."""
+    tolerance, dtype = rounding_tolerance(reference.dtype), torch.promote_types(reference.dtype, torch.float32)
+    logits, reference = logits.to(dtype), reference.to(dtype)
+    scale = max(reference.nan_to_num(0, 0, 0).abs().max().item(), 1e-3)
+    return torch.allclose(logits, reference, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
 def other_logits(logits: Tensor, classes: Tensor) -> Tensor:
     """`(..., B, K)` logits without each sample's own class: `(..., B, K - 1)`."""
     columns = torch.arange(logits.shape[-1] - 1, device=logits.device)

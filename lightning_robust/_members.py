@@ -1,49 +1,59 @@
 """Finding the members of an ensemble in a user's module."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from lightning_robust._discovery import has_forward, has_parameters, refuse_call_into_shard, submodule_at
 from lightning_robust._ensemble import Ensemble
 from lightning_robust._guard import evaluation_guard
-from lightning_robust._logits import class_logits
-from lightning_robust._shadowing import shadowed
+from lightning_robust._logits import class_logits, find_logits
+from lightning_robust.core.discovery.module_calls import Arguments, arguments_of, around_calls
+from lightning_robust.core.discovery.step_model import StepModel
+from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kind
+from lightning_robust.core.rows import first_rows, in_passes_of_distinct_rows, own_rows, runs_whole_batch
+from lightning_robust.core.torch_calls import Function, is_metadata, tensors_in
 
 
 class NoEnsembleError(ValueError):
     """For callers to whom an ensemble is optional."""
 
 
-def find_members(module: nn.Module, example: Tensor, path: str | None = None) -> list[nn.Module]:
+def find_members(module: nn.Module, x: Tensor, path: str | None = None, *, as_logits: bool = False) -> list[nn.Module]:
     """The members at `path`; else those of the only `Ensemble`; else those of the only `ModuleList` of classifiers.
 
-    Each returned module maps a batch's inputs to logits. If the module's `forward` prepares the inputs before its
-    members see them, for instance by normalising, the returned modules do that too.
+    Each returned module maps a batch's inputs to logits. If the module's `forward` or step prepares the inputs before
+    its members see them, gives them further ones, or takes one item of what they return, the returned modules do too.
 
     Args:
-        module: The user's module.
-        example: A few inputs, which tell classifiers from lists of layers.
+        module: The user's module, or a `StepModel` of it.
+        x: Inputs, of which a few tell classifiers from lists of layers.
         path: The dotted path of an `Ensemble`, `ModuleList` or `ModuleDict`.
+        as_logits: Undo a member's final softmax or sigmoid.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"Members can only be found in an nn.Module, got {module!r}. Pass the module itself.")
-    candidates = {path: submodule_at(module, path, "members")} if path is not None else _member_containers(module)
+    scope = module.scope if isinstance(module, StepModel) else module
+    candidates = {path: submodule_at(module, path, "members")} if path is not None else _member_containers(scope)
     accepted: dict[str, list[nn.Module]] = {}
     rejected = ""
     for name, container in candidates.items():
         try:
-            accepted[name] = _as_classifiers(module, container, example, named=path is not None)
+            with first_rows(x) as example:
+                accepted[name] = _as_classifiers(module, container, example, path is not None, as_logits)
         except (RuntimeError, TypeError, ValueError) as error:
             rejected += f" {name!r} does not qualify: {error}"
     if len(accepted) > 1:
         raise ValueError(f"Found several ensembles, {list(accepted)}. Choose one with members=.")
     if not accepted:
         raise NoEnsembleError(
-            f"Found no ensemble in {type(module).__name__}. Keep its classifiers in a lightning_robust.Ensemble or an "
+            f"Found no ensemble in {type(scope).__name__}. Keep its classifiers in a lightning_robust.Ensemble or an "
             f'nn.ModuleList, and if need be name that with members="dotted.path".{rejected}'
         )
     return next(iter(accepted.values()))
@@ -52,6 +62,12 @@ def find_members(module: nn.Module, example: Tensor, path: str | None = None) ->
 def bare_member(member: nn.Module) -> nn.Module:
     """The user's own network behind a result of `find_members`."""
     return member.member if isinstance(member, _PreparedMember) else member
+
+
+def logits_in_output(member: nn.Module, output: Any) -> Tensor:
+    """In what the network behind a result of `find_members` returned."""
+    item = member.item if isinstance(member, _PreparedMember) else None
+    return find_logits(output) if item is None else list(tensors_in(output))[item]
 
 
 def _member_containers(module: nn.Module) -> dict[str, nn.Module]:
@@ -66,7 +82,9 @@ def _member_containers(module: nn.Module) -> dict[str, nn.Module]:
     return {}
 
 
-def _as_classifiers(module: nn.Module, container: nn.Module, example: Tensor, named: bool) -> list[nn.Module]:
+def _as_classifiers(
+    module: nn.Module, container: nn.Module, example: Tensor, named: bool, as_logits: bool
+) -> list[nn.Module]:
     container = getattr(container, "_orig_mod", container)  # behind torch.compile
     if not isinstance(container, Ensemble | nn.ModuleList | nn.ModuleDict):
         raise TypeError(f"it is a {type(container).__name__}, not an Ensemble, ModuleList or ModuleDict.")
@@ -78,8 +96,17 @@ def _as_classifiers(module: nn.Module, container: nn.Module, example: Tensor, na
         refuse_call_into_shard(module, member)
     with evaluation_guard(module, example) as (x,), torch.no_grad():
         caller = _caller(module, holder)
-        first, inputs, output = _watch_inputs(caller, members, x) if caller is not None else (None, x, None)
-        widths = {class_logits(member(inputs.clone()), len(x)).shape[1] for member in members}
+        calls, output, items = ([], None, {}) if caller is None else _watch_members(caller, members, x)
+        if isinstance(caller, StepModel) and not calls:  # the step leaves them out, so their inputs are the batch's
+            return _as_classifiers(caller.users_module, container, example, named, as_logits)
+        # A step that needs the whole batch may draw its augmentation, and have left the inputs alone by chance.
+        if calls and _are_inputs_alone(calls[0][1], x) and not runs_whole_batch():
+            caller = None
+        first = calls[0][0] if calls and caller is not None else None
+        prepared = [
+            _PreparedMember(None if first is None else caller, first, member, items.get(member)) for member in members
+        ]
+        widths = {class_logits(member(x.clone()), len(x)).shape[1] for member in prepared}
         if len(widths) != 1:
             raise ValueError(f"its entries return different numbers of logits, {sorted(widths)}.")
         classes = None
@@ -87,11 +114,9 @@ def _as_classifiers(module: nn.Module, container: nn.Module, example: Tensor, na
             classes = class_logits(output, len(x)).shape[1]
         if not named and classes is not None and classes not in widths:
             raise ValueError(f"its entries return {min(widths)} features, where the model has {classes} classes.")
-        if caller is None or first is None or (inputs.dtype == x.dtype and torch.equal(inputs, x)):
-            return members
-        prepared: list[nn.Module] = [_PreparedMember(caller, first, member) for member in members]
-        prepared[0](x)  # raises now if the preparation cannot be reached
-        return prepared
+        for member in prepared if as_logits else ():
+            member.output_kind = probe_output_kind(member, x)
+    return [member if member.changes_anything else member.member for member in prepared]
 
 
 def _caller(module: nn.Module, holder: nn.Module) -> nn.Module | None:
@@ -99,64 +124,90 @@ def _caller(module: nn.Module, holder: nn.Module) -> nn.Module | None:
     return next((m for m in module.modules() if has_forward(m) and holder in set(m.modules())), None)
 
 
-def _watch_inputs(caller: nn.Module, members: Sequence[nn.Module], x: Tensor) -> tuple[nn.Module | None, Tensor, Any]:
-    """The member that `caller` runs first, the input that all members get from it, and its output."""
-    calls: list[tuple[nn.Module, list[Tensor]]] = []
+def _are_inputs_alone(arguments: Arguments, x: Tensor) -> bool:
+    values = [*arguments[0], *arguments[1].values()]
+    return len(values) == 1 and isinstance(values[0], Tensor) and values[0].dtype == x.dtype and values[0].equal(x)
+
+
+def _watch_members(
+    caller: nn.Module, members: Sequence[nn.Module], x: Tensor
+) -> tuple[list[tuple[nn.Module, Arguments]], Any, dict[nn.Module, int]]:
+    """The members' calls, the output of `caller`, and the item that it takes from each member that returns several."""
+    calls: list[tuple[nn.Module, Arguments]] = []
+    reads = _FirstReads()
+
+    def note_call(member: nn.Module, arguments: Arguments) -> None:
+        calls.append((member, tree_map_only(Tensor, Tensor.clone, arguments)))
+
     with ExitStack() as stack:
         for member in members:
-            stack.enter_context(_noting_calls(member, calls))
-        output = caller(x.clone())
-    if not calls:
-        return None, x, output
-    first, tensors = calls[0]
-    if not all(len(others) == 1 and torch.equal(others[0], tensors[0]) for _, others in calls):
+            stack.enter_context(around_calls(member, note_call, reads.note_output))
+        with reads:
+            output = caller(x.clone())
+    inputs = [list(tensors_in(arguments)) for _, arguments in calls]
+    if not all(len(others) == len(inputs[0]) and all(map(torch.equal, others, inputs[0])) for others in inputs):
         raise ValueError(
-            f"{type(caller).__name__}.forward does not give its entries one and the same input. If they are "
-            "classifiers, move what differs between them into each one."
+            "its entries do not all get one and the same input. If they are classifiers, move what differs between "
+            "them into each one."
         )
-    return first, tensors[0], output
+    return calls, output, reads.items_like(output)
 
 
-@contextmanager
-def _noting_calls(member: nn.Module, calls: list[tuple[nn.Module, list[Tensor]]]) -> Iterator[None]:
-    """Replaces `forward`, since a hook would miss a direct call of it."""
-    forward = member.forward
+class _FirstReads(TorchFunctionMode):
+    """Which items of the members' outputs are read afterwards."""
 
-    def note(*args: Any, **kwargs: Any) -> Any:
-        calls.append((member, [tensor.clone() for tensor in _tensor_arguments(args, kwargs)]))
-        return forward(*args, **kwargs)
+    def __init__(self) -> None:
+        super().__init__()
+        self._outputs: dict[nn.Module, list[Tensor]] = {}
+        self._read: list[Tensor] = []
 
-    with shadowed(member, "forward", note):
-        yield
+    def note_output(self, member: nn.Module, _arguments: Arguments, output: Any) -> None:
+        if not isinstance(output, Tensor):
+            self._outputs[member] = list(tensors_in(output))
 
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if self._outputs and not is_metadata(func):
+            items = {id(item) for output in self._outputs.values() for item in output}
+            self._read += [tensor for tensor in tensors_in((args, kwargs)) if id(tensor) in items]
+        return func(*args, **(kwargs or {}))
 
-def _tensor_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    return [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-
-
-class _InputsReady(BaseException):
-    """Stops a forward pass once the members' input exists. Not an Exception, so that user code lets it through."""
+    def items_like(self, output: Any) -> dict[nn.Module, int]:
+        """For each member, the item that is shaped like the logits in `output`, and of several one that was read."""
+        try:
+            logits = find_logits(output)
+        except TypeError:
+            return {}
+        read, chosen = {id(tensor) for tensor in (*self._read, logits)}, {}
+        for member, items in self._outputs.items():
+            places = [place for place, item in enumerate(items) if item.shape[1:].numel() == logits.shape[1:].numel()]
+            places = [place for place in places if items[place].ndim]
+            if places:
+                chosen[member] = next((place for place in places if id(items[place]) in read), places[0])
+        return chosen
 
 
 class _PreparedMember(nn.Module):
-    """A member, behind the part of the user's `forward` that comes before the members."""
+    """A member, behind the part of `caller` that comes before its `first` member."""
 
-    def __init__(self, caller: nn.Module, first: nn.Module, member: nn.Module) -> None:
+    def __init__(self, caller: nn.Module | None, first: nn.Module | None, member: nn.Module, item: int | None) -> None:
         super().__init__()
-        self.caller, self.first, self.member = caller, first, member
+        self.caller, self.first, self.member, self.item = caller, first, member, item
+        self.output_kind = OutputKind.LOGITS
+
+    @property
+    def changes_anything(self) -> bool:
+        return self.caller is not None or self.item is not None or self.output_kind is not OutputKind.LOGITS
 
     def forward(self, x: Tensor) -> Any:
-        def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            raise _InputsReady(*_tensor_arguments(args, kwargs))
+        return in_passes_of_distinct_rows(self._one_pass, x)
 
-        try:
-            hook = self.first.register_forward_pre_hook(stop, prepend=True, with_kwargs=True)
-            with hook, torch.compiler.set_stance("force_eager"):
-                self.caller(x)
-        except _InputsReady as ready:
-            inputs = ready.args[0]
-        else:
-            raise ValueError(
-                "forward() has to call every member on each pass, as member(x) rather than member.forward(x)."
-            )
-        return self.member(inputs)
+    def _one_pass(self, x: Tensor) -> Tensor:
+        arguments: Arguments | None = (x,), {}
+        if self.caller is not None and self.first is not None:
+            arguments = arguments_of(self.first, partial(self.caller, x))
+        if arguments is None:
+            raise ValueError("forward() or the step has to call every member on each pass.")
+        args, kwargs = tree_map_only(Tensor, own_rows, arguments) if self.caller is not None else arguments
+        return self.output_kind.to_logits(logits_in_output(self, self.member(*args, **kwargs)))

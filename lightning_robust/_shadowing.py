@@ -7,12 +7,15 @@ from contextlib import contextmanager
 @contextmanager
 def shadowed(owner: object, name: str, replacement: object) -> Iterator[None]:
     """What the instance itself held under that name, as after `torch.compile`, comes back afterwards."""
-    previous = vars(owner).get(name)
+    had_one, previous = name in vars(owner), vars(owner).get(name)
     vars(owner)[name] = replacement
     try:
         yield
     finally:
-        put_back(owner, name, previous)
+        if had_one:
+            vars(owner)[name] = previous
+        else:
+            del vars(owner)[name]
 
 
 def put_back(owner: object, name: str, previous: object) -> None:

@@ -15,12 +15,13 @@ class InputSpace:
     """The range of valid inputs, and the normalisation that batches arrive with.
 
     `bounds` and an attack's `eps` are always in pixel units. With `mean` and `std`, a batch holds
-    `(pixels - mean) / std`, with its channels on axis 1.
+    `(pixels - mean) / std`.
 
     Args:
         bounds: The lowest and highest pixel value, or `None` for unbounded inputs.
         mean: One number, or one for each channel.
         std: One number, or one for each channel.
+        channel_axis: The axis of a batch that holds the channels, such as 2 for videos with time first, or -1.
 
     Example:
         >>> space = InputSpace(mean=0.5, std=0.25)
@@ -31,6 +32,7 @@ class InputSpace:
     bounds: tuple[float, float] | None = (0.0, 1.0)
     mean: PerChannel | None = None
     std: PerChannel | None = None
+    channel_axis: int = 1
 
     def __post_init__(self) -> None:
         if self.bounds is not None:
@@ -38,6 +40,10 @@ class InputSpace:
             if len(bounds) != 2 or not bounds[0] < bounds[1]:
                 raise ValueError(f"bounds must be (lowest, highest) with lowest < highest, or None; got {self.bounds}.")
             object.__setattr__(self, "bounds", bounds)
+        if type(self.channel_axis) is not int or self.channel_axis == 0:
+            raise ValueError(
+                f"channel_axis must be an axis after the batch's, such as 1, 2 or -1; got {self.channel_axis!r}."
+            )
         mean, std = check_statistics(self.mean, self.std)
         object.__setattr__(self, "mean", mean)
         object.__setattr__(self, "std", std)
@@ -51,13 +57,25 @@ class InputSpace:
         """Undo the normalisation of a batch."""
         if self.mean is None or self.std is None:
             return x
-        return x * along_channels(self.std, x) + along_channels(self.mean, x)
+        return x * along_channels(self.std, x, self.channel_axis) + along_channels(self.mean, x, self.channel_axis)
 
     def from_pixels(self, pixels: Tensor) -> Tensor:
         """Normalise a batch of pixels."""
         if self.mean is None or self.std is None:
             return pixels
-        return (pixels - along_channels(self.mean, pixels)) / along_channels(self.std, pixels)
+        mean, std = (along_channels(values, pixels, self.channel_axis) for values in (self.mean, self.std))
+        return (pixels - mean) / std
+
+    def _has_channels_last(self, x: Tensor) -> bool:
+        """Whether the channels are on one of the last two axes, which image transforms take for height and width."""
+        return x.ndim > 3 and self.channel_axis % x.ndim >= x.ndim - 2
+
+    def _refuse_channels_last(self, x: Tensor, user: str) -> None:
+        if self._has_channels_last(x):
+            raise ValueError(
+                f"{user} takes the last two axes for height and width, and channel_axis={self.channel_axis} puts the "
+                "channels there. Move them before the height in the batch, and permute inside the model or its step."
+            )
 
     def check(self, x: Tensor, holder: str = "attack") -> None:
         """Raise unless `x` is a batch of finite floats that lies within the bounds, up to rounding."""
@@ -99,17 +117,17 @@ def check_statistics(
     return means, stds
 
 
-def along_channels(values: PerChannel | Tensor, x: Tensor) -> Tensor:
+def along_channels(values: PerChannel | Tensor, x: Tensor, axis: int = 1) -> Tensor:
     """Shape per-channel values so that they broadcast over the batch `x`."""
     vector = torch.as_tensor(values, dtype=x.dtype, device=x.device).flatten()
     if len(vector) == 1:
         return vector[0]
-    if x.ndim < 2 or x.shape[1] != len(vector):
+    if not -x.ndim < axis < x.ndim or x.shape[axis] != len(vector):
         raise ValueError(
             f"The normalisation has {len(vector)} channels, but inputs have shape {tuple(x.shape)}, with channels "
-            "on axis 1. Give mean and std one value for each channel."
+            f"on axis {axis}. Give mean and std one value for each channel, or give InputSpace the channel_axis."
         )
-    return vector.view(-1, *[1] * (x.ndim - 2))
+    return vector.view(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
 
 
 def at_least_float32(x: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ class APGD(HuntingAttack):
         reviews = _reviews(self.steps)
         for step in range(self.steps):
             inputs = rows.region.inputs(rows.delta)
-            logits, gradient = engine.logits_and_gradient(inputs, rows.goal)
+            logits, gradient = engine.logits_and_gradient(inputs, rows.goal, rows.index)
             self._record(rows, rows.goal.loss(logits), gradient, first=step == 0)
             if not rows.keep(hunt.note(rows.index, inputs, logits, sped_up=engine.was_sped_up)):
                 return
@@ -97,7 +97,7 @@ class APGD(HuntingAttack):
             rows.previous, rows.delta = rows.delta, moved
             report_progress((step + 1) / self.steps)
         inputs = rows.region.inputs(rows.delta)
-        hunt.note(rows.index, inputs, engine.logits(inputs), sped_up=engine.was_sped_up)
+        hunt.note(rows.index, inputs, engine.logits(inputs, rows.index), sped_up=engine.was_sped_up)
 
     def _record(self, rows: Rows, loss: Tensor, gradient: Tensor, first: bool) -> None:
         loss, gradient = loss.unsqueeze(1), gradient.reshape(rows.delta.shape)

@@ -17,7 +17,11 @@ from lightning_robust.attacks._hunt import Hunt, Rows
 from lightning_robust.attacks._noise import derive_seed, sample_keys
 from lightning_robust.attacks._norms import NORMS, norm_name
 from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space
-from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.core.rows import (
+    PROBE_SIZE,
+    on_rows,
+)
 
 # Input values times passes. Below this, planning and checking the tuned path takes longer than it saves.
 _TUNING_THRESHOLD = 2**17
@@ -72,14 +76,15 @@ class BallAttack(Attack):
     def _fastest_engine(self, subject: Subject, region: Region, goal: Goal, passes: int) -> Engine:
         engine = Engine(subject)
         tune = self.tuned and region.x.numel() * passes >= _TUNING_THRESHOLD
-        if subject.divisible and (tune or self.precision == "bfloat16"):
+        if subject.tunable and (tune or self.precision == "bfloat16"):
             first = torch.arange(min(PROBE_SIZE, len(region.x)), device=region.x.device)
             # Noise breaks the ties that flat backgrounds cause in max-pooling, where either gradient is right.
             probe = region[first].inputs(region[first].random_start(self.seed))
-            if tune:
-                engine.tune(probe, goal[first], winograd=self.precision == "float32")
-            if self.precision == "bfloat16":
-                engine.use_bfloat16(probe, goal[first])
+            with on_rows(first):
+                if tune:
+                    engine.tune(probe, goal[first], winograd=self.precision == "float32")
+                if self.precision == "bfloat16":
+                    engine.use_bfloat16(probe, goal[first])
         return engine
 
     def _prepare_for_training(self, strength: float) -> None:

@@ -6,19 +6,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from lightning_robust._batches import check_batch
 from lightning_robust._discovery import Model, find_model
 from lightning_robust._errors import check_count, check_number
 from lightning_robust._guard import evaluation_guard
+from lightning_robust._labels import refuse_real_targets
 from lightning_robust._lockstep import lockstep
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._region import Ball, checked_space
 from lightning_robust.attacks._subject import Subject
+from lightning_robust.core.rows import (
+    together_or_one_by_one,
+)
 
 AttackFunction = Callable[[Model, Tensor, Tensor], Tensor]
 _Attack = TypeVar("_Attack", bound="Attack")
@@ -37,6 +43,7 @@ class Attack(ABC):
 
     seed: int = 0
     targeted: bool = False
+    _is_for_training = False
     _follows_steering = False
     """Whether it takes its gradients from an `Engine`, where wrappers such as `EOT` can change them."""
 
@@ -53,7 +60,7 @@ class Attack(ABC):
             A new tensor with the shape, dtype and device of `x`.
         """
         with self._guarded(model, x, y) as (attack, model, x, y):
-            return attack._perturb(Subject(model, x), x, y).inputs if len(x) else x
+            return attack._perturb(self._subject(model, x, y), x, y).inputs if len(x) else x
 
     @contextmanager
     def _guarded(self: _Attack, model: Model, x: Tensor, y: Tensor) -> Iterator[tuple[_Attack, Model, Tensor, Tensor]]:
@@ -62,8 +69,13 @@ class Attack(ABC):
         with lockstep(model):
             check_batch(x, y)
             self._check_inputs(x)
+            if not (self._is_for_training or _runs_every_step.get()):
+                refuse_real_targets(y)
             with evaluation_guard(model, x, y.to(x.device)) as (x, y):
                 yield self.without_early_stop() if _runs_every_step.get() else self, model, x, y
+
+    def _subject(self, model: Model, x: Tensor, y: Tensor) -> Subject:
+        return Subject(model, x, None if self.targeted else y)
 
     def _check_inputs(self, x: Tensor) -> None:  # noqa: B027  # optional for subclasses
         """Raise if the attack cannot work on this batch. Runs before the model sees it."""
@@ -86,6 +98,7 @@ class Attack(ABC):
         attack = copy.copy(self)
         position = {"epoch": epoch, "batch_idx": batch_idx, "member": member}
         attack.seed = derive_seed(self.seed, *(check_count(name, n, at_least=0) for name, n in position.items()))
+        attack._is_for_training = True
         attack._prepare_for_training(check_number("strength", strength, at_most=1))
         return attack
 
@@ -144,12 +157,15 @@ class _FunctionAttack(Attack):
         self.early_stop = False
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
+        return Outcome(together_or_one_by_one(partial(self._run, subject), x, y))
+
+    def _run(self, subject: Subject, x: Tensor, y: Tensor) -> Tensor:
         # A guard of its own, so that nothing it does to the model or the batch reaches the verdict.
         with early_stop_inside(self.early_stop), evaluation_guard(subject.model, x, y) as copies:
             result = self.function(subject.model, *copies)
         if not isinstance(result, Tensor) or result.shape != x.shape:
             raise ValueError(f"The attack {self.function!r} must return a tensor shaped like x, {tuple(x.shape)}.")
-        return Outcome(result.detach().to(x.device, x.dtype))
+        return result.detach().to(x.device, x.dtype)
 
 
 @contextmanager
@@ -202,10 +218,3 @@ def is_steerable(attack: Attack) -> bool:
 
 def _overrides_call(attack: Attack) -> bool:
     return type(attack).__call__ is not Attack.__call__
-
-
-def check_batch(x: Tensor, y: Tensor) -> None:
-    if not isinstance(x, Tensor) or not isinstance(y, Tensor):
-        raise TypeError(f"x and y must be tensors, got {type(x).__name__} and {type(y).__name__}.")
-    if x.ndim == 0 or y.ndim == 0 or len(x) != len(y):
-        raise ValueError(f"x and y need the same batch axis, got the shapes {tuple(x.shape)} and {tuple(y.shape)}.")

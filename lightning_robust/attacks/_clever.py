@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from lightning_robust._batches import check_batch
 from lightning_robust._discovery import Model, find_model
 from lightning_robust._errors import check_count, check_number
 from lightning_robust._guard import evaluation_guard
@@ -12,13 +13,15 @@ from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct, other_logits
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._base import check_batch
 from lightning_robust.attacks._engine import vetted_gradient
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._norms import NORMS, norm_name
 from lightning_robust.attacks._region import Region, check_radius_fits, checked_space
 from lightning_robust.attacks._subject import Subject, warn_if_invalid
 from lightning_robust.attacks._weibull import weibull_endpoint
+from lightning_robust.core.rows import (
+    on_rows,
+)
 
 
 def clever_estimates(
@@ -63,7 +66,7 @@ class CleverEstimator:
         """Runs inside the guard, on a batch that is not empty."""
         self.space.check(x)
         check_radius_fits("radius", self.radius, self.norm, self.space, x.shape[1:].numel())
-        subject = Subject(model, x)
+        subject = Subject(model, x, y)
         subject.warn_if_gradient_is_hidden()
         logits = subject.as_logits(subject.logits(x))
         classes = logits.argmax(dim=1) if y is None else hard_classes(y, len(x), subject.num_classes)
@@ -73,7 +76,8 @@ class CleverEstimator:
         # A model that is not divisible gets the same passes on every rank.
         chosen = correct.nonzero().squeeze(1) if subject.divisible else torch.arange(len(x), device=x.device)
         for part in chosen.split(subject.chunk_size) if len(chosen) else ():
-            slopes, nearest_error = self._sample(subject, region[part], classes[part])
+            with on_rows(part):
+                slopes, nearest_error = self._sample(subject, region[part], classes[part])
             distances = _margins(logits[part].double(), classes[part]) / weibull_endpoint(slopes)
             estimates[part] = torch.minimum(distances.amin(dim=1), nearest_error).clamp(0, self.radius)
         return estimates.where(correct, 0).nan_to_num(0)
@@ -88,7 +92,8 @@ class CleverEstimator:
             numbers = range(first, min(first + at_once, draws))
             delta = torch.cat([region.uniform_point(derive_seed(self.seed, number)) for number in numbers])
             owners = torch.arange(count, device=classes.device).repeat(len(numbers))
-            found, correct = _slopes_at(subject, region[owners], delta, classes[owners])
+            with on_rows(owners):
+                found, correct = _slopes_at(subject, region[owners], delta, classes[owners])
             for number, part in zip(numbers, found.split(count), strict=True):
                 slopes[number // self.points] = torch.maximum(slopes[number // self.points], part)
             lengths = torch.linalg.vector_norm(delta.double(), region.norm.order, dim=1).where(~correct, math.inf)

@@ -10,12 +10,16 @@ import torch
 from torch import Tensor
 
 from lightning_robust._errors import warn
+from lightning_robust._logits import agree
 from lightning_robust._sharding import owning_module
 from lightning_robust._space import at_least_float32
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._rewrites import NotTunable, Rewrites
-from lightning_robust.attacks._subject import Subject, agree
+from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._tape import Tape
+from lightning_robust.core.rows import (
+    on_rows,
+)
 from lightning_robust.nets._export import PlainStandIns
 
 _log = logging.getLogger("lightning_robust.attacks")
@@ -27,7 +31,10 @@ _BFLOAT16_GRADIENT_TOLERANCE = 0.5
 
 
 class Engine:
-    """Starts on the plain path: the user's model as it is, with gradients for the input only."""
+    """Starts on the plain path: the user's model as it is, with gradients for the input only.
+
+    Where inputs stand for only some of the samples, `rows` says which.
+    """
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
@@ -71,32 +78,33 @@ class Engine:
             warn("This model's bfloat16 gradients are not close to its real ones, so the attack uses the real ones.")
 
     @torch.no_grad()
-    def logits(self, x: Tensor) -> Tensor:
-        def one_pass(chunk: slice, draw: int) -> tuple[Tensor]:
+    def logits(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
+        def one_pass(draw: int, chunk: slice) -> tuple[Tensor]:
             return (self._subject.as_logits(self._drawn(draw, x[chunk])),)
 
-        return self._averaged(one_pass, len(x))[0]
+        with on_rows(rows):
+            return self._averaged(one_pass, len(x))[0]
 
-    def logits_and_gradient(self, x: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
+    def logits_and_gradient(self, x: Tensor, goal: Goal, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The gradient is that of each sample's own loss, and is finite."""
 
-        def one_pass(chunk: slice, draw: int) -> tuple[Tensor, Tensor]:
+        def one_pass(draw: int, chunk: slice) -> tuple[Tensor, Tensor]:
             return self._differentiate(partial(self._drawn, draw), x[chunk], goal[chunk], draw)
 
-        logits, gradient = self._averaged(one_pass, len(x))
+        with on_rows(rows):
+            logits, gradient = self._averaged(one_pass, len(x))
         return logits, vetted_gradient(gradient)
 
-    def _averaged(self, one_pass: Callable[[slice, int], tuple[Tensor, ...]], count: int) -> list[Tensor]:
+    def _averaged(self, one_pass: Callable[[int, slice], tuple[Tensor, ...]], count: int) -> list[Tensor]:
         """The results for all chunks, as a mean over the draws that the steering asks for."""
-        chunks, samples = self._subject.chunks(count), self._subject.steering.samples
 
         def next_draw() -> list[Tensor]:
             self._draws += 1
-            parts = self._or_plain(lambda: [one_pass(chunk, self._draws) for chunk in chunks])
+            parts = self._or_plain(lambda: self._subject.chunk_by_chunk(partial(one_pass, self._draws), count))
             return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
 
         means = next_draw()
-        for done in range(1, samples):
+        for done in range(1, self._subject.steering.samples):
             means = [
                 at_least_float32(mean) * (done / (done + 1)) + at_least_float32(new) / (done + 1)
                 for mean, new in zip(means, next_draw(), strict=True)

@@ -68,6 +68,8 @@ class EOT(AttackWrapper):
         super()._check_inputs(x)
         if self.degrees and x.ndim < 3:
             raise ValueError(f"degrees= turns images, and the inputs have shape {tuple(x.shape)}. Use transform=.")
+        if self.degrees and (ball := self._ball()) is not None:
+            ball.space._refuse_channels_last(x, "EOT(degrees=)")
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
         if subject.steering.transform is not None:

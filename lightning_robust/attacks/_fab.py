@@ -69,10 +69,10 @@ class FAB(HuntingAttack):
         rows.delta = rows.nearest = rows.region.centre()
         rows.distance = torch.full_like(rows.delta[:, :1], math.inf)
         for step in range(self.steps):
-            logits, gradient = engine.logits_and_gradient(rows.region.rough_inputs(rows.delta), rows.goal)
+            logits, gradient = engine.logits_and_gradient(rows.region.rough_inputs(rows.delta), rows.goal, rows.index)
             delta = _towards_boundary(rows.region, rows.delta, rows.goal.loss(logits), gradient)
             inputs, size = rows.region.inputs(delta), rows.region.size(delta)
-            logits = engine.logits(inputs)
+            logits = engine.logits(inputs, rows.index)
             crossed = rows.goal.reached(logits).unsqueeze(1)
             nearer = crossed & (size < rows.distance)
             rows.distance = torch.where(nearer, size, rows.distance)
@@ -87,7 +87,7 @@ class FAB(HuntingAttack):
         # The nearest error may lie just outside the ball, and still be one when it is moved onto the ball's surface.
         stretch = (self.eps / rows.region.size(rows.nearest)).nan_to_num(1, 1).clamp(min=1)
         inputs = rows.region.inputs(rows.region.project(rows.nearest * stretch))
-        hunt.note(rows.index, inputs, engine.logits(inputs), sped_up=engine.was_sped_up)
+        hunt.note(rows.index, inputs, engine.logits(inputs, rows.index), sped_up=engine.was_sped_up)
 
 
 def _towards_boundary(region: Region, delta: Tensor, value: Tensor, gradient: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ class Hunt:
         Where `logits` come from a sped-up model and claim a win, they are overwritten with the model's own.
         """
         if sped_up and self._stops and (wins := self._goal[index].reached(logits)).any():
-            logits[wins] = self._subject.as_logits(self._subject.logits(inputs[wins])).to(logits)
+            logits[wins] = self._subject.as_logits(self._subject.logits(inputs[wins], index[wins])).to(logits)
         warn_if_invalid(logits)
         if self._latest is None:
             self._offer(index, inputs, logits)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from lightning_robust._logits import is_invalid
+from lightning_robust._logits import is_invalid, rounding_tolerance
 from lightning_robust._space import at_least_float32
 from lightning_robust.attacks._base import Attack
 from lightning_robust.attacks._fgsm import FGSM
@@ -15,7 +15,7 @@ from lightning_robust.attacks._norms import NORMS
 from lightning_robust.attacks._pgd import PGD
 from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._square import Square
-from lightning_robust.attacks._subject import Subject, rounding_tolerance
+from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._transfer import Transfer
 
 _UNBOUNDED_FACTOR = 1000
@@ -47,8 +47,8 @@ def unbounded_radius(ball: Ball, x: Tensor) -> float:
 
 def direct_signs(subject: Subject, x: Tensor, classes: Tensor) -> dict[str, Tensor]:
     """For each sample: whether it has no gradient, loses it only to a saturated softmax, or has random outputs."""
-    zero, saturated, random = [], [], []
-    for chunk in subject.chunks(len(x)):
+
+    def signs(chunk: slice) -> tuple[Tensor, Tensor, Tensor]:
         inputs = x[chunk].detach().requires_grad_()
         scores = subject.padded(subject.forward, inputs)
         logits = subject.as_logits(scores)
@@ -56,11 +56,14 @@ def direct_signs(subject: Subject, x: Tensor, classes: Tensor) -> dict[str, Tens
         if margins.requires_grad:
             (gradient,) = torch.autograd.grad(margins.sum(), inputs, materialize_grads=True)
         steepest = at_least_float32(gradient).reshape(len(inputs), -1).nan_to_num(0).abs().amax(dim=1)
-        zero.append(steepest == 0)
+        zero = steepest == 0
         # The cross-entropy's gradient is the margin's times the sigmoid of the margin.
-        saturated.append((margins.detach().float().sigmoid() == 0) & ~zero[-1])
+        saturated = (margins.detach().float().sigmoid() == 0) & ~zero
         again = subject.as_logits(subject.logits(x[chunk]))
         before, after = (z.detach().nan_to_num(0, 0, 0) for z in (logits, again))
         allowed = rounding_tolerance(scores.dtype) * before.abs().amax(dim=1).clamp(min=1e-3)
-        random.append(((before - after).abs().amax(dim=1) > allowed) | (is_invalid(logits) != is_invalid(again)))
-    return {"zero_gradients": torch.cat(zero), "saturated": torch.cat(saturated), "random_outputs": torch.cat(random)}
+        differs = ((before - after).abs().amax(dim=1) > allowed) | (is_invalid(logits) != is_invalid(again))
+        return zero, saturated, differs
+
+    zero, saturated, random = map(torch.cat, zip(*subject.chunk_by_chunk(signs, len(x)), strict=True))
+    return {"zero_gradients": zero, "saturated": saturated, "random_outputs": random}

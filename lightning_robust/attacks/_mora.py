@@ -88,7 +88,7 @@ class MORA(HuntingAttack):
         rows.delta, rows.previous = rows.region.random_start(seed), None
         for step in range(self.steps):
             inputs = rows.region.inputs(rows.delta)
-            logits, rows.gradient = engine.logits_and_gradient(inputs, rows.goal)
+            logits, rows.gradient = engine.logits_and_gradient(inputs, rows.goal, rows.index)
             if not rows.keep(hunt.note(rows.index, inputs, logits, sped_up=engine.was_sped_up)):
                 return
             length = self.eps * (1 + math.cos(math.pi * step / self.steps))
@@ -96,16 +96,15 @@ class MORA(HuntingAttack):
             rows.previous, rows.delta = rows.delta, moved
             report_progress((step + 1) / self.steps)
         inputs = rows.region.inputs(rows.delta)
-        hunt.note(rows.index, inputs, engine.logits(inputs), sped_up=engine.was_sped_up)
+        hunt.note(rows.index, inputs, engine.logits(inputs, rows.index), sped_up=engine.was_sped_up)
 
 
 @torch.no_grad()
 def _member_scores(subject: Subject, tap: MemberTap, x: Tensor) -> Tensor:
-    parts = []
-    for chunk in subject.chunks(len(x)):
-        count = len(subject.padded(subject.forward, x[chunk]))
-        parts.append(log_mean_softmax(tap.logits(count)))
-    return torch.cat(parts)
+    def scores(chunk: slice) -> Tensor:
+        return log_mean_softmax(tap.logits(len(subject.padded(subject.forward, x[chunk]))))
+
+    return torch.cat(subject.chunk_by_chunk(scores, len(x)))
 
 
 def _reweighed_loss(tap: MemberTap, share: float, goal: Goal, logits: Tensor) -> Tensor:

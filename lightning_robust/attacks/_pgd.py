@@ -15,6 +15,9 @@ from lightning_robust.attacks._hunt import Strongest
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._region import Region
 from lightning_robust.attacks._subject import Subject, warn_if_invalid
+from lightning_robust.core.rows import (
+    on_rows,
+)
 
 
 class PGD(BallAttack):
@@ -91,7 +94,8 @@ class PGD(BallAttack):
         disputed = won & ~goal.reached(logits)
         if not disputed.any():
             return Outcome(inputs, logits)
-        inputs[disputed], _ = self._run_until_won(Engine(subject), region[disputed], goal[disputed], drop=True)
+        with on_rows(disputed):
+            inputs[disputed], _ = self._run_until_won(Engine(subject), region[disputed], goal[disputed], drop=True)
         return Outcome(inputs)
 
     def _run_every_step(self, engine: Engine, region: Region, goal: Goal) -> Tensor:
@@ -127,7 +131,7 @@ class PGD(BallAttack):
             delta = self._start(part, restart)
             for step in range(self.steps):
                 inputs = part.inputs(delta)
-                logits, gradient = engine.logits_and_gradient(inputs, goal[index])
+                logits, gradient = engine.logits_and_gradient(inputs, goal[index], index)
                 standing = ~note_wins(index, inputs, logits)
                 if drop and not standing.all():
                     index, part, delta, gradient = index[standing], part[standing], delta[standing], gradient[standing]
@@ -139,7 +143,7 @@ class PGD(BallAttack):
                 if self.restarts == 1:  # with nothing to compare it to, the last step needs no pass
                     strongest.offer(index, inputs, 0.0)
                     break
-                logits = engine.logits(inputs)
+                logits = engine.logits(inputs, index)
                 note_wins(index, inputs, logits)
                 strongest.offer(index, inputs, goal[index].merit(logits))
         return strongest.inputs, strongest.final

@@ -57,7 +57,9 @@ class Region:
         low, high = space._limits
         # An input that rounding has put just outside the bounds may stay where it is.
         lower, upper = (low - pixels).clamp_(max=0), (high - pixels).clamp_(min=0)
-        std = None if space.std is None else along_channels(space.std, wide).expand(x.shape[1:]).flatten()
+        if space.std is None:
+            return cls(x, eps, norm, lower, upper, None)
+        std = along_channels(space.std, wide, space.channel_axis).expand(x.shape[1:]).flatten()
         return cls(x, eps, norm, lower, upper, std)
 
     def __getitem__(self, index: Tensor) -> "Region":

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from lightning_robust.attacks._tape import Call, Tape, is_metadata
+from lightning_robust.attacks._tape import Call, Tape
 from lightning_robust.attacks._winograd import WinogradConvolution
-
-Function = Callable[..., Any]
+from lightning_robust.core.torch_calls import Function, is_metadata, reads_values
 
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 _CONVOLUTION_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -22,7 +21,6 @@ _BATCH_NORM_ARGUMENTS = ("input", "running_mean", "running_var", "weight", "bias
 _RELUS = (F.relu, torch.relu, Tensor.relu)
 _ADDS = (torch.add, Tensor.add, Tensor.__add__)
 _IN_PLACE_ADDS = (Tensor.add_, Tensor.__iadd__)
-_VALUE_READS = (Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.item, Tensor.numpy, Tensor.tolist)
 
 
 class NotTunable(Exception):
@@ -34,7 +32,7 @@ class Rewrites(TorchFunctionMode):
 
     def __init__(self, tape: Tape, winograd: bool) -> None:
         super().__init__()
-        if any(call.func in _VALUE_READS and call.parents for call in tape.calls):
+        if any(reads_values(call.func) for call in tape.calls_on_input()):
             raise NotTunable("its forward pass reads activations into Python, so it may branch on them")
         swaps = _convolution_swaps(tape.calls, winograd)
         if not swaps:

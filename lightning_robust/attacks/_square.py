@@ -77,7 +77,7 @@ class Square(HuntingAttack):
                 area = self.first_area / 2 ** bisect.bisect_left(_HALVINGS, query * 10_000 // self.queries)
                 proposal = windows.redraw(rows.region, rows.delta, area, rows.keys, derive_seed(seed, query))
             inputs = rows.region.inputs(proposal)
-            logits = engine.logits(inputs)
+            logits = engine.logits(inputs, rows.index)
             in_play = hunt.note(rows.index, inputs, logits, sped_up=engine.was_sped_up)
             loss = rows.goal.loss(logits).to(rows.loss)
             taken = (loss > rows.loss).nonzero().squeeze(1)

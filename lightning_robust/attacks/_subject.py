@@ -3,27 +3,32 @@
 import copy
 import functools
 import math
-import pickle
-import random
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_robust._discovery import Model
-from lightning_robust._errors import warn
-from lightning_robust._logits import class_logits, find_logits, is_invalid
+from lightning_robust._errors import DEPENDS_ON_BATCH, warn
+from lightning_robust._logits import agree, class_logits, find_logits, is_invalid
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import at_least_float32
-from lightning_robust.attacks._outputs import Scale, hides_part_of_gradient, scale_of
+from lightning_robust.attacks._outputs import hides_part_of_gradient
 from lightning_robust.attacks._tape import Tape
+from lightning_robust.core.probe.output_items import has_unnamed_items, refuse_if_another_item_fits
+from lightning_robust.core.probe.output_kind import OutputKind, ValueRanges
+from lightning_robust.core.random_state import RandomState
+from lightning_robust.core.rows import (
+    first_rows,
+    on_rows,
+    runs_whole_batch,
+)
 
-PROBE_SIZE = 4
+_Result = TypeVar("_Result")
 
 # Chunks keep the largest activation near this size, so that a layer's input and output stay in the CPU's cache and
 # the allocator reuses memory instead of mapping fresh pages.
@@ -51,44 +56,50 @@ class Steering(NamedTuple):
 class Subject:
     """Use it inside the evaluation guard. Building it warns about outputs that make attacks unreliable.
 
-    With `forward_only` it keeps no activations, and so cannot warn of hidden gradients or size chunks.
+    With `forward_only` it keeps no activations, and so cannot warn of hidden gradients or size chunks. With the true
+    labels `y`, it refuses a model whose first output is plainly not its logits.
 
     Attributes:
         num_classes: 2 for a model with one logit.
         dtype: Of the outputs.
         repeatable: A sample's output depends on that sample alone, not on chance or on the rest of the batch.
         divisible: Batches may be split and thinned. Otherwise every pass takes the whole batch and none is skipped.
-        scale: Whether the outputs are logits or probabilities. Those of a model that is no classifier stay as they are.
+        tunable: Passes may be rewritten for speed.
+        output_kind: Logits or probabilities. The outputs of a model that is no classifier stay as they are.
     """
 
-    def __init__(self, model: Model, x: Tensor, *, is_classifier: bool = True, forward_only: bool = False) -> None:
+    def __init__(
+        self,
+        model: Model,
+        x: Tensor,
+        y: Tensor | None = None,
+        *,
+        is_classifier: bool = True,
+        forward_only: bool = False,
+    ) -> None:
         self.model, self.steering = model, Steering()
-        probe, sharded, tape = x[:PROBE_SIZE], is_sharded(model), Tape()
-        before = random_state(x.device)
-        # Under FSDP2, a second pass that depends on the outputs would put the ranks out of step.
-        keeps_graph = sharded or not forward_only
-        with nullcontext() if sharded or forward_only else tape, nullcontext() if keeps_graph else torch.no_grad():
-            first, self._takes_gradients = _first_call(model, probe)
-            output = find_logits(first)
-        if not keeps_graph and ((output >= 0) & (output <= 1)).all():  # only the graph shows a final sigmoid
-            output = find_logits(_first_call(model, probe)[0])
-        draws = random_state(x.device) != before
-        reference = class_logits(output, len(probe)).detach()
+        sharded, tape, before = is_sharded(model), Tape(), RandomState({x.device})
+        with first_rows(x) as probe:
+            with (
+                nullcontext() if sharded or forward_only else tape,
+                torch.no_grad() if forward_only and not sharded else nullcontext(),
+                ValueRanges(probe) as ranges,
+            ):
+                first, self._takes_gradients = _first_call(model, probe)
+                output = find_logits(first)
+            draws = before.has_advanced()
+            reference = class_logits(output, len(probe)).detach()
+            self.output_kind = ranges.kind_of(output, model, probe) if is_classifier else OutputKind.LOGITS
+            self._has_one_output = output.numel() == len(probe)
+            self._warn_of_probabilities()
+            self.repeatable = self._check_repeatable(probe, reference, draws)
+        self._has_unnamed_items = has_unnamed_items(first)
+        if y is not None:
+            self.check_output_items(x, y)
         self.num_classes, self.dtype = reference.shape[1], reference.dtype
         self._hides_gradient = hides_part_of_gradient(tape, output)
-        self.scale = scale_of(output, len(probe)) if is_classifier else Scale.LOGITS
-        self._has_one_output = output.numel() == len(probe)
-        if self.scale is not Scale.LOGITS:
-            warn(
-                "The model's outputs are probabilities, not logits. Saturated probabilities hide gradients, so the "
-                "figure may be too good. Remove the final softmax or sigmoid."
-            )
-        # All passes run whatever the earlier ones showed, which keeps the ranks of a sharded model in step.
-        with torch.no_grad():
-            again = [self._outputs(probe) for _ in range(_REPEATS_WHEN_DRAWING if draws else 1)]
-            alone = self._outputs(probe[:1].expand_as(probe).contiguous())
-        self.repeatable = _check_repeatable(reference, again, alone)
-        self.divisible = self.repeatable and not sharded
+        self.tunable = self.repeatable and not sharded
+        self.divisible = self.tunable and not runs_whole_batch()
         self.chunk_size, self._granule = len(x), 1
         self._passes_by_size: Counter[int] = Counter()
         if self.divisible and x.is_cpu:
@@ -97,6 +108,36 @@ class Subject:
             self._granule = max(min(self.chunk_size, len(x)) // _SIZES_OF_CHUNK, 1)
             _encourage_memory_reuse()
 
+    def check_output_items(self, x: Tensor, y: Tensor) -> None:
+        if self._has_unnamed_items:
+            refuse_if_another_item_fits(self.model, x, y)
+
+    def _warn_of_probabilities(self) -> None:
+        if self.output_kind is not OutputKind.LOGITS:
+            warn(
+                "The model's outputs are probabilities, not logits. Saturated probabilities hide gradients, so the "
+                "figure may be too good. Remove the final softmax or sigmoid."
+            )
+
+    @torch.no_grad()
+    def _check_repeatable(self, probe: Tensor, reference: Tensor, draws: bool) -> bool:
+        # All passes run whatever the earlier ones showed, which keeps the ranks of a sharded model in step.
+        again = [self._outputs(probe) for _ in range(_REPEATS_WHEN_DRAWING if draws else 1)]
+        alone = reference[-1:]
+        if not runs_whole_batch():
+            with on_rows([-1]):
+                alone = self._outputs(probe[-1:].expand_as(probe).contiguous())[:1]
+        if not all(agree(logits, reference) for logits in again):
+            warn(
+                "The model's outputs are random in eval mode. Noise misleads gradient attacks, so the figure may be "
+                "too good. Switch the randomness off in eval mode, or attack the average of many passes with EOT."
+            )
+            return False
+        if not agree(alone, reference[-1:]):
+            warn(DEPENDS_ON_BATCH)
+            return False
+        return True
+
     def steered(self, steering: Steering) -> "Subject":
         twin = copy.copy(self)
         twin.steering = steering
@@ -104,7 +145,7 @@ class Subject:
 
     def undivided(self) -> "Subject":
         twin = copy.copy(self)
-        twin.divisible = False
+        twin.divisible = twin.tunable = False
         return twin
 
     def warn_if_gradient_is_hidden(self) -> None:
@@ -117,14 +158,14 @@ class Subject:
     def forward(self, x: Tensor) -> Tensor:
         """`(B, K)` scores, of which the largest is the model's answer."""
         outputs = self._outputs(x)
-        if self._has_one_output and self.scale is not Scale.LOGITS:
-            return class_logits(self.scale.to_logits(outputs[:, 1]), len(x))
+        if self._has_one_output and self.output_kind is not OutputKind.LOGITS:
+            return class_logits(self.output_kind.to_logits(outputs[:, 1]), len(x))
         return outputs
 
     def as_logits(self, scores: Tensor) -> Tensor:
         """The result of `forward` on the scale that losses expect, in float32 or wider."""
         scores = at_least_float32(scores)
-        return scores if self._has_one_output else self.scale.to_logits(scores)
+        return scores if self._has_one_output else self.output_kind.to_logits(scores)
 
     def _outputs(self, x: Tensor) -> Tensor:
         # The copy protects x from models that work in place.
@@ -139,14 +180,23 @@ class Subject:
         """`forward(x)`, run at one of the few sizes that chunks have."""
         self._passes_by_size[len(x)] += 1
         missing = -len(x) % self._granule if self._passes_by_size[len(x)] <= _PASSES_BEFORE_EXACT_SIZE else 0
-        return (
-            forward(torch.cat([x, x[:1].detach().expand(missing, *x.shape[1:])]))[: len(x)] if missing else forward(x)
-        )
+        if not missing:
+            return forward(x)
+        with on_rows([*range(len(x)), *[0] * missing]):
+            return forward(torch.cat([x, x[:1].detach().expand(missing, *x.shape[1:])]))[: len(x)]
+
+    def chunk_by_chunk(self, compute: Callable[[slice], _Result], count: int) -> list[_Result]:
+        results = []
+        for chunk in self.chunks(count):
+            with on_rows(chunk):
+                results.append(compute(chunk))
+        return results
 
     @torch.no_grad()
-    def logits(self, x: Tensor) -> Tensor:
-        """The model's own verdict on a batch that is not empty."""
-        logits = torch.cat([self.padded(self.forward, x[chunk]) for chunk in self.chunks(len(x))])
+    def logits(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
+        """The model's own verdict on inputs, at least one, that stand for these of the samples, or for all."""
+        with on_rows(rows):
+            logits = torch.cat(self.chunk_by_chunk(lambda chunk: self.padded(self.forward, x[chunk]), len(x)))
         warn_if_invalid(logits)
         return logits
 
@@ -160,45 +210,15 @@ def _encourage_memory_reuse() -> None:
     torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
-def _check_repeatable(reference: Tensor, again: list[Tensor], alone: Tensor) -> bool:
-    """`again` repeats the probe, and `alone` is a batch of nothing but its first sample."""
-    if not all(agree(logits, reference) for logits in again):
-        warn(
-            "The model's outputs are random in eval mode. Noise misleads gradient attacks, so the figure may be "
-            "too good. Switch the randomness off in eval mode, or attack the average of many passes with EOT."
-        )
-        return False
-    if not agree(alone[:1], reference[:1]):
-        warn(
-            "A sample's output depends on the rest of its batch in eval mode, so the figure depends on the batch "
-            "size. Give batch norm layers running statistics (track_running_stats=True)."
-        )
-        return False
-    return True
-
-
 def warn_if_invalid(logits: Tensor) -> None:
     if is_invalid(logits).any():
         warn("The model returned NaN or infinite outputs. Those samples count as wrong.")
 
 
-def rounding_tolerance(dtype: torch.dtype) -> float:
-    """Relative to the largest logit."""
-    return max(torch.finfo(dtype).eps ** 0.5, 1e-3)
-
-
-def agree(logits: Tensor, reference: Tensor) -> bool:
-    """Whether two sets of logits differ by no more than rounding."""
-    tolerance = rounding_tolerance(reference.dtype)
-    logits, reference = at_least_float32(logits), at_least_float32(reference)
-    scale = max(reference.nan_to_num(0, 0, 0).abs().max().item(), 1e-3)
-    return torch.allclose(logits, reference, rtol=0, atol=tolerance * scale, equal_nan=True)
-
-
 def _first_call(model: Model, probe: Tensor) -> tuple[object, bool]:
     """The output, and whether the model accepts inputs that require gradients."""
     try:
-        return model(probe.detach().requires_grad_().clone()), True
+        return model(probe.detach().requires_grad_(probe.is_floating_point()).clone()), True
     except RuntimeError as error:
         if "numpy() on Tensor that requires grad" not in str(error):
             raise
@@ -208,14 +228,3 @@ def _first_call(model: Model, probe: Tensor) -> tuple[object, bool]:
             f"Calling the model as model(x), with inputs of shape {tuple(probe.shape)}, raised {error!r}. It must "
             'take the inputs alone. If a submodule does, name it with model="dotted.path".'
         ) from error
-
-
-def random_state(device: torch.device) -> list[object]:
-    state: list[object] = [
-        random.getstate(),
-        pickle.dumps(np.random.get_state()),
-        torch.get_rng_state().numpy().tobytes(),
-    ]
-    if device.type != "cpu":
-        state.append(torch.get_device_module(device).get_rng_state(device).tolist())
-    return state

@@ -3,7 +3,7 @@
 Watching the real `forward` run, rather than tracing it with proxies, works on any code and needs no copy of the model.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# These tell nothing about a tensor's values. `__get__` stands for attributes such as `shape` and `dtype`.
-_METADATA = frozenset(
-    {"__get__", "__len__", "dim", "is_contiguous", "is_floating_point", "ndimension", "numel", "size", "stride"}
-)
-
-
-def is_metadata(func: Callable[..., Any]) -> bool:
-    return getattr(func, "__name__", None) in _METADATA
+from lightning_robust.core.torch_calls import is_metadata, tensors_in
 
 
 @dataclass(eq=False)
@@ -65,6 +58,15 @@ class Tape(TorchFunctionMode):
             self._makers.update({id(tensor): call for tensor in tensors_in(output)})
         return output
 
+    def calls_on_input(self) -> set[Call]:
+        """Those that depend on the input, which is the one tensor that requires a gradient."""
+        found: set[Call] = set()
+        for call in self.calls:
+            has_gradient = any(tensor.requires_grad for tensor in tensors_in((call.args, call.kwargs)))
+            if has_gradient or any(parent in found for _, parent in call.parents):
+                found.add(call)
+        return found
+
     def maker_of(self, tensor: Tensor) -> Call | None:
         return self._makers.get(id(tensor))
 
@@ -72,11 +74,3 @@ class Tape(TorchFunctionMode):
         """In bytes, among the results whose first axis can be the batch."""
         results = tensors_in([call.output for call in self.calls if call.parents])
         return max((t.nbytes for t in results if t.ndim > 0 and len(t) == batch_size), default=0)
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)

@@ -19,6 +19,9 @@ from lightning_robust.attacks._norms import NORMS, norm_name
 from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._windows import image_shape
+from lightning_robust.core.rows import (
+    together_or_one_by_one,
+)
 
 _RADIUS_NAMES = ("eps", "epsilon", "max_epsilon")
 _PEER_NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
@@ -148,6 +151,9 @@ class TorchAttack(Attack):
         if self.eps == 0:
             return Outcome(x)
         subject.warn_if_gradient_is_hidden()
+        return Outcome(together_or_one_by_one(partial(self._run, subject), x, classes))
+
+    def _run(self, subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
         unit, shown = self._unit(), self.space.to_pixels(at_least_float32(x))
         low = self.space.bounds[0] if self._is_factory and self.space.bounds else 0.0
         if self._is_factory:
@@ -166,7 +172,7 @@ class TorchAttack(Attack):
             raise ValueError(f"{self.name} must return a finite tensor shaped like its input, {tuple(shown.shape)}.")
         delta = (result.detach().to(shown) - shown).reshape(len(x), -1) * unit
         rounding = 4 * torch.finfo(shown.dtype).eps * max(shown.abs().max().item(), 1.0) * unit
-        return Outcome(self._within_budget(x, delta, rounding))
+        return self._within_budget(x, delta, rounding)
 
     def _warn_if_steps_fall_short(self, arguments: dict[str, Any]) -> None:
         used = self._defaults() | arguments

@@ -17,7 +17,7 @@ from lightning_robust._sharding import is_sharded
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, run_attack
 from lightning_robust.attacks._goal import Goal
-from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._wrapper import AttackWrapper
 
 _FEWEST_TO_JUDGE = 32
@@ -89,8 +89,8 @@ class Transfer(AttackWrapper):
         surrogate: Any = _matched(self.surrogate, x)
         results = []
         with lockstep(surrogate), evaluation_guard(surrogate, x):
-            for source in find_members(surrogate, x[:PROBE_SIZE], self.members) if self.per_member else [surrogate]:
-                subject = Subject(source, x)
+            for source in find_members(surrogate, x, self.members) if self.per_member else [surrogate]:
+                subject = Subject(source, x, None if self.targeted else y)
                 if subject.num_classes != num_classes:
                     raise ValueError(
                         f"The surrogate has {subject.num_classes} classes and the model has {num_classes}. "

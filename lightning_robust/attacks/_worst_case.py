@@ -20,6 +20,9 @@ from lightning_robust.attacks._hunt import Hunt
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._subject import Subject
+from lightning_robust.core.rows import (
+    on_rows,
+)
 
 _CLEAN = "clean"
 
@@ -51,7 +54,7 @@ class AttackSeries(Attack):
         with self._guarded(model, x, y) as (series, model, x, y):
             if not len(x):
                 return WorstCaseResult(x, [], [])
-            names, hunt = series._hunt(Subject(model, x), x, y)
+            names, hunt = series._hunt(self._subject(model, x, y), x, y)
         turns = zip(hunt.found_in.tolist(), hunt.reached.tolist(), strict=True)
         broken_by = [[*names, _CLEAN][turn] if broken else None for turn, broken in turns]
         return WorstCaseResult(hunt.inputs, broken_by, names)
@@ -66,8 +69,9 @@ class AttackSeries(Attack):
 
         def take_turn(attack: Attack, index: Tensor) -> None:
             attack = attack if self.early_stop else attack.without_early_stop()
-            inputs, logits = run_attack(attack, subject, x[index], y[index])
-            hunt.note(index, inputs, subject.as_logits(subject.logits(inputs) if logits is None else logits))
+            with on_rows(index):
+                inputs, logits = run_attack(attack, subject, x[index], y[index])
+            hunt.note(index, inputs, subject.as_logits(subject.logits(inputs, index) if logits is None else logits))
 
         hunt.run_all([partial(take_turn, attack) for attack in parts.values()])
         return list(parts), hunt

@@ -7,16 +7,17 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from tqdm.auto import tqdm
 
 from lightning_robust import __version__
 from lightning_robust._batches import BatchReader
 from lightning_robust._discovery import Model, find_model
 from lightning_robust._errors import check_choice, check_count, check_number, warn
-from lightning_robust._guard import forked_random_state
+from lightning_robust._sharding import class_names as class_names_of
 from lightning_robust._sharding import is_sharded, owning_module
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks import Attack
@@ -35,11 +36,22 @@ from lightning_robust.audit._ranks import Ranks, joined_ranks
 from lightning_robust.audit._report import FORMAT_VERSION, Report
 from lightning_robust.audit._samples import Samples
 from lightning_robust.audit._settings import OPTIONAL_PARTS, PRESETS, Settings
+from lightning_robust.core.discovery.follower import StepFollower
+from lightning_robust.core.discovery.silence import is_lightning_module
+from lightning_robust.core.discovery.transfer_hooks import TransferHooks
+from lightning_robust.core.random_state import forked_random_state
 from lightning_robust.geometric import Search, Transform
 from lightning_robust.metrics._masking import finding_text
 from lightning_robust.symmetry import Group, as_group
 
 _LIBRARIES = ("torch", "lightning", "torchmetrics", "numpy", "scipy")
+
+
+class Submodule(NamedTuple):
+    """What the command passes as the model for `--submodule`."""
+
+    module: nn.Module
+    path: str
 
 
 @torch.compiler.disable
@@ -73,8 +85,9 @@ def audit(
     """Measure a classifier's robustness in every way that applies to it. The model is left as it was.
 
     Args:
-        model: Maps inputs to logits. Batches are moved to its device.
-        loader: A `DataLoader`, or anything else that gives batches.
+        model: A LightningModule, whose test step and batch-transfer hooks are followed, or anything that maps inputs to
+            logits. Batches are moved to its device.
+        loader: A `DataLoader` or anything else that gives batches; or a `LightningDataModule`, for its test set.
         eps: The radius of the attacks, in pixel units.
         norm: `"linf"`, `"l2"` or `"l1"`.
         preset: `"quick"`, or `"thorough"` for figures to publish.
@@ -104,7 +117,10 @@ def audit(
         >>> report.clean_accuracy, report.robust_accuracy
         (1.0, 0.5)
     """
-    started, model = time.monotonic(), find_model(model)
+    started, submodule = time.monotonic(), None
+    if isinstance(model, Submodule):
+        model, submodule = model
+    model = _whole_model(model, submodule)
     if is_sharded(model):
         raise ValueError("An audit needs the whole model on each rank. Load the checkpoint without fully_shard.")
     settings = Settings(
@@ -129,21 +145,30 @@ def audit(
         folder = Path(folder).expanduser()
     module = owning_module(model)
     weights = None if module is None else digest(module)
-    with joined_ranks(distributed) as ranks, forked_random_state(set()):
+    datamodule = loader if "LightningDataModule" in class_names_of(loader) else None
+    hooks, reader = TransferHooks(model, datamodule), BatchReader(input_key, target_key)
+    with joined_ranks(distributed) as ranks, forked_random_state(set()), hooks.as_in_a_test():
         if not ranks.agree_on(weights):
             raise ValueError("The ranks hold different weights or buffers. Load the same checkpoint on each.")
-        samples = Samples(loader, BatchReader(input_key, target_key), ranks, limit, settings.seed)
-        examiner = Examiner(model, settings, *samples.probe)
+        loader = loader if datamodule is None else _test_loader_of(datamodule, ranks)
+        samples = Samples(loader, reader, hooks, ranks, limit, settings.seed)
+        follower = StepFollower(model, hooks.step, reader, submodule if is_lightning_module(model) else None)
+        examiner = Examiner(follower, settings, samples.probe)
         if names is not None and len(names) != examiner.num_classes:
             raise ValueError(f"There are {len(names)} class names for a model with {examiner.num_classes} classes.")
-        journal = Journal(folder, digest(__version__, FORMAT_VERSION, weights, settings))
+        journal = Journal(folder, digest(__version__, FORMAT_VERSION, weights, settings, submodule))
         own_records = _examine_all(examiner, samples, journal, ranks, progress)
-        shares, notes, recalled = zip(*ranks.gather((own_records, examiner.notes, examiner.recalled)), strict=True)
+        own_share = own_records, examiner.notes, examiner.recalled, examiner.seen
+        shares, notes, recalled, seen = zip(*ranks.gather(own_share), strict=True)
         records = sorted((record for share in shares for record in share), key=lambda record: record["index"])
+        if not records:
+            raise ValueError(
+                "The step ignores the label of every sample, so there is nothing to audit. Check the split."
+            )
         galleries = {part: take_examples(records, part, settings.examples) for part in ("attacks", "geometric")}
         figures = figures_of(records, examiner.parts, names)
         findings = figures["parts"].get("masking", {}).get("findings", {})
-        doubts = [*map(str, _listed(caveats)), *samples.account_for(len(records)), *sorted(set().union(*notes))]
+        doubts = [*map(str, _listed(caveats)), *samples.account_for(sum(seen)), *sorted(set().union(*notes))]
         doubts += [finding_text(*finding) for finding in findings.items()]
         class_name = getattr(model, "__name__", "model") if module is None else type(module).__name__
         report = Report(
@@ -178,6 +203,21 @@ def audit(
     return report
 
 
+def _whole_model(model: Model, submodule: str | None) -> Model:
+    """A LightningModule stays whole, since its step and its hooks have a say."""
+    module = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    module = getattr(module, "_orig_mod", module)  # behind torch.compile
+    return module if is_lightning_module(module) else find_model(model, submodule)
+
+
+def _test_loader_of(datamodule: Any, ranks: Ranks) -> Any:
+    if ranks.own == 0:
+        datamodule.prepare_data()
+    ranks.gather(None)
+    datamodule.setup("test")
+    return datamodule.test_dataloader()
+
+
 def _examine_all(examiner: Examiner, samples: Samples, journal: Journal, ranks: Ranks, progress: bool) -> list[Row]:
     records: list[Row] = []
     known = samples.own_count is not None
@@ -186,7 +226,8 @@ def _examine_all(examiner: Examiner, samples: Samples, journal: Journal, ranks: 
     with tqdm(desc="Audit", total=samples.own_count, bar_format=layout, miniters=0, smoothing=0, disable=hidden) as bar:
         for batch in samples:
 
-            def show(part: str, done: float, before: int = len(records), size: int = len(batch.x)) -> None:
+            def show(part: str, done: float, before: int = examiner.seen, size: int = len(batch.indices)) -> None:
+                ranks.raise_if_another_failed()
                 if not hidden:
                     bar.set_postfix_str(part, refresh=False)
                     bar.update(max(0, before + int(size * done) - bar.n))
@@ -210,7 +251,10 @@ def _check_extra_attacks(settings: Settings) -> None:
 
 
 def _describe(settings: Settings) -> Row:
-    space = {name: values and list(map(finite, values)) for name, values in dataclasses.asdict(settings.space).items()}
+    ranges = dataclasses.asdict(settings.space)
+    axis = ranges.pop("channel_axis")
+    space = {name: values and list(map(finite, values)) for name, values in ranges.items()}
+    space |= {} if axis == 1 else {"channel_axis": axis}
     plain = {name: getattr(settings, name) for name in ("eps", "norm", "preset", "seed", "members", "skip", "examples")}
     return {**plain, "space": space, "confidence": CONFIDENCE}
 

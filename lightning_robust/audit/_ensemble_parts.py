@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_robust._discovery import Model
 from lightning_robust._members import find_members
 from lightning_robust.attacks._member_tap import is_ensemble
-from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+from lightning_robust.attacks._subject import Subject
 from lightning_robust.audit._intervals import mean, mean_of_rates, share
 from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
 from lightning_robust.audit._settings import Settings
@@ -19,7 +19,7 @@ from lightning_robust.metrics import DiversityDecomposition, TransferRate
 def has_members(settings: Settings, subject: Subject, x: Tensor) -> bool:
     if settings.members is None:
         return is_ensemble(subject, x)
-    return len(find_members(cast(nn.Module, subject.model), x[:PROBE_SIZE], settings.members)) > 1
+    return len(find_members(cast(nn.Module, subject.model), x, settings.members)) > 1
 
 
 def _require_members(settings: Settings, subject: Subject, x: Tensor) -> None:
@@ -31,7 +31,7 @@ class Transfers(Part):
     def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
         _require_members(settings, subject, x)
         self._metric = TransferRate(settings.pgd(), members=settings.members)
-        self._size = len(find_members(cast(nn.Module, subject.model), x[:PROBE_SIZE], settings.members))
+        self._size = len(find_members(cast(nn.Module, subject.model), x, settings.members))
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
         pairs = ~torch.eye(self._size, dtype=torch.bool, device=x.device)

@@ -1,6 +1,5 @@
 """Running the parts on batch after batch."""
 
-import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +14,6 @@ from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct, other_logits
 from lightning_robust._progress import listen_to_progress
-from lightning_robust._sharding import owning_module
 from lightning_robust.attacks._engine import Engine
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._subject import Subject
@@ -28,6 +26,12 @@ from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
 from lightning_robust.audit._samples import Batch
 from lightning_robust.audit._settings import Settings
 from lightning_robust.audit._symmetry_parts import Equivariance, Geometric
+from lightning_robust.core.discovery.batch_view import BatchView, Rows
+from lightning_robust.core.discovery.follower import StepFollower
+from lightning_robust.core.rows import (
+    first_rows,
+    on_rows,
+)
 
 _PARTS: dict[str, Callable[[Settings, Subject, Tensor], Part]] = {
     "attacks": Attacks,
@@ -48,16 +52,23 @@ class Examiner:
         skipped: The reason for each of the others.
         notes: The texts of the `RobustnessWarning`s so far, which are held back.
         recalled: How many outcomes came from the journal.
+        seen: How many samples it was given, with those that the step ignores.
     """
 
-    def __init__(self, model: Model, settings: Settings, x: Tensor, y: Tensor) -> None:
-        self._model = model
+    def __init__(self, follower: StepFollower, settings: Settings, probe: Batch) -> None:
+        self._follower, self._space = follower, settings.space
         self.parts: dict[str, Part] = {}
         self.skipped: dict[str, str] = {}
         self.notes: set[str] = set()
-        self.recalled = 0
-        settings.pgd()._check_inputs(x)
-        with self._guard(x, y) as (x, y), _warnings_into(self.notes):
+        self.recalled = self.seen = self._batches = 0
+        view = self._view(probe)
+        self.device, rows = view.inputs.device, view.labelled_rows()
+        with self._guarded(view, rows if view.count(rows) else slice(None)) as (x, _), _warnings_into(self.notes):
+            settings.pgd()._check_inputs(x)
+            self._choose_parts(view.model, settings, x)
+
+    def _choose_parts(self, model: Model, settings: Settings, x: Tensor) -> None:
+        with first_rows(x) as x:
             subject = Subject(model, x)
             self.num_classes = subject.num_classes
             for name, build in _PARTS.items():
@@ -69,15 +80,19 @@ class Examiner:
                     self.skipped[name] = str(reason)
 
     def examine(self, batch: Batch, journal: Journal, show: Callable[[str, float], None]) -> list[Row]:
-        """A record for each sample. `show` gets the name of the part at work, and the share of the batch done."""
-        with self._guard(batch.x, batch.y) as (x, y):
-            classes = hard_classes(y, len(x), self.num_classes)
+        """A record for each labelled sample. `show` gets the part at work, and the share of the batch done."""
+        view = self._view(batch)
+        self.seen, self._batches = self.seen + len(batch.indices), self._batches + 1
+        if not view.count(rows := view.labelled_rows()):
+            return []
+        with self._guarded(view, rows) as (x, y):
+            classes, indices = hard_classes(y, len(x), self.num_classes), torch.tensor(batch.indices).to(x.device)[rows]
             with _warnings_into(self.notes):
-                subject = Subject(self._model, x)
-                records, slopes = _clean_records(subject, batch.indices, x, classes), _slopes(subject, x, classes)
+                subject = Subject(view.model, x, classes)
+                records, slopes = _clean_records(subject, indices, x, classes), _slopes(subject, x, classes)
             witnesses = [
                 Witness(record["index"], digest(sample, record["label"]), [record["margin"], slope])
-                for record, sample, slope in zip(records, batch.x, slopes, strict=True)
+                for record, sample, slope in zip(records, x, slopes, strict=True)
             ]
             for number, name in enumerate(self.parts):
 
@@ -86,21 +101,27 @@ class Examiner:
 
                 show_part(0)
                 with listen_to_progress(show_part):
-                    for record, row in zip(records, self._rows(name, x, classes, witnesses, journal), strict=True):
-                        record[name] = row
+                    outcomes = self._rows(name, view.model, x, classes, witnesses, journal)
+                for record, row in zip(records, outcomes, strict=True):
+                    record[name] = row
         for record in records:
             self._judge(record)
         return records
 
+    def _view(self, batch: Batch) -> BatchView:
+        with _warnings_into(self.notes):
+            view = self._follower.follow(batch.content, self._batches)
+        view.require()
+        return view
+
     @contextmanager
-    def _guard(self, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        module = owning_module(self._model)
-        state = () if module is None else itertools.chain(module.parameters(), module.buffers())
-        self.device = next(iter(state), x).device
-        with evaluation_guard(self._model, x.to(self.device), y.to(self.device)) as copies:
+    def _guarded(self, view: BatchView, rows: Rows) -> Iterator[tuple[Tensor, ...]]:
+        with view.samples(rows, self._space) as (x, y), evaluation_guard(view.model, x, y.to(x.device)) as copies:
             yield copies
 
-    def _rows(self, name: str, x: Tensor, classes: Tensor, witnesses: list[Witness], journal: Journal) -> list[Row]:
+    def _rows(
+        self, name: str, model: Model, x: Tensor, classes: Tensor, witnesses: list[Witness], journal: Journal
+    ) -> list[Row]:
         rows: dict[int, Row] = {}
         for place, witness in enumerate(witnesses):
             if (known := journal.recall(name, witness)) is not None:
@@ -109,8 +130,8 @@ class Examiner:
         self.recalled += len(rows)
         if missing := [place for place in range(len(x)) if place not in rows]:
             notes: set[str] = set()
-            with _warnings_into(notes):
-                measured = self.parts[name].measure(self._model, x[missing], classes[missing])
+            with _warnings_into(notes), on_rows(missing):
+                measured = self.parts[name].measure(model, x[missing], classes[missing])
             journal.note(name, [witnesses[place] for place in missing], measured, sorted(notes))
             rows.update(zip(missing, measured, strict=True))
             self.notes |= notes
@@ -125,10 +146,10 @@ class Examiner:
             curve.count_as_broken(record["curve"])
 
 
-def _clean_records(subject: Subject, indices: list[int], x: Tensor, classes: Tensor) -> list[Row]:
+def _clean_records(subject: Subject, indices: Tensor, x: Tensor, classes: Tensor) -> list[Row]:
     logits = subject.logits(x).double()
     margins = logits.gather(1, classes.unsqueeze(1)).squeeze(1) - other_logits(logits, classes).amax(dim=1)
-    columns = {"index": torch.tensor(indices), "label": classes, "prediction": logits.argmax(dim=1)}
+    columns = {"index": indices, "label": classes, "prediction": logits.argmax(dim=1)}
     return as_rows({**columns, "margin": margins, "correct": is_correct(logits, classes)})
 
 

@@ -1,34 +1,75 @@
 """The processes that share an audit."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 _Value = TypeVar("_Value")
 # After a resume, one rank may have hours of work left and another none.
 _PATIENCE = timedelta(days=7)
+_FAILED, _WORKING, _WAITING = -1, 0, 1
 
 
-@dataclass(frozen=True)
+class AnotherRankFailedError(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__("Another rank of this audit failed or was stopped: see its output.")
+
+
 class Ranks:
-    own: int = 0
-    count: int = 1
-    group: Any = None
+    """They keep comparing their states in the background, so that none works on for hours after another has failed."""
+
+    def __init__(self, own: int = 0, count: int = 1, group: Any = None) -> None:
+        self.own, self.count, self._group = own, count, group
+        self._comparison: Any = None
+        self._lowest_state = torch.tensor(_WORKING, device="cpu")
 
     def gather(self, value: _Value) -> list[_Value]:
         """Every rank's value, on every rank."""
         if self.count == 1:
             return [value]
+        self._compare_until(_WAITING)
         values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value, self.group)
+        dist.all_gather_object(values, value, self._group)
         return values
 
     def agree_on(self, value: object) -> bool:
         return all(other == value for other in self.gather(value))
+
+    def raise_if_another_failed(self) -> None:
+        """It does not wait."""
+        if self.count > 1 and (self._comparison is None or self._comparison.is_completed()):
+            self._finish_comparison()
+            self._start_comparison(_WORKING)
+
+    def announce_failure(self) -> None:
+        with suppress(AnotherRankFailedError):
+            self._compare_until(_FAILED)
+
+    def _compare_until(self, state: int) -> None:
+        self._finish_comparison()
+        self._start_comparison(state)
+        while self._finish_comparison() != state:
+            self._start_comparison(state)
+
+    def _start_comparison(self, state: int) -> None:
+        self._lowest_state = torch.tensor(state, device="cpu")
+        self._comparison = dist.all_reduce(self._lowest_state, dist.ReduceOp.MIN, self._group, async_op=True)
+
+    def _finish_comparison(self) -> int:
+        comparison, self._comparison = self._comparison, None
+        try:
+            if comparison is not None:
+                comparison.wait()
+        except RuntimeError as error:  # the connection closed
+            self._lowest_state.fill_(_FAILED)
+            raise AnotherRankFailedError from error
+        if int(self._lowest_state) == _FAILED:
+            raise AnotherRankFailedError
+        return int(self._lowest_state)
 
 
 @contextmanager
@@ -37,7 +78,12 @@ def joined_ranks(distributed: bool) -> Iterator[Ranks]:
         yield Ranks()
         return
     group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    ranks = Ranks(dist.get_rank(), dist.get_world_size(), group)
     try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), group)
+        yield ranks
+        ranks.gather(None)
+    except BaseException:
+        ranks.announce_failure()
+        raise
     finally:
         dist.destroy_process_group(group)

@@ -22,6 +22,7 @@ class Equivariance(Part):
     def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
         if settings.group is None and x.ndim != 4:
             raise DoesNotApply(f"{_no_images(x)} Name a group that acts on them to measure this.")
+        _require_channels_first(settings, x)
         group, inputs = settings.group or "C4", "image" if x.ndim == 4 else None
         self._error = EquivarianceError(group, "relative", inputs=inputs, space=settings.space, seed=settings.seed)
         self._accuracy = TransformedAccuracy(group, inputs=inputs, space=settings.space, seed=settings.seed)
@@ -45,6 +46,7 @@ class Geometric(Part):
     def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
         if settings.transform is None and x.ndim not in (4, 5):
             raise DoesNotApply(_no_images(x))
+        _require_channels_first(settings, x)
         transform, search = settings.transform or settings.budget.transform, settings.search or settings.budget.search
         space = None if settings.space == InputSpace() else settings.space
         self._validator = Validator(transform, search, None, space, _MEGABYTES, None)
@@ -76,6 +78,11 @@ class Geometric(Part):
             "median_queries": statistics.median(row["queries"] for row in rows),
             **{name: share(row["verdict"] == name for row in rows) for name in map(str, Verdict)},
         }
+
+
+def _require_channels_first(settings: Settings, x: Tensor) -> None:
+    if settings.space._has_channels_last(x):
+        raise DoesNotApply("The inputs have their channels last, and images have (channels, height, width).")
 
 
 def _no_images(x: Tensor) -> str:

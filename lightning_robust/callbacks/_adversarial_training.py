@@ -3,17 +3,16 @@
 import math
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_robust._batches import BatchReader
-from lightning_robust._discovery import find_model
 from lightning_robust._errors import check_count, check_number
 from lightning_robust.attacks._base import Attack, AttackFunction, untargeted_attack
 from lightning_robust.callbacks._collapse import CollapseCheck
 from lightning_robust.callbacks._step_wrapper import StepChange
-from lightning_robust.callbacks._training import TrainingCallback
+from lightning_robust.callbacks._training import TrainingCallback, rows_to_train_on
+from lightning_robust.core.discovery.follower import StepFollower
 
 
 class AdversarialTraining(TrainingCallback):
@@ -24,7 +23,7 @@ class AdversarialTraining(TrainingCallback):
         warmup_epochs: eps rises linearly, batch by batch, to its full value over this many epochs.
         warmup_steps: The same over this many optimiser steps, for data of unknown length.
         clean_share: The share of each batch, counted from its first sample, that stays clean.
-        model: The dotted path of the classifier, if it is not the module's `forward`.
+        model: The dotted path of the classifier, if it is not the one whose scores the step uses.
         input_key: Where the inputs are in a batch.
         target_key: Where the labels are in a batch.
     """
@@ -62,22 +61,28 @@ class AdversarialTraining(TrainingCallback):
             raise ValueError("warmup_epochs needs training data of known length. Use warmup_steps instead.")
 
     def _plan_step(self, pl_module: LightningModule, batch_idx: int, batch: Any) -> StepChange:
-        x, y = self._reader.read(batch)
+        self._follower = self._follower or StepFollower(pl_module, "training_step", self._reader, self._model_path)
+        view = self._follower.follow(batch, batch_idx)
+        view.require()
+        size = len(view.inputs)
         attack = self.attack.for_training(
             pl_module.current_epoch, batch_idx, strength=self._strength(pl_module.trainer, batch_idx)
         )
         # Rounding the running total keeps the share right on average, even with one sample in a batch.
-        per_batch = self.clean_share * len(x)
+        per_batch = self.clean_share * size
         clean = round(per_batch * (batch_idx + 1)) - round(per_batch * batch_idx)
-        adversarial = attack(find_model(pl_module, self._model_path), x[clean:], y[clean:])
-        self._collapse.keep(x, y)
+        rows, are_labelled = rows_to_train_on(view, pl_module, start=clean)
+        with view.samples(rows, attack) as (x, y):
+            adversarial = attack(view.model, x, y)
+        inputs = view.inputs_with(rows, adversarial if are_labelled else x)
+        self._collapse.keep(batch, batch_idx, view)
         if (eps := getattr(attack, "eps", None)) is not None:
-            self._log(pl_module, len(x), eps=eps)
+            self._log(pl_module, size, eps=eps)
 
         def log_loss(loss: Tensor) -> None:
-            self._log(pl_module, len(x), loss=loss.mean())
+            self._log(pl_module, size, loss=loss.mean())
 
-        return StepChange(self._reader.with_inputs(batch, torch.cat([x[:clean], adversarial])), observe=log_loss)
+        return StepChange(self._reader.with_inputs(batch, inputs), observe=log_loss)
 
     def _strength(self, trainer: Trainer, batch_idx: int) -> float:
         if self.warmup_steps:
@@ -88,8 +93,9 @@ class AdversarialTraining(TrainingCallback):
         return 1.0
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        follower = self._follower
         super().on_train_epoch_end(trainer, pl_module)
         with trainer.precision_plugin.forward_context():
-            share = self._collapse.run(find_model(pl_module, self._model_path))
+            share = None if follower is None else self._collapse.run(follower)
         if share is not None:
             pl_module.log(f"train/{self._log_prefix}/top_class_share", share, sync_dist=True)

@@ -18,7 +18,7 @@ _REFUSED_STRATEGIES = {
 }
 
 if TYPE_CHECKING:
-    _EitherCallback = Callback
+    EitherCallback = Callback
 else:
     # `lightning` installs `pytorch_lightning`, and the Trainer of each accepts only its own Callback class.
     import pytorch_lightning
@@ -28,7 +28,7 @@ else:
     _chosen = next(name for name in sys.modules if name in ("lightning.pytorch", "pytorch_lightning"))
     rank_zero.log = logging.getLogger(f"{_chosen}.utilities.rank_zero")
 
-    class _EitherCallback(Callback, pytorch_lightning.Callback):
+    class EitherCallback(Callback, pytorch_lightning.Callback):
         pass
 
 
@@ -36,7 +36,7 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]  # public, but set outside Trainer.__init__
 
 
-class RobustCallback(_EitherCallback):
+class RobustCallback(EitherCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._acts_in(stage):
             for strategy in class_names(trainer.strategy) & _REFUSED_STRATEGIES.keys():

@@ -1,15 +1,19 @@
 """Noticing that adversarial training has made a model predict one class for everything."""
 
 from collections import deque
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_robust._discovery import Model
 from lightning_robust._errors import warn
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import main_classes, read_labels
 from lightning_robust._logits import class_logits
+from lightning_robust._sharding import is_sharded
+from lightning_robust.core.discovery.batch_items import take_rows
+from lightning_robust.core.discovery.batch_view import BatchView
+from lightning_robust.core.discovery.follower import StepFollower
 
 _BATCHES_KEPT = 8
 _SAMPLES_PER_BATCH = 32
@@ -22,22 +26,34 @@ class CollapseCheck:
     """Keeps the start of the latest clean batches, and asks the model about them."""
 
     def __init__(self) -> None:
-        self._batches: deque[tuple[Tensor, Tensor]] = deque(maxlen=_BATCHES_KEPT)
+        self._batches: deque[tuple[Any, int]] = deque(maxlen=_BATCHES_KEPT)
 
-    def keep(self, x: Tensor, y: Tensor) -> None:
-        self._batches.append((x[:_SAMPLES_PER_BATCH].detach().clone(), y[:_SAMPLES_PER_BATCH].clone()))
+    def keep(self, batch: Any, batch_idx: int, view: BatchView) -> None:
+        size = len(view.inputs)
+        if view.needs_whole_batch and size > _SAMPLES_PER_BATCH:
+            while len(self._batches) * size >= _BATCHES_KEPT * _SAMPLES_PER_BATCH:
+                self._batches.popleft()
+        rows = torch.arange(size if view.needs_whole_batch else min(size, _SAMPLES_PER_BATCH))
+        self._batches.append((take_rows(batch, size, rows), batch_idx))
 
-    def run(self, model: Model) -> float | None:
+    def run(self, follower: StepFollower) -> float | None:
         """Warn if need be, and return the share of the most predicted class. The kept batches are used up."""
-        if not self._batches:
-            return None
         predictions, classes = [], []
-        with evaluation_guard(model, self._batches[0][0]), torch.no_grad():
-            while self._batches:
-                x, y = self._batches.popleft()
-                logits = class_logits(model(x), len(x))
+        while self._batches:
+            view = follower.follow(*self._batches.popleft())
+            rows = view.labelled_rows()
+            if not view.count(rows) and not is_sharded(view.model):
+                continue
+            with (
+                view.samples(rows if view.count(rows) else slice(1)) as (x, y),
+                evaluation_guard(view.model, x) as (x,),
+            ):
+                with torch.no_grad():
+                    logits = class_logits(view.model(x), len(x))
                 predictions.append(logits.argmax(dim=1))
                 classes.append(main_classes(read_labels(y, len(x), logits.shape[1])))
+        if not predictions:
+            return None
         share = _top_share(torch.cat(predictions))
         labels = torch.cat(classes)
         if share >= _COLLAPSED_SHARE and len(labels) >= _FEWEST_SAMPLES and _top_share(labels) <= _VARIED_LABELS_SHARE:

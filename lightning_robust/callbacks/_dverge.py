@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from lightning_robust.attacks._base import Attack, AttackFunction, untargeted_at
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.callbacks._ensemble_callback import EnsembleCallback, Term
 from lightning_robust.ensembles import dverge_inputs, dverge_layers, dverge_loss
+from lightning_robust.ensembles._dverge import distil
 from lightning_robust.ensembles._linf import checked_radius
 from lightning_robust.ensembles._outputs import read_logits, summed_cross_entropy
 
@@ -75,10 +77,11 @@ class DVERGE(EnsembleCallback):
     def _plan_term(self, pl_module: LightningModule, batch_idx: int, x: Tensor, y: Tensor) -> Term:
         epoch = pl_module.current_epoch
         depth = random.Random(derive_seed(self.seed, epoch)).random()  # a share, since members may differ in depth
-        targets = x.roll(1 + self._step_seed(self.seed, pl_module, batch_idx) % max(len(x) - 1, 1), dims=0)
-        search = self.eps, self.steps, self.step_size
+        shift = 1 + self._step_seed(self.seed, pl_module, batch_idx) % max(len(x) - 1, 1)
+        targets = torch.arange(len(x), device=x.device).roll(shift)
+        search = self.eps, self.steps, self.step_size, self.space
         distilled = [
-            dverge_inputs(member, x, targets, paths[int(depth * len(paths))], *search, space=self.space)
+            distil(member, x, x[targets], targets, paths[int(depth * len(paths))], *search)
             for member, paths in zip(self._members, self._choices, strict=True)
         ]
         adversarial = None if self.attack is None else self._attack_each(self.attack, epoch, batch_idx, x, y)

@@ -15,11 +15,15 @@ from lightning_robust._labels import read_labels
 from lightning_robust._logits import class_logits
 from lightning_robust._members import find_members
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._base import Attack, check_batch
+from lightning_robust.attacks._base import Attack
 from lightning_robust.attacks._noise import derive_seed
-from lightning_robust.attacks._subject import PROBE_SIZE
 from lightning_robust.callbacks._step_wrapper import StepChange
-from lightning_robust.callbacks._training import TrainingCallback, training_callbacks
+from lightning_robust.callbacks._training import TrainingCallback, rows_to_train_on, training_callbacks
+from lightning_robust.core.discovery.follower import StepFollower
+from lightning_robust.core.discovery.step_model import StepModel
+from lightning_robust.core.rows import (
+    first_rows,
+)
 from lightning_robust.ensembles._input_gradients import check_twice_differentiable
 from lightning_robust.ensembles._outputs import stack_logits
 
@@ -32,6 +36,7 @@ class EnsembleCallback(TrainingCallback):
 
     attack: Attack | None = None
     _changes_loss = True
+    _needs_classes = True
     _needs_second_derivative = False
     _advice_for_one_member = ""
 
@@ -48,6 +53,7 @@ class EnsembleCallback(TrainingCallback):
         self.start_epoch = check_count("start_epoch", start_epoch, at_least=0)
         self._members_path = members
         self._reader = BatchReader(input_key, target_key)
+        self._model: nn.Module | None = None
         self._members: list[nn.Module] = []
 
     def _plan_term(self, pl_module: LightningModule, batch_idx: int, x: Tensor, y: Tensor) -> Term:
@@ -66,7 +72,7 @@ class EnsembleCallback(TrainingCallback):
             InputSpace(bounds=None).check(x)
         if self.attack is not None:
             self.attack._check_inputs(x)
-        with evaluation_guard(self._members[0], x[:PROBE_SIZE]) as (probe,), torch.no_grad():
+        with first_rows(x) as example, evaluation_guard(self._members[0], example) as (probe,), torch.no_grad():
             read_labels(y, len(x), class_logits(self._members[0](probe), len(probe)).shape[1])
 
     def _logits(self, x: Tensor | list[Tensor]) -> Tensor:
@@ -99,31 +105,47 @@ class EnsembleCallback(TrainingCallback):
                 )
 
     def _plan_step(self, pl_module: LightningModule, batch_idx: int, batch: Any) -> StepChange:
-        x, y = self._reader.read(batch)
-        check_batch(x, y)
-        if not self._members:
-            self._members = find_members(pl_module, x[:PROBE_SIZE], self._members_path)
-            if len(self._members) == 1:
-                name = type(self).__name__
-                warn(f"{name} found one member, so there is no diversity to reward.{self._advice_for_one_member}")
-            if self._needs_second_derivative:
-                check_twice_differentiable(nn.ModuleList(self._members), type(self).__name__)
-            self._check_first_batch(x, y)
-            self._inspect_members(x[:PROBE_SIZE])
-        if not self._owes_term(pl_module):
+        may_give_up = self._members_path is not None
+        self._follower = self._follower or StepFollower(
+            pl_module, "training_step", self._reader, may_give_up=may_give_up
+        )
+        view = self._follower.follow(batch, batch_idx)
+        view.require(classes=self._needs_classes, prediction=False)
+        rows, are_labelled = rows_to_train_on(view, pl_module)
+        if not view.count(rows):
             return StepChange()
-        planned = self._plan_term(pl_module, batch_idx, x, y)
+        with view.samples(rows, self) as (x, y):
+            self._find_members(view.model if isinstance(view.model, StepModel) else pl_module, x, y)
+            if not self._owes_term(pl_module):
+                return StepChange()
+            planned = self._plan_term(pl_module, batch_idx, x, y)
 
         def term() -> Tensor:
-            loss, parts = planned()
+            with view.samples(rows, self):
+                loss, parts = planned()
             self._log(pl_module, len(x), loss=loss, **parts)
-            return loss
+            return loss if are_labelled else 0 * loss
 
         def log_task_loss(loss: Tensor) -> None:
             self._log(pl_module, len(x), task_loss=loss.mean())
 
         return StepChange(term=term, task_weight=self.task_weight, observe=log_task_loss)
 
+    def _find_members(self, model: nn.Module, x: Tensor, y: Tensor) -> None:
+        if model is self._model:
+            return
+        is_first, name = self._model is None, type(self).__name__
+        self._model, self._members = model, find_members(model, x, self._members_path, as_logits=True)
+        if not is_first:
+            return
+        if len(self._members) == 1:
+            warn(f"{name} found one member, so there is no diversity to reward.{self._advice_for_one_member}")
+        if self._needs_second_derivative:
+            check_twice_differentiable(nn.ModuleList(self._members), name)
+        self._check_first_batch(x, y)
+        with first_rows(x) as example:
+            self._inspect_members(example)
+
     def _detach(self, pl_module: LightningModule) -> None:
         super()._detach(pl_module)
-        self._members = []
+        self._model, self._members = None, []

@@ -25,6 +25,8 @@ class EnsemblePenalty(EnsembleCallback):
         target_key: Where the labels are in a batch.
     """
 
+    _needs_classes = False
+
     def __init__(
         self,
         function: Callable[[list[nn.Module], Tensor, Tensor], Tensor],

@@ -13,6 +13,7 @@ from lightning_robust.callbacks._base import callbacks_of
 from lightning_robust.callbacks._spectral import SpectralCallback
 from lightning_robust.callbacks._spectral_clip import SpectralClip
 from lightning_robust.callbacks._step_wrapper import StepChange
+from lightning_robust.core.discovery.step_model import StepModel
 from lightning_robust.ensembles._lotos import REDUCTIONS, is_frozen, lotos_penalty, normalised_weights, pair_layers
 from lightning_robust.spectral._layers import FoundLayer, LayerChoice, check_layers, choose_operators, trace_layers
 
@@ -81,8 +82,8 @@ class LOTOS(SpectralCallback):
         if self.max_norm is not None and self.mal >= self.max_norm:
             warn(f"mal={mal:g} is not below max_norm={max_norm:g}, so clipped layers get no penalty. Lower mal.")
 
-    def _find_layers(self, pl_module: LightningModule, example: Tensor) -> None:
-        members = find_members(pl_module, example, self._members_path)
+    def _find_layers(self, pl_module: LightningModule, step: StepModel | None, example: Tensor) -> None:
+        members = find_members(pl_module if step is None else step, example, self._members_path)
         if len(members) == 1:
             raise ValueError("LOTOS found one member, and needs two or more. For one network, use SpectralClip.")
         networks = [trace_layers(pl_module, bare_member(member), member, example) for member in members]

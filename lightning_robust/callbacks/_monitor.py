@@ -12,13 +12,13 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_robust._batches import BatchReader
-from lightning_robust._discovery import find_model
 from lightning_robust._errors import check_count, check_number, warn
 from lightning_robust._progress import listen_to_progress
 from lightning_robust._sharding import class_names, is_sharded
 from lightning_robust.callbacks._base import RobustCallback, callbacks_of
-from lightning_robust.callbacks._input_check import InputCheck
 from lightning_robust.callbacks._sample_window import SampleWindow
+from lightning_robust.core.discovery.follower import StepFollower, skip_step
+from lightning_robust.metrics._base import ModelMetric
 
 _SANITY_SAMPLES = 2
 
@@ -34,7 +34,7 @@ class RobustnessMonitor(RobustCallback):
         every_n_epochs: In `fit`, measure only in every n-th epoch and in the last.
         progress_seconds: When a batch takes longer than this, print the attack's progress at this interval, as long
             as the Trainer has a progress bar. `None` never prints.
-        model: The dotted path of the classifier, if it is not the module's `forward`.
+        model: The dotted path of the classifier, if it is not the one whose scores the step uses.
         input_key: Where the inputs are in a batch.
         target_key: Where the labels are in a batch.
     """
@@ -56,8 +56,7 @@ class RobustnessMonitor(RobustCallback):
         self.progress_seconds = None if progress_seconds is None else check_number("progress_seconds", progress_seconds)
         self._model_path = model
         self._reader = BatchReader(input_key, target_key)
-        self._passes: list[tuple[SampleWindow, dict[str, Metric]]] = []
-        self._input_check: InputCheck | None = None
+        self._passes: list[tuple[SampleWindow, StepFollower, dict[str, Metric]]] = []
 
     @property
     def state_key(self) -> str:
@@ -75,7 +74,7 @@ class RobustnessMonitor(RobustCallback):
             self._refuse_watchers_of_skipped_epochs(trainer)
             # Lightning skips the validation loop of a module without this step.
             if getattr(pl_module.validation_step, "__qualname__", "") == "LightningModule.validation_step":
-                vars(pl_module)["validation_step"] = _empty_step
+                vars(pl_module)["validation_step"] = skip_step
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._detach(pl_module)
@@ -115,19 +114,11 @@ class RobustnessMonitor(RobustCallback):
 
     on_test_batch_start = on_validation_batch_start
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
-        check, self._input_check = self._input_check, None
-        if check is not None:
-            check.close()
-            check.report()
-
-    on_test_batch_end = on_validation_batch_end
-
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         passes, self._passes = self._passes, []
         if trainer.sanity_checking:
             return
-        for index, (_, metrics) in enumerate(passes):
+        for index, (*_, metrics) in enumerate(passes):
             suffix = f"/dataloader_idx_{index}" if len(passes) > 1 else ""
             for name, metric in metrics.items():
                 for key, value in _flatten(_key(trainer, name), _compute(metric)):
@@ -140,29 +131,38 @@ class RobustnessMonitor(RobustCallback):
         self._passes = [
             (
                 SampleWindow(loader, trainer.world_size, self.limit_batches),
+                StepFollower(
+                    pl_module, "test_step" if trainer.testing else "validation_step", self._reader, self._model_path
+                ),
                 {name: _fresh_copy(metric).to(pl_module.device) for name, metric in self.metrics.items()},
             )
             for loader in CombinedLoader(loaders, "sequential").flattened
         ]
 
     def _measure(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, loader: int) -> None:
-        window, metrics = self._passes[loader]
+        window, follower, metrics = self._passes[loader]
         if not window.is_open:
             return
-        model = find_model(pl_module, self._model_path)
-        x, y = self._reader.read(batch)
-        count = window.take(len(x))
+        with trainer.precision_plugin.forward_context():
+            view = follower.follow(batch, *((batch_idx, loader) if len(self._passes) > 1 else (batch_idx,)))
+        count = window.take(len(view.inputs))
         if trainer.sanity_checking:  # enough to bring up a wrong setting before the first epoch
             count = min(count, _SANITY_SAMPLES)
+        rows = view.labelled_rows(stop=count)
+        if not (is_measured := view.count(rows) > 0):
+            if not is_sharded(view.model):
+                return
+            rows = slice(None)  # the other ranks wait for this one in every forward pass
         for name, metric in metrics.items():
+            is_ours = isinstance(metric, ModelMetric)
+            view.require(classes=isinstance(metric, ModelMetric) and metric._needs_classes)
             printer = self._progress_printer(trainer, f"{_key(trainer, name)}, batch {batch_idx + 1}")
-            with listen_to_progress(printer), trainer.precision_plugin.forward_context():
-                if count:
-                    metric.update(model, x[:count], y[:count])
-                elif is_sharded(model):  # the other ranks wait for this one in every forward pass
-                    _fresh_copy(metric).update(model, x, y)
-        if batch_idx == 0:
-            self._input_check = InputCheck.start(pl_module, model, x)
+            with (
+                listen_to_progress(printer),
+                trainer.precision_plugin.forward_context(),
+                view.samples(rows, metric if is_ours else None) as (x, y),
+            ):
+                (metric if is_measured else _fresh_copy(metric)).update(view.model, x, y)
 
     def _progress_printer(self, trainer: Trainer, label: str) -> Callable[[float], None] | None:
         bar, interval = trainer.progress_bar_callback, self.progress_seconds
@@ -204,15 +204,9 @@ class RobustnessMonitor(RobustCallback):
         return any(f"{key}/".startswith(f"val/{name}/") for name in self.metrics)
 
     def _detach(self, pl_module: LightningModule) -> None:
-        if self._input_check is not None:
-            self._input_check.close()
-        self._passes, self._input_check = [], None
-        if vars(pl_module).get("validation_step") is _empty_step:
+        self._passes = []
+        if vars(pl_module).get("validation_step") is skip_step:
             del vars(pl_module)["validation_step"]
-
-
-def _empty_step(*args: Any, **kwargs: Any) -> None:
-    """Stands in for a missing `validation_step` during `fit`."""
 
 
 def _check_metrics(metrics: Mapping[str, Metric]) -> dict[str, Metric]:

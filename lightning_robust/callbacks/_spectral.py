@@ -1,5 +1,6 @@
 """What SpectralClip and LOTOS share: following the norms of layers, and clipping them at the right moments."""
 
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -11,8 +12,13 @@ from torch.optim import Optimizer
 from lightning_robust._batches import BatchReader
 from lightning_robust._errors import check_count, check_number, warn
 from lightning_robust._sharding import copy_from_first_rank, reshard
-from lightning_robust.attacks._subject import PROBE_SIZE
 from lightning_robust.callbacks._training import TrainingCallback, parameters_of, training_callbacks
+from lightning_robust.core.discovery.follower import StepFollower
+from lightning_robust.core.discovery.step_model import StepModel
+from lightning_robust.core.rows import (
+    PROBE_SIZE,
+    first_rows,
+)
 from lightning_robust.ensembles._lotos import is_frozen
 from lightning_robust.spectral import (
     LayerOperator,
@@ -27,6 +33,8 @@ from lightning_robust.spectral._layers import check_batch_norm
 
 class SpectralCallback(TrainingCallback):
     """A subclass finds the layers in `_find_layers`, and hands them to `_clip_layers` and `_follow`."""
+
+    _model_path: str | None = None
 
     def __init__(
         self,
@@ -55,8 +63,21 @@ class SpectralCallback(TrainingCallback):
         """The latest estimate, from below, of each layer's norm."""
         return {name: estimate.values[0].item() for name, estimate in self._estimates.items()}
 
-    def _find_layers(self, pl_module: LightningModule, example: Tensor) -> None:
+    def _find_layers(self, pl_module: LightningModule, step: StepModel | None, example: Tensor) -> None:
+        """`step` runs the networks as the module's step does, unless its `forward` does that."""
         raise NotImplementedError
+
+    def _find_layers_in_step(self, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        """A convolution's norm depends on the size of its input, which the step may change."""
+        view = None
+        with suppress(TypeError, ValueError):  # norms need neither labels nor gradients, so forward may still do
+            view = StepFollower(pl_module, "training_step", self._reader, self._model_path).follow(batch, batch_idx)
+        if view is None or not isinstance(view.model, StepModel):
+            self._find_layers(pl_module, None, self._reader.inputs(batch)[:PROBE_SIZE])
+            return
+        rows = view.labelled_rows()
+        with view.samples(rows if view.count(rows) else slice(None)) as (x, _), first_rows(x) as example:
+            self._find_layers(pl_module, view.model, example)
 
     def _follow(self, name: str, operator: LayerOperator, k: int = 1) -> None:
         """Keep `k` vectors of this layer up to date. The first call for a name decides."""
@@ -94,7 +115,7 @@ class SpectralCallback(TrainingCallback):
         x = self._reader.inputs(batch)
         if not self._operators:
             with trainer.precision_plugin.forward_context():
-                self._find_layers(pl_module, x[:PROBE_SIZE])
+                self._find_layers_in_step(pl_module, batch, batch_idx)
             self._estimates = {name: self._estimates[name] for name in self._operators}
             self._input_shape = x.shape[1:]
         if x.shape[1:].numel() > self._input_shape.numel() and self._has_convolutions():

@@ -9,6 +9,7 @@ from lightning_robust._discovery import find_model, has_forward
 from lightning_robust._errors import check_number
 from lightning_robust._members import bare_member, find_members
 from lightning_robust.callbacks._spectral import SpectralCallback
+from lightning_robust.core.discovery.step_model import StepModel
 from lightning_robust.spectral._layers import LayerChoice, check_layers, choose_operators, trace_layers
 
 
@@ -49,8 +50,12 @@ class SpectralClip(SpectralCallback):
         self.layers = check_layers("layers", layers)
         self._model_path = model
 
-    def _find_layers(self, pl_module: LightningModule, example: Tensor) -> None:
-        networks = [trace_layers(pl_module, bare_member(run), run, example) for run in self._runs(pl_module, example)]
+    def _find_layers(self, pl_module: LightningModule, step: StepModel | None, example: Tensor) -> None:
+        if step is None:
+            runs = [(bare_member(run), run) for run in self._runs(pl_module, example)]
+        else:
+            runs = [(step.scope, step)]
+        networks = [trace_layers(pl_module, network, run, example) for network, run in runs]
         chosen = choose_operators(networks, self.layers, self.batch_norm)
         self._clip_layers({name: operator for operators in chosen for name, operator in operators.items()})
 

@@ -52,9 +52,9 @@ class _WrappedStep:
         self.planners: dict[str, Planner] = {}
         self.previous = vars(module).get("training_step")  # torch.compile keeps its step on the instance
         self._module = module
-        self._step = module.training_step
+        self.own_step = module.training_step
         # Lightning reads the signature to decide on batch_idx, and looks through only one layer of wrapping.
-        self.__wrapped__ = inspect.unwrap(self._step)
+        self.__wrapped__ = inspect.unwrap(self.own_step)
 
     def __call__(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         # By name, so that the order of the Trainer's callbacks cannot change the result.
@@ -62,8 +62,8 @@ class _WrappedStep:
         batch = next((change.batch for change in changes if change.batch is not None), batch)
         if not self._module.automatic_optimization:
             with self._changing_manual_backward(changes):
-                return self._step(batch, *args, **kwargs)
-        output = self._step(batch, *args, **kwargs)
+                return self.own_step(batch, *args, **kwargs)
+        output = self.own_step(batch, *args, **kwargs)
         if isinstance(output, Tensor):
             return _changed_loss(output, changes)
         if isinstance(output, Mapping) and output.get("loss") is not None:

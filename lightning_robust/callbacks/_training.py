@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_robust._shadowing import put_back
-from lightning_robust._sharding import class_names
+from lightning_robust._sharding import class_names, is_sharded
 from lightning_robust.callbacks._base import RobustCallback, callbacks_of
 from lightning_robust.callbacks._optimizer_steps import OptimizerSteps
 from lightning_robust.callbacks._step_wrapper import StepChange, join_step, restore_step
+from lightning_robust.core.discovery.batch_view import BatchView, Rows
+from lightning_robust.core.discovery.follower import StepFollower
 
 
 class TrainingCallback(RobustCallback):
@@ -27,6 +29,7 @@ class TrainingCallback(RobustCallback):
         self._steps_taken = 0
         self._optimizer_steps: OptimizerSteps | None = None
         self._loss_was_changed = False
+        self._follower: StepFollower | None = None
 
     def _plan_step(self, pl_module: LightningModule, batch_idx: int, batch: Any) -> StepChange:
         """Runs before the user's step, under its autocast. `batch` is the clean one, whatever other callbacks do."""
@@ -113,6 +116,7 @@ class TrainingCallback(RobustCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         restore_step(pl_module)  # a module that returns -1 at a batch's start skips the hook at its end
+        self._follower = None  # a step may change with the epoch
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._detach(pl_module)
@@ -150,6 +154,7 @@ class TrainingCallback(RobustCallback):
 
     def _detach(self, pl_module: LightningModule) -> None:
         restore_step(pl_module)
+        self._follower = None
         if self._optimizer_steps is not None:
             self._optimizer_steps.close()
             self._optimizer_steps = None
@@ -159,6 +164,13 @@ def training_callbacks(trainer: Trainer) -> list[TrainingCallback]:
     """By name, so that the order of the Trainer's callbacks cannot change what happens to the weights."""
     found = [callback for callback in callbacks_of(trainer) if isinstance(callback, TrainingCallback)]
     return sorted(found, key=lambda callback: (not callback._acts_first, callback.state_key))
+
+
+def rows_to_train_on(view: BatchView, pl_module: LightningModule, start: int = 0) -> tuple[Rows, bool]:
+    """The labelled rows, and whether there are any. If not, FSDP2's other ranks still need this one in each pass."""
+    rows = view.labelled_rows(start)
+    is_needed = not view.count(rows) and start < len(view.inputs) and is_sharded(pl_module)
+    return (slice(1) if is_needed else rows), view.count(rows) > 0
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> set[nn.Parameter]:

@@ -1,20 +1,22 @@
 """`audit`: from a checkpoint and a data module to a report and an exit status."""
 
-import logging
-import os
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
-from lightning.fabric import Fabric
+from lightning.pytorch import Trainer
+from torch.multiprocessing import ProcessExitedException
 
-from lightning_robust._discovery import find_model
 from lightning_robust._errors import RobustnessWarning, check_number
 from lightning_robust._space import InputSpace
-from lightning_robust.audit import audit
-from lightning_robust.cli._arguments import Arguments, as_words
+from lightning_robust.audit import Report, audit
+from lightning_robust.audit._audit import Submodule
+from lightning_robust.cli._arguments import Arguments, Section, as_words
 from lightning_robust.cli._audit_inputs import AuditInputs
+from lightning_robust.cli._audit_run import quiet_lightning, trainer_settings, under_trainer
+from lightning_robust.cli._failures import FAILED, exit_status_of
 
 _BELOW_THRESHOLD = 1
 _ONLY_FOR_TRAINING = ("trainer", "optimizer", "lr_scheduler", "weights_only", "verbose")
@@ -22,26 +24,63 @@ _SET_BY_THE_COMMAND = {"model", "loader", "space", "folder", "distributed", "det
 
 
 def run_audit(words: list[str]) -> int:
+    options, model, data = _parse(words)
+    settings = trainer_settings(options.accelerator, options.devices, options.num_nodes, options.precision)
+    with quiet_lightning():
+        if settings["devices"] > 1:
+            # Lightning's spawning launcher stops all ranks when one fails. Each builds its own module, so that
+            # nothing of the user's has to be pickled.
+            strategy: Any = Trainer(**settings | {"strategy": "ddp_spawn"}).strategy
+            if not strategy.cluster_environment.creates_processes_externally:
+                try:
+                    return strategy.launcher.launch(_run_rank, words)
+                except ProcessExitedException as error:
+                    if error.exit_code != FAILED:  # otherwise the rank has said why
+                        raise ChildProcessError(f"A rank of the audit ended early: {error}.") from None
+                    return FAILED
+        return _audit(options, model, data, settings)
+
+
+def _run_rank(words: list[str]) -> int:
+    status = exit_status_of("audit", lambda: run_audit(words))
+    if status not in (0, _BELOW_THRESHOLD):
+        sys.exit(FAILED)
+    return status
+
+
+def _parse(words: list[str]) -> tuple[Namespace, Section, Section]:
     arguments = Arguments(words)
     _drop_training_keys(arguments)
     model, data, parser = arguments.take_section("model"), arguments.take_section("data"), _parser()
     options = parser.instantiate(parser.parse_args(as_words(arguments.options)))
     if options.fail_under is not None and check_number("--fail-under", options.fail_under) > 1:
         raise ValueError(f"--fail-under is a share from 0 to 1. Did you mean {options.fail_under / 100:g}?")
-    space = InputSpace(options.bounds, options.mean, options.std)
     # argparse forgets a config's value for a positional that is absent.
-    path = options.checkpoint or arguments.last_value("checkpoint") or options.ckpt_path
+    options.checkpoint = options.checkpoint or arguments.last_value("checkpoint") or options.ckpt_path
+    return options, model, data
+
+
+def _audit(options: Namespace, model: Section, data: Section, trainer: dict[str, Any]) -> int:
+    space, path = InputSpace(options.bounds, options.mean, options.std, options.channel_axis), options.checkpoint
     inputs = AuditInputs(None if path is None else Path(path).expanduser(), model, data)
-    fabric = _launch(options)
-    module, loader = inputs.prepare(fabric, options.split, options.seed_everything)
-    settings = {name: options[name] for name in _audit_settings(ArgumentParser())}
-    settings["name"] = settings["name"] or (path and Path(path).name)
-    settings["class_names"] = settings["class_names"] or inputs.class_names
-    settings |= {"space": space, "folder": options.out, "details": inputs.details, "caveats": inputs.caveats}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RobustnessWarning)  # the summary has them
-        report = audit(find_model(module.to(fabric.device), options.submodule), loader, **settings)
-    if not fabric.is_global_zero:  # Lightning kills the first rank when another exits with a failure
+    module, source = inputs.build(options.split, options.seed_everything)
+
+    def run(loader: Any) -> Report:
+        settings = {name: options[name] for name in _audit_settings(ArgumentParser())}
+        settings["name"] = settings["name"] or (path and Path(path).name)
+        settings["class_names"] = settings["class_names"] or inputs.class_names
+        settings |= {"space": space, "folder": options.out, "details": inputs.details, "caveats": inputs.caveats}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RobustnessWarning)  # the summary has them
+            return audit(
+                module if options.submodule is None else Submodule(module, options.submodule), loader, **settings
+            )
+
+    with inputs.watching_setup(source):
+        report, is_first_rank = under_trainer(
+            module, source, options.split, trainer, lambda: inputs.load(module, source, options.split), run
+        )
+    if not is_first_rank:
         return 0
     print(f"{report}\nThe report is in {Path(options.out) / 'report.html'}")
     if options.fail_under is not None and report.robust_accuracy < options.fail_under:
@@ -54,6 +93,8 @@ def _drop_training_keys(arguments: Arguments) -> None:
     """So that the config of a training run serves its audit. Options may have dashes or underscores."""
     for place, (name, value) in enumerate(arguments.options):
         if name == "--config":
+            trained = value.get("trainer") if isinstance(value.get("trainer"), dict) else {}
+            value = {"precision": trained["precision"], **value} if trained.get("precision") else value
             value = {key.replace("-", "_"): entry for key, entry in value.items() if key not in _ONLY_FOR_TRAINING}
         head, dot, rest = name[2:].partition(".")
         arguments.options[place] = name[:2] + head.replace("-", "_") + dot + rest, value
@@ -80,7 +121,9 @@ def _parser() -> ArgumentParser:
     add("--bounds", type=tuple[float, float] | None, default=(0.0, 1.0), help="Of the pixels, or null for none.")
     add("--mean", type=float | list[float] | None, help="With --std, the normalisation that batches arrive with.")
     add("--std", type=float | list[float] | None)
-    add("--submodule", type=str | None, help="The dotted path of the classifier, if it is not the module's forward.")
+    add("--channel_axis", type=int, default=1, help="The axis of a batch that --mean and --std run along.")
+    add("--submodule", type=str | None, help="The dotted path of the classifier, if the step does not show it.")
+    add("--precision", type=int | str | None, help="As for a Trainer. By default that of the training run's config.")
     add("--accelerator", type=str, default="auto", help="As for a Trainer.")
     add("--devices", type=int | None, help="The ranks on each machine. By default 1, or those of torchrun.")
     add("--num_nodes", type=int | None, help="The machines. By default 1, or those of torchrun.")
@@ -90,14 +133,3 @@ def _parser() -> ArgumentParser:
 
 def _audit_settings(parser: ArgumentParser) -> list[str]:
     return parser.add_function_arguments(audit, skip=set(_SET_BY_THE_COMMAND), as_group=False)
-
-
-def _launch(options: Namespace) -> Fabric:
-    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
-    on_each_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    nodes = int(os.environ.get("WORLD_SIZE", 1)) // on_each_node if "LOCAL_WORLD_SIZE" in os.environ else 1
-    devices, nodes = options.devices or on_each_node, options.num_nodes or nodes
-    strategy = "ddp" if devices * nodes > 1 else "auto"
-    fabric = Fabric(accelerator=options.accelerator, strategy=strategy, devices=devices, num_nodes=nodes)
-    fabric.launch()
-    return fabric

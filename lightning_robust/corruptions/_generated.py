@@ -44,6 +44,8 @@ def corrupt(x: Tensor, kind: str, severity: int, *, space: InputSpace | None = N
     space.check(x)
     if kind != "noise" and x.ndim < 3:
         raise ValueError(f'{kind} needs images, and the inputs have shape {tuple(x.shape)}. Use only "noise".')
+    if kind != "noise":
+        space._refuse_channels_last(x, kind)
     if not x.numel():
         return x.clone()
     pixels = space.to_pixels(at_least_float32(x))

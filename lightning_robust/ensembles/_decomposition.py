@@ -16,8 +16,10 @@ from lightning_robust._labels import hard_classes
 from lightning_robust._logits import class_logits, find_logits
 from lightning_robust._space import InputSpace, along_channels
 from lightning_robust.attacks._engine import vetted_gradient
-from lightning_robust.attacks._outputs import Scale, scale_of
-from lightning_robust.attacks._subject import PROBE_SIZE
+from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kind
+from lightning_robust.core.rows import (
+    first_rows,
+)
 from lightning_robust.ensembles._linearised import Ball, logits_after_step, value_and_gradient
 
 LOSSES = ("cross_entropy", "squared")
@@ -60,8 +62,9 @@ def diversity_decomposition(
         >>> torch.allclose(parts.ensemble_loss, parts.average_loss - parts.prediction - parts.gradient - parts.cross)
         True
     """
-    std = 1.0 if space is None or space.std is None else space.std
-    ball = Ball(check_number("eps", eps), norm_order(norm), 1 / along_channels(std, x.double()))
+    space = space or InputSpace()
+    std = along_channels(space.std or 1.0, x.double(), space.channel_axis)
+    ball = Ball(check_number("eps", eps), norm_order(norm), 1 / std)
     decompose = _squared if check_choice("loss", loss, LOSSES) == "squared" else _cross_entropy
     if not isinstance(members, Sized) or not len(members):
         raise ValueError("members must be a list of one or more networks. For an Ensemble, pass its .members.")
@@ -81,8 +84,8 @@ def norm_order(norm: str | float) -> float:
     return order
 
 
-def refuse_probabilities(scale: Scale) -> None:
-    if scale is not Scale.LOGITS:
+def refuse_probabilities(kind: OutputKind) -> None:
+    if kind is not OutputKind.LOGITS:
         raise ValueError(
             "The decomposition holds only for the mean of logits, but the members return probabilities. "
             "Remove their final softmax or sigmoid."
@@ -126,9 +129,9 @@ def _cross_entropy(members: Sequence[nn.Module], x: Tensor, y: Tensor, ball: Bal
     def mean_logits(x: Tensor) -> Tensor:
         return torch.stack([class_logits(member(x.clone()), len(x)) for member in members]).mean(dim=0)
 
-    for member in members:
-        probe = x[:PROBE_SIZE].detach().requires_grad_()
-        refuse_probabilities(scale_of(find_logits(member(probe.clone())), len(probe)))
+    with first_rows(x) as probe:
+        for member in members:
+            refuse_probabilities(probe_output_kind(member, probe))
     with torch.no_grad():
         classes = hard_classes(y, len(x), mean_logits(x).shape[1])
     each = torch.stack([logits_after_step(member, x, classes, ball) for member in members])

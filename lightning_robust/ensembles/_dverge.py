@@ -12,6 +12,9 @@ from lightning_robust._guard import evaluation_guard
 from lightning_robust._logits import find_logits
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import InputSpace, at_least_float32
+from lightning_robust.core.rows import (
+    on_rows,
+)
 from lightning_robust.ensembles._inner_layers import intercepted, layer_at, weighted_layers
 from lightning_robust.ensembles._linf import linf_region
 from lightning_robust.ensembles._outputs import checked_members, read_logits, stack_logits, summed_cross_entropy
@@ -33,7 +36,6 @@ def dverge_layers(member: nn.Module, example: Tensor) -> list[str]:
     return layers[:-1] or layers
 
 
-@torch.compiler.disable
 def dverge_inputs(
     member: nn.Module,
     x: Tensor,
@@ -61,12 +63,28 @@ def dverge_inputs(
     """
     if targets.shape != x.shape:
         raise ValueError(f"targets must have the shape of x, {tuple(x.shape)}; got {tuple(targets.shape)}.")
+    return distil(member, x, targets, None, layer, eps, steps, step_size, space)
+
+
+@torch.compiler.disable
+def distil(
+    member: nn.Module,
+    x: Tensor,
+    targets: Tensor,
+    target_rows: Tensor | None,
+    layer: str,
+    eps: float,
+    steps: int,
+    step_size: float | None,
+    space: InputSpace | None,
+) -> Tensor:
+    """`dverge_inputs`, for targets that are the samples `x[target_rows]`."""
     check_count("steps", steps)
     features = _Features(member, layer)
     with evaluation_guard(member, x, targets) as (x, targets):
         region = linf_region(x, eps, space)
         length = region.eps / steps if step_size is None else check_number("step_size", step_size)
-        with torch.no_grad():
+        with torch.no_grad(), on_rows(target_rows):
             wanted = features(targets)
         delta, momentum = region.centre(), region.centre()
         for _ in range(steps):

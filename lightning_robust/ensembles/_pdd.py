@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust._errors import check_count
-from lightning_robust._guard import forked_random_state
 from lightning_robust._space import at_least_float32
 from lightning_robust.attacks._noise import derive_seed, sample_keys, uniform_from_keys
+from lightning_robust.core.random_state import forked_random_state
+from lightning_robust.core.rows import (
+    first_rows,
+)
 from lightning_robust.ensembles._inner_layers import intercepted, layer_at, weighted_layers
 from lightning_robust.ensembles._input_gradients import loss_and_gradient, pair_cosines, sample_losses
 from lightning_robust.ensembles._outputs import checked_members
@@ -89,7 +92,8 @@ def pdd_terms(
     """
     members = checked_members(members)
     if layers is None:
-        layers = [pdd_layer(member, x[:2]) for member in members]
+        with first_rows(x, 2) as example:
+            layers = [pdd_layer(member, example) for member in members]
     paths = [layers] * len(members) if isinstance(layers, str) else list(layers)
     if len(paths) != len(members):
         raise ValueError(f"Give one layer, or one for each of the {len(members)} members; got {paths}.")

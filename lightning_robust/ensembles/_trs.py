@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from lightning_robust._errors import check_count
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._space import InputSpace
+from lightning_robust.core.rows import (
+    on_rows,
+)
 from lightning_robust.ensembles._input_gradients import input_gradients, pair_cosines
 from lightning_robust.ensembles._linf import linf_region
 from lightning_robust.ensembles._outputs import checked_members
@@ -58,7 +61,7 @@ def trs_inputs(
     It takes sign steps of `eps / 3` from a random start, in eval mode, and leaves no trace on the members.
     """
     ensemble, half = nn.ModuleList(checked_members(members)), len(x) // 2
-    with evaluation_guard(ensemble, x[half:], y[half:]) as (moving, labels):
+    with evaluation_guard(ensemble, x[half:], y[half:]) as (moving, labels), on_rows(slice(half, None)):
         region = linf_region(moving, eps, space)
         delta = region.random_start(seed)
         for _ in range(check_count("steps", steps)):

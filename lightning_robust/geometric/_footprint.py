@@ -6,7 +6,7 @@ from typing import Any
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_robust.attacks._tape import tensors_in
+from lightning_robust.core.torch_calls import tensors_in
 
 
 def peak_bytes(work: Callable[[], object]) -> int:

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from lightning_robust._lockstep import on_any_rank
-from lightning_robust._logits import is_invalid
+from lightning_robust._logits import is_invalid, rounding_tolerance
 from lightning_robust._sharding import is_sharded
-from lightning_robust.attacks._subject import Subject, rounding_tolerance, warn_if_invalid
+from lightning_robust.attacks._subject import Subject, warn_if_invalid
+from lightning_robust.core.rows import (
+    on_rows,
+)
 from lightning_robust.geometric._footprint import peak_bytes
 from lightning_robust.geometric._transform import Transform
 
@@ -48,7 +51,8 @@ class Margins:
     @torch.no_grad()
     def finish(self) -> None:
         while on_any_rank(False):
-            self._subject.forward(self._x[:1])
+            with on_rows([0]):
+                self._subject.forward(self._x[:1])
 
     def _pass(self, images: np.ndarray, parameters: np.ndarray) -> tuple[np.ndarray, Tensor]:
         on_any_rank(True)
@@ -64,7 +68,8 @@ class Margins:
 
     @torch.no_grad()
     def _scores(self, index: Tensor, parameters: Tensor) -> Tensor:
-        return self._subject.forward(self._transform._apply(self._x.index_select(0, index), parameters))
+        with on_rows(index):
+            return self._subject.forward(self._transform._apply(self._x.index_select(0, index), parameters))
 
     def _largest_pass(self, megabytes: float) -> int:
         each = _SHARDED_FOOTPRINT * self._x[0].nbytes

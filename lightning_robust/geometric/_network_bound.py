@@ -14,7 +14,10 @@ from torch.utils._pytree import tree_leaves
 from lightning_robust._discovery import Model
 from lightning_robust._logits import find_logits
 from lightning_robust._sharding import is_sharded, owning_module
-from lightning_robust.attacks._tape import is_metadata
+from lightning_robust.core.rows import (
+    current_rows,
+)
+from lightning_robust.core.torch_calls import is_metadata
 from lightning_robust.geometric._stretch_rules import RULES, NoRule, Use
 
 _OUT_OF_SIGHT = "part of the model runs out of sight, as TorchScript does"
@@ -28,6 +31,8 @@ def margin_bounds(model: Model, x: Tensor, classes: Tensor) -> Tensor:
     if module is not None and any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise _refusal(_OUT_OF_SIGHT)
     other_input = torch.rand(x[:1].shape, generator=torch.Generator().manual_seed(0), device="cpu").to(x)
+    if current_rows(len(x)) is not None:
+        raise _refusal("its step reads more of each sample than the input, or cannot be run on one sample")
     trace, other = _Trace(model, x[:1]), _Trace(model, other_input)
     # A detour that bypasses the dispatcher too, as a fused kernel does, comes back as a constant that is not constant.
     constants = (trace.constants, other.constants)

@@ -57,6 +57,8 @@ def _margins_at(model: Model, x: Tensor, y: Tensor, transform: Transform, points
 
 def picture_of(image: Tensor, original: Tensor, space: InputSpace) -> np.ndarray:
     pixels, reference = (space.to_pixels(at_least_float32(batch.detach().cpu()))[0] for batch in (image, original))
+    if space._has_channels_last(image):
+        pixels = pixels.movedim(space.channel_axis % image.ndim - 1, -3)
     if pixels.ndim == 4:
         time_axis = 1 if len(pixels) in (1, 3) else 0
         pixels = pixels.select(time_axis, pixels.shape[time_axis] // 2)

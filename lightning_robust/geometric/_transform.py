@@ -125,6 +125,7 @@ class Transform(ABC):
                 f"{type(self).__name__} takes images (batch, channels, height, width), or videos with a time axis "
                 f"before or after the channels; got the shape {tuple(x.shape)}. Add the missing axes with unsqueeze."
             )
+        self.space._refuse_channels_last(x, type(self).__name__)
         if x.shape[-1] in (1, 3) and x.shape[-3] > 4:
             warn(
                 "The inputs look as if their channels came last, and a transform would take those for the width, so "

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from lightning_robust._batches import check_batch
 from lightning_robust._discovery import Model, find_model
 from lightning_robust._errors import check_count, check_number, warn
 from lightning_robust._guard import evaluation_guard
@@ -15,9 +16,12 @@ from lightning_robust._lockstep import lockstep
 from lightning_robust._progress import listen_to_progress, report_progress
 from lightning_robust._sharding import owning_module
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._base import check_batch
-from lightning_robust.attacks._outputs import Scale
 from lightning_robust.attacks._subject import Subject
+from lightning_robust.core.probe.output_kind import OutputKind
+from lightning_robust.core.rows import (
+    current_rows,
+    on_rows,
+)
 from lightning_robust.geometric._box import Box
 from lightning_robust.geometric._box_search import BoxSearch
 from lightning_robust.geometric._driver import drive
@@ -125,7 +129,10 @@ class Validator:
             return self._result([], [], interrupted=False)
         # Two inputs that differ, even in a batch of one, show whether outputs depend on the rest of the batch.
         probe = torch.cat([x[:1], self.transform._apply(x[-1:], self.transform.upper[None])])
-        subject = Subject(model, probe, forward_only=True)
+        current_rows(len(x))
+        with on_rows([0, -1]):
+            subject = Subject(model, probe, forward_only=True)
+        subject.check_output_items(x, y)
         return self.run(subject, x, hard_classes(y, len(x), subject.num_classes))
 
     def run(
@@ -162,7 +169,7 @@ class Validator:
         dtypes = {x.dtype, subject.dtype, *(() if module is None else (weight.dtype for weight in module.parameters()))}
         if dtypes & {torch.float16, torch.bfloat16} or torch.is_autocast_enabled(x.device.type):
             raise ValueError("Sound mode cannot allow for the rounding of half precision. Use float32 or float64.")
-        if subject.scale is not Scale.LOGITS or not subject.repeatable:
+        if subject.output_kind is not OutputKind.LOGITS or not subject.repeatable:
             raise ValueError(
                 "Sound mode needs logits that depend on their own input alone. Remove the final softmax or sigmoid, "
                 "and any randomness or batch statistics in eval mode."

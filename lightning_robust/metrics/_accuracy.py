@@ -11,6 +11,9 @@ from lightning_robust._logits import is_correct
 from lightning_robust.attacks._base import Attack, AttackFunction, run_attack, untargeted_attack
 from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._subject import Subject
+from lightning_robust.core.rows import (
+    on_rows,
+)
 from lightning_robust.metrics._base import ModelMetric
 
 
@@ -26,7 +29,7 @@ class _Accuracy(ModelMetric):
         super().__init__(dict.fromkeys(("correct", "total"), torch.tensor(0)), **kwargs)
 
     def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
-        subject = Subject(model, x)
+        subject = Subject(model, x, y)
         classes = hard_classes(y, len(x), subject.num_classes)
         return {"correct": self._judge(subject, x, classes).sum(), "total": len(x)}
 
@@ -75,7 +78,7 @@ class AdversarialAccuracy(_Accuracy):
             return correct & is_correct(subject.logits(x), classes)
         survivors = correct.nonzero().squeeze(1)
         if len(survivors):
-            correct[survivors] = is_correct(subject.logits(x[survivors]), classes[survivors])
+            correct[survivors] = is_correct(subject.logits(x[survivors], survivors), classes[survivors])
         return correct
 
 
@@ -85,8 +88,9 @@ def still_standing(attack: Attack, subject: Subject, x: Tensor, classes: Tensor,
     index = standing.nonzero().squeeze(1) if may_skip else torch.arange(len(x), device=x.device)
     if not len(index):
         return standing
-    inputs, logits = run_attack(attack, subject, x[index], classes[index])
-    correct = is_correct(subject.logits(inputs) if logits is None else logits, classes[index])
+    with on_rows(index):
+        inputs, logits = run_attack(attack, subject, x[index], classes[index])
+    correct = is_correct(subject.logits(inputs, index) if logits is None else logits, classes[index])
     return standing & standing.index_put((index,), correct)
 
 

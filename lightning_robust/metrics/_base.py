@@ -9,16 +9,17 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_robust._batches import check_batch
 from lightning_robust._discovery import Model, find_model
 from lightning_robust._errors import import_extra
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._lockstep import lockstep
-from lightning_robust.attacks._base import check_batch
 
 
 class ModelMetric(Metric):
     """Adds up counts that `_count` takes inside the evaluation guard."""
 
+    _needs_classes = True
     is_differentiable = False
     full_state_update = False  # otherwise calling the metric would attack each batch twice
 

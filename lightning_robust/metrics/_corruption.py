@@ -81,7 +81,7 @@ class CorruptionAccuracy(ModelMetric):
 
     def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
         self.space.check(x)
-        subject = Subject(model, x)
+        subject = Subject(model, x, y)
         classes = hard_classes(y, len(x), subject.num_classes)
         if self._files is None:
             return self._judge(subject, classes, lambda *kind: corrupt(x, *kind, space=self.space, seed=self.seed))

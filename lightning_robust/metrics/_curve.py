@@ -57,7 +57,7 @@ class AccuracyCurve(PerSampleMetric):
 
     def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         [*self._attacks.values()][-1]._check_inputs(x)
-        subject = Subject(model, x)
+        subject = Subject(model, x, y)
         classes = hard_classes(y, len(x), subject.num_classes)
         standing, columns = is_correct(subject.logits(x), classes), []
         for number, (radius, attack) in enumerate(zip(self.radii, self._attacks.values(), strict=True)):

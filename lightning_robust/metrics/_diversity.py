@@ -1,5 +1,6 @@
 """Why an ensemble's adversarial loss is lower than its members'."""
 
+import dataclasses
 import math
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ from lightning_robust._members import bare_member, find_members
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks import PGD
 from lightning_robust.attacks._base import run_attack
-from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+from lightning_robust.attacks._subject import Subject
 from lightning_robust.ensembles._decomposition import (
     LOSSES,
     Decomposition,
@@ -71,6 +72,7 @@ class DiversityDecomposition(PerSampleMetric):
         self.eps = check_number("eps", eps)
         self.norm = f"l{norm_order(norm):.15g}"
         self.loss = check_choice("loss", loss, LOSSES)
+        self._needs_classes = self.loss == "cross_entropy"
         self.space = space
         self._parts = parts
         self._members_path = members
@@ -78,7 +80,7 @@ class DiversityDecomposition(PerSampleMetric):
         if pgd_steps is not None:
             if self.norm not in ("linf", "l2", "l1"):
                 raise ValueError(f"PGD works in linf, l2 and l1, not in {self.norm}. Leave out pgd_steps.")
-            unbounded = InputSpace(None) if space is None else InputSpace(None, space.mean, space.std)
+            unbounded = dataclasses.replace(space or InputSpace(), bounds=None)
             steps = check_count("pgd_steps", pgd_steps)
             self._attack = PGD(eps, steps, norm=self.norm, early_stop=False, space=unbounded)
 
@@ -98,7 +100,7 @@ class DiversityDecomposition(PerSampleMetric):
         return means if self._attack is None else {**means, "gap": means["pgd_loss"] - means["ensemble_loss"]}
 
     def _checked_members(self, model: Model, x: Tensor) -> list[nn.Module]:
-        members = find_members(cast(nn.Module, model), x[:PROBE_SIZE], self._members_path)
+        members = find_members(cast(nn.Module, model), x, self._members_path)
         subjects = [Subject(member, x, is_classifier=self.loss == "cross_entropy") for member in members]
         for subject in subjects:
             self._check_member(subject)
@@ -140,7 +142,7 @@ class DiversityDecomposition(PerSampleMetric):
             )
 
     def _check_member(self, member: Subject) -> None:
-        refuse_probabilities(member.scale)
+        refuse_probabilities(member.output_kind)
         member.warn_if_gradient_is_hidden()
 
     def _loss_under(self, attack: PGD, model: Model, x: Tensor, y: Tensor) -> Tensor:

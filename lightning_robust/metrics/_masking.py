@@ -92,7 +92,7 @@ class MaskingChecks(PerSampleMetric):
 
     def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         self.attack._check_inputs(x)
-        with as_seen_by(self.attack, Subject(model, x), x) as subject:
+        with as_seen_by(self.attack, Subject(model, x, y), x) as subject:
             return self._check(subject, x, y)
 
     def _check(self, subject: Subject, x: Tensor, y: Tensor) -> dict[str, Tensor]:

@@ -10,7 +10,10 @@ from lightning_robust._errors import check_choice
 from lightning_robust._labels import hard_classes
 from lightning_robust._logits import find_logits, is_correct
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.core.rows import (
+    first_rows,
+)
 from lightning_robust.metrics._base import PerSampleMetric
 from lightning_robust.symmetry import Group, Representation, as_group, equivariance_errors
 from lightning_robust.symmetry._actions import Action, sample_elements
@@ -41,6 +44,7 @@ class EquivarianceError(PerSampleMetric):
         True
     """
 
+    _needs_classes = False
     higher_is_better = False
     plot_lower_bound = 0.0
 
@@ -72,8 +76,8 @@ class EquivarianceError(PerSampleMetric):
 
     def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         (self._settings["space"] or InputSpace(None)).check(x)
-        with torch.no_grad():
-            output = find_logits(model(x[:PROBE_SIZE].clone()))
+        with torch.no_grad(), first_rows(x) as probe:
+            output = find_logits(model(probe.clone()))
         if self._on_outputs.is_trivial and output.ndim <= 2:  # for its warnings about the outputs
             Subject(model, x, is_classifier=self.kind == "kl" or not y.is_floating_point())
         errors = equivariance_errors(model, x, self.group, self.kind, **self._settings)
@@ -128,7 +132,9 @@ class TransformedAccuracy(PerSampleMetric):
 
     def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         (self._space or InputSpace(None)).check(x)
-        subject, act = Subject(model, x), Action.on_inputs(self.group, self._inputs, x)
+        subject, act = Subject(model, x, y), Action.on_inputs(self.group, self._inputs, x)
+        if act.is_map and self._space is not None:
+            self._space._refuse_channels_last(x, type(self).__name__)
         classes = hard_classes(y, len(x), subject.num_classes)
         clean = is_correct(subject.logits(x), classes)
         fill = black(self._space, x)

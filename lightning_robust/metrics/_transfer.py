@@ -13,7 +13,7 @@ from lightning_robust._logits import is_correct
 from lightning_robust._members import find_members
 from lightning_robust.attacks import Transfer
 from lightning_robust.attacks._base import Attack, AttackFunction, run_attack, untargeted_attack
-from lightning_robust.attacks._subject import PROBE_SIZE, Subject
+from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics._base import ModelMetric
 
 # The counts have a fixed shape, so that a rank which saw no sample can still add its own.
@@ -68,7 +68,7 @@ class TransferRate(ModelMetric):
         """Masks of the shape `(samples, sources, targets)`."""
         self.attack._check_inputs(x)
         is_black_box = isinstance(self.attack, Transfer)
-        targets = [Subject(target, x) for target in ([model] if is_black_box else self._members(model, x))]
+        targets = [Subject(target, x, y) for target in ([model] if is_black_box else self._members(model, x))]
         classes = hard_classes(y, len(x), targets[0].num_classes)
 
         def verdicts(inputs: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ class TransferRate(ModelMetric):
         return {name: nn.functional.pad(measured * count, padding) for name, count in counts.items()}
 
     def _members(self, model: Model, x: Tensor) -> list[nn.Module]:
-        members = find_members(cast(nn.Module, model), x[:PROBE_SIZE], self._members_path)
+        members = find_members(cast(nn.Module, model), x, self._members_path)
         if len(members) == 1:
             raise ValueError("TransferRate needs two or more members, or a surrogate: TransferRate(Transfer(...)).")
         _check_size(len(members))

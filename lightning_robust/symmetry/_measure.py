@@ -40,6 +40,8 @@ def equivariance_errors(
     """
     group = as_group(group)
     on_inputs, on_outputs = Action.on_inputs(group, inputs, x), Action(group, outputs)
+    if on_inputs.is_map and space is not None:
+        space._refuse_channels_last(x, "The equivariance error")
     kind = check_kind(kind, on_outputs)
     elements = sample_elements(group, samples, degrees, seed).elements
 

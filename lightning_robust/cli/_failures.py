@@ -1,0 +1,50 @@
+"""Turning what goes wrong into a message and an exit status."""
+
+import argparse
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable
+
+FAILED, _INTERRUPTED = 2, 130
+# jsonargparse lists every type that a value fails to be, and repeats whole sections of the config.
+_CLUTTER = re.compile(
+    r"Does not validate|Subtypes:|Errors:|Given value type|Given value: [{[N]|.*'NoneType'|Expected a path"
+)
+# By command and by a part of a message that was written for Python.
+_HINTS = {
+    ("audit", "InputSpace("): "Here that is --mean with --std, or --bounds.",
+    ("audit", 'model="dotted.path"'): "Here that is --submodule.",
+    ("", "subclass of Lightning"): "This command takes classes from `lightning`, not from `pytorch_lightning`.",
+}
+_DEBUG = "LIGHTNING_ROBUST_DEBUG"
+
+
+def exit_status_of(command: str, run: Callable[[], int]) -> int:
+    try:
+        return run()
+    except KeyboardInterrupt:
+        print("Interrupted." + (" Run the same command to go on." if command == "audit" else ""), file=sys.stderr)
+        return _INTERRUPTED
+    except Exception as error:
+        if os.environ.get(_DEBUG) or not _explains_itself(error):
+            traceback.print_exc()
+        else:
+            hints = [hint for (name, sign), hint in _HINTS.items() if name in ("", command) and sign in str(error)]
+            print("error:", _in_one_line(str(error)), *hints, file=sys.stderr)
+        return FAILED
+
+
+def _explains_itself(error: Exception) -> bool:
+    """Errors from the user's own code, and from torch, keep their traceback."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = frame.f_globals.get("__name__", "").startswith(("lightning_robust.", "jsonargparse", "argparse"))
+    is_a_refusal = isinstance(error, ValueError | TypeError | ImportError | argparse.ArgumentError)
+    is_about_the_setup = isinstance(error, OSError) or type(error).__name__ == "MisconfigurationException"
+    return is_about_the_setup or (is_ours and is_a_refusal)
+
+
+def _in_one_line(message: str) -> str:
+    lines = [line.strip().removeprefix("- ") for line in message.splitlines()]
+    return " ".join(dict.fromkeys(lines[:1] + [line for line in lines[1:] if not _CLUTTER.match(line)]))

@@ -1,0 +1,97 @@
+"""One batch as its step sees it: the model, the inputs, the labels, and which samples count."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust._space import InputSpace
+from lightning_robust.core.discovery.step_labels import Labels
+from lightning_robust.core.discovery.step_model import StepModel
+from lightning_robust.core.rows import rows_of_batch
+
+Rows = Tensor | slice
+
+_WHITE = 255
+
+
+@dataclass
+class BatchView:
+    """What a `StepFollower` gives for a batch. It holds until the follower gets the next.
+
+    Attributes:
+        model: From inputs to scores: the user's own if the step just calls that, and otherwise a `StepModel`.
+        needs_rows: A pass reads more of each sample than its input.
+        needs_whole_batch: The step cannot be run on a part of the batch.
+        not_a_classifier: If the step's targets are no classes, the error for whatever needs some.
+        no_prediction: If only the step's members are known, the error for whatever needs their joint prediction.
+    """
+
+    model: Model
+    inputs: Tensor
+    labels: Labels
+    needs_rows: bool = False
+    needs_whole_batch: bool = False
+    not_a_classifier: str | None = None
+    no_prediction: str | None = None
+
+    def require(self, *, classes: bool = True, prediction: bool = True) -> None:
+        for is_needed, refusal in ((classes, self.not_a_classifier), (prediction, self.no_prediction)):
+            if is_needed and refusal is not None:
+                raise ValueError(refusal)
+
+    def labelled_rows(self, start: int = 0, stop: int | None = None) -> Rows:
+        if self.labels.labelled is None:
+            return slice(start, stop)
+        rows = torch.arange(len(self.inputs), device=self.inputs.device)[start:stop]
+        return rows[self.labels.labelled[start:stop].to(rows.device)]
+
+    def count(self, rows: Rows) -> int:
+        return len(rows if isinstance(rows, Tensor) else range(len(self.inputs))[rows])
+
+    @contextmanager
+    def samples(self, rows: Rows, user: object = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Inputs and labels, which `model` can be called on inside.
+
+        If there is a `user`, such as an attack or a metric, whole-number inputs come as floats that it can move. Bytes
+        are then pixels in [0, 1], unless it has an `InputSpace` that says otherwise.
+        """
+        x = self.inputs[rows]
+        if isinstance(self.model, StepModel) and self.model.replay.as_floats is not None and user is not None:
+            are_pixels = x.dtype == torch.uint8 and all(_is_unit_range(space) for space in _spaces_in(user, depth=6))
+            self.model.replay.shown_as = 1 / _WHITE if are_pixels else 1
+            x = x.to(torch.get_default_dtype()) / (_WHITE if are_pixels else 1)
+        numbers = None
+        if self.needs_rows or self.needs_whole_batch:
+            numbers = torch.arange(len(self.inputs), device=x.device)[rows]
+        with rows_of_batch(numbers, len(self.inputs) if self.needs_whole_batch else None):
+            yield x, self.labels.values[rows]
+
+    def inputs_with(self, rows: Rows, changed: Tensor) -> Tensor:
+        """The inputs for the real step, with `changed` in the place of those that `samples` gave for `rows`."""
+        if isinstance(self.model, StepModel) and changed.dtype != self.inputs.dtype:
+            inputs = self.inputs.to(changed.dtype) * (self.model.replay.as_floats or 1)
+            changed = self.model.replay.step_inputs(changed)
+        else:
+            inputs = self.inputs.clone()
+        inputs[rows] = changed
+        return inputs
+
+
+def _is_unit_range(space: InputSpace) -> bool:
+    return space.bounds == (0, 1) and space.std is None
+
+
+def _spaces_in(holder: Any, depth: int) -> Iterator[InputSpace]:
+    """Attacks nest, and so do the settings of metrics."""
+    if isinstance(holder, InputSpace):
+        yield holder
+    elif depth:
+        is_ours = any(kind.__module__.startswith("lightning_robust.") for kind in type(holder).__mro__)
+        held = getattr(holder, "__dict__", None) if is_ours else holder
+        for value in held.values() if isinstance(held, Mapping) else held if isinstance(held, list | tuple) else ():
+            yield from _spaces_in(value, depth - 1)

@@ -1,0 +1,79 @@
+"""The labels as a watched step uses them, with one row for each sample of the batch."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_robust._batches import BatchReader, Path
+from lightning_robust.core.discovery.batch_items import is_per_sample, items_of
+from lightning_robust.core.discovery.prediction import Prediction
+from lightning_robust.core.discovery.score_uses import are_distributions
+from lightning_robust.core.discovery.step_runner import CannotFollowError
+from lightning_robust.core.discovery.watch import Watch
+
+TORCH_IGNORE_INDEX = -100
+
+
+class Labels(NamedTuple):
+    values: Tensor
+    labelled: Tensor | None = None
+    """If the step leaves out some samples, a mask of the others. Those left out have the class 0 in `values`."""
+
+
+def usual_label_path(reader: BatchReader, batch: Any) -> Path | None:
+    try:
+        return reader.target_path(batch)
+    except (TypeError, ValueError):
+        if reader.target_key is not None:
+            raise
+        return None
+
+
+def label_path_of(watch: Watch, prediction: Prediction, reader: BatchReader, batch: Any) -> Path | None:
+    """The item of the batch that holds the labels as the step uses them, or `None` if it computes them."""
+    use, usual = prediction.use, usual_label_path(reader, batch)
+    if use is not None:
+        if reader.target_key is not None and usual not in use.label_origin.items:
+            return usual
+        if use.kind == "regression" and use.labels.shape[:1] != (watch.size,):
+            return reader.target_path(batch)
+        return use.label_origin.point if type(use.label_origin.point) is tuple else None
+    taken = prediction.scores.origin.items | {reader.input_path(batch)}
+    items = items_of(batch, watch.size)
+    free = [path for path, item in items.items() if isinstance(item, Tensor) and is_per_sample(item, watch.size)]
+    free = [path for path in free if path not in taken]
+    path = free[0] if len(free) == 1 and reader.target_key is None else reader.target_path(batch)
+    if prediction.scores.value.ndim == 2 and prediction.scores.value.shape[1] > 1 and items[path].numel() == watch.size:
+        for origin, made in watch.made_from_batch:
+            is_like_labels = origin.items == {path} and not made.is_floating_point() and made.dtype != torch.bool
+            if is_like_labels and not torch.equal(made.flatten().long(), items[path].flatten().to(made.device).long()):
+                raise CannotFollowError("changes its labels, and gives them to no loss or metric with the scores")
+    return path
+
+
+def computed_labels(prediction: Prediction, size: int, is_training: bool) -> Labels:
+    use = prediction.use
+    assert use is not None
+    values = torch.atleast_1d(use.labels)
+    values = values[None] if size == 1 and values.ndim == 1 and len(values) > 1 else values
+    rows = use.scores.origin.rows if use.label_origin.rows is None else use.label_origin.rows
+    if not is_training and use.kind == "loss" and are_distributions(values) and (values.amax(dim=1) > 0.5).all():
+        values = values.argmax(dim=1)  # smoothed for the loss
+    if len(values) != (size if rows is None else len(rows)):
+        raise CannotFollowError(f"gives its loss {len(values)} labels for {size} samples")
+    labels = without_ignored(values, use.ignore_index)
+    if rows is None:
+        return labels
+    rows, labelled = rows.to(values.device), values.new_zeros(size, dtype=torch.bool)
+    labelled[rows] = True if labels.labelled is None else labels.labelled
+    return Labels(values.new_zeros(size, *values.shape[1:]).index_put_((rows,), labels.values), labelled)
+
+
+def without_ignored(values: Tensor, ignore_index: int | None) -> Labels:
+    if values.ndim == 0 or values.numel() != len(values) or ignore_index is None:
+        return Labels(values)
+    if not values.dtype.is_signed and ignore_index < 0:  # the comparison would wrap around
+        return Labels(values)
+    ignored = values == ignore_index
+    return Labels(values.masked_fill(ignored, 0), ~ignored.flatten()) if ignored.any() else Labels(values)

@@ -1,0 +1,1 @@
+"""What a few passes reveal about a model."""

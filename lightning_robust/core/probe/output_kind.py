@@ -1,0 +1,170 @@
+"""Telling logits from probabilities.
+
+Numbers between 0 and 1 may well be logits. A probability is an output that could not have been negative, which shows in
+the calls that made it, whether or not they kept a gradient.
+"""
+
+import enum
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_robust._logits import find_logits
+from lightning_robust._sharding import is_sharded
+from lightning_robust.core.torch_calls import COPIES, RESHAPES, Function, argument, is_metadata, name_of, tensors_in
+
+Range = tuple[float, float]
+
+_ANY: Range = (-math.inf, math.inf)
+_OWN_RANGES: dict[str, Range] = {
+    **dict.fromkeys(("sigmoid", "special_expit", "hardsigmoid", "softmax", "softmin", "special_ndtr"), (0.0, 1.0)),
+    **dict.fromkeys(("tanh", "erf", "special_erf"), (-1.0, 1.0)),
+    "exp": (0.0, math.inf),
+}
+_KEEP_RANGE = (
+    COPIES
+    | RESHAPES
+    | {"as_tensor", "requires_grad", "to_copy", "dropout", "expand", "permute", "t", "T", "transpose"}
+    | {"chunk", "getitem", "index_select", "narrow", "select", "slice", "split", "unbind"}
+    | {"amax", "amin", "max", "mean", "median", "min"}
+)
+_FAR_INPUT_FACTORS = (-100.0, 100.0)
+
+
+class OutputKind(enum.Enum):
+    """What a model's outputs are."""
+
+    LOGITS = enum.auto()
+    DISTRIBUTIONS = enum.auto()
+    SEPARATE_PROBABILITIES = enum.auto()
+
+    def to_logits(self, outputs: Tensor) -> Tensor:
+        if self is OutputKind.LOGITS:
+            return outputs
+        tiny = torch.finfo(outputs.dtype).tiny
+        log = outputs.clamp(min=tiny).log()
+        return log if self is OutputKind.DISTRIBUTIONS else log - (1 - outputs).clamp(min=tiny).log()
+
+
+class ValueRanges(TorchFunctionMode):
+    """Follows, for the tensors made inside its `with` block from `x`, the range that they have for any input."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        # `None` stands for a tensor that was made out of sight, as by TorchScript or numpy.
+        self._ranges: WeakIdKeyDictionary = WeakIdKeyDictionary({x: _ANY})
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) or not is_metadata(func):
+            found = self._range_after(name_of(func), args, kwargs)
+            for tensor in tensors_in(args[:1] if func is Tensor.__setitem__ else result):
+                self._ranges[tensor] = found
+        return result
+
+    def kind_of(self, output: Tensor, model: Callable[[Tensor], Any], x: Tensor) -> OutputKind:
+        """`output` is `model(x)`. If it was made out of sight, inputs far from the data show whether it is bounded."""
+        rows = output.detach().reshape(len(x), -1)
+        if not rows.is_floating_point() or not _within_zero_and_one(rows):
+            return OutputKind.LOGITS
+        tolerance = 4 * max(torch.finfo(rows.dtype).eps, 1e-6)
+        if rows.shape[1] > 1 and ((rows.float().sum(dim=1) - 1).abs() <= tolerance).all():
+            return OutputKind.DISTRIBUTIONS
+        known = self._ranges.get(output)
+        is_probability = _stays_within_zero_and_one(model, x) if known is None else known[0] >= 0
+        return OutputKind.SEPARATE_PROBABILITIES if is_probability else OutputKind.LOGITS
+
+    def _range_after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Range | None:
+        if name in _OWN_RANGES:
+            return _OWN_RANGES[name]
+        first = argument(args, kwargs, 0, "tensors" if name in ("cat", "stack") else "input")
+        if name in ("tensor", "from_numpy", "setitem"):
+            return None
+        if name in _KEEP_RANGE:
+            return self._ranges.get(first) if isinstance(first, Tensor) else None
+        if name in ("cat", "stack"):
+            parts = [self._ranges.get(part) for part in first]
+            return None if None in parts else (min(low for low, _ in parts), max(high for _, high in parts))
+        low, high = (self._ranges.get(first) if isinstance(first, Tensor) else None) or _ANY
+        if name in ("clamp", "clip", "hardtanh"):
+            least, most = argument(args, kwargs, 1, "min"), argument(args, kwargs, 2, "max")
+            is_closed = isinstance(least, int | float) and isinstance(most, int | float)
+            return (least, most) if is_closed else (low, high)
+        if name == "sum":
+            return (0.0, math.inf) if low >= 0 else _ANY
+        if name in ("neg", "reciprocal"):
+            return (-high, -low) if name == "neg" else _inverse((low, high))
+        if name in _ARITHMETIC and len(args) == 2 and not kwargs:
+            known = [self._ranges.get(tensor) for tensor in tensors_in(args)]
+            if not any(known):
+                return None
+            return _ANY if _ANY in known else _ARITHMETIC[name](*map(self._range_of_operand, args))
+        return _ANY
+
+    def _range_of_operand(self, value: Any) -> Range:
+        """Beside a bounded tensor, one that was made out of sight is a constant, such as a member's weight."""
+        if not isinstance(value, Tensor):
+            return value, value
+        return self._ranges.get(value) or ((value.min().item(), value.max().item()) if value.numel() else _ANY)
+
+
+def probe_output_kind(model: Callable[[Tensor], Any], x: Tensor) -> OutputKind:
+    """Use it inside the guard."""
+    with torch.no_grad(), ValueRanges(x) as ranges:
+        output = find_logits(model(x.clone()))
+    return ranges.kind_of(output, model, x)
+
+
+@torch.no_grad()
+def _stays_within_zero_and_one(model: Callable[[Tensor], Any], x: Tensor) -> bool:
+    # Under FSDP2, passes that depend on the outputs would put the ranks out of step.
+    for factor in _FAR_INPUT_FACTORS if x.is_floating_point() and not is_sharded(model) else ():
+        with suppress(Exception):  # the model may refuse such inputs
+            if not _within_zero_and_one(find_logits(model(factor * x.detach())).nan_to_num(0.5)):
+                return False
+    return True
+
+
+def _within_zero_and_one(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+def _sum(first: Range, second: Range) -> Range:
+    return first[0] + second[0], first[1] + second[1]
+
+
+def _difference(first: Range, second: Range) -> Range:
+    return _sum(first, (-second[1], -second[0]))
+
+
+def _product(first: Range, second: Range) -> Range:
+    corners = [a * b if a and b else 0.0 for a in first for b in second]
+    return min(corners), max(corners)
+
+
+def _inverse(values: Range) -> Range:
+    low, high = values
+    return (1 / high, 1 / low if low else math.inf) if low >= 0 and high > 0 else _ANY
+
+
+def _quotient(first: Range, second: Range) -> Range:
+    return _product(first, _inverse(second))
+
+
+_ARITHMETIC: dict[str, Callable[[Range, Range], Range]] = {
+    **dict.fromkeys(("add", "radd"), _sum),
+    **dict.fromkeys(("mul", "rmul"), _product),
+    **dict.fromkeys(("div", "truediv"), _quotient),
+    "sub": _difference,
+    "rsub": lambda first, second: _difference(second, first),
+    "rdiv": lambda first, second: _quotient(second, first),
+}
