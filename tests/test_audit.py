@@ -271,7 +271,7 @@ def test_it_shows_progress(model, data, capsys):
         ({"loader": [(5 * samples(4)[0], samples(4)[1])]}, "outside the bounds"),
         ({"loader": [samples(4), (5 * samples(4)[0], samples(4)[1])]}, "outside the bounds"),
         ({"loader": [(samples(4)[0], torch.full((4,), 7))]}, "out of range"),
-        ({"loader": loader(8, collate_fn=lambda _: samples(3))}, "made 3 inputs of 4 samples"),
+        ({"loader": loader(8, collate_fn=lambda _: samples(3))}, "made 3 inputs of 8 samples"),
         ({"eps": 8}, "8/255"),
         ({"eps": 0}, "above 0"),
         ({"preset": "full"}, "'quick', 'thorough'"),

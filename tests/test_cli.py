@@ -116,7 +116,7 @@ def last_weights(folder="."):
 def audited_module(monkeypatch, *args):
     """What the command would audit."""
     seen = []
-    monkeypatch.setattr("lightning_robust.cli._audit.find_model", lambda module, _: seen.append(module) or Bare())
+    monkeypatch.setattr("lightning_robust.audit._audit._whole_model", lambda module, _: seen.append(module) or Bare())
     assert main(["audit", *args]) == 0
     return seen[0]
 

@@ -100,7 +100,7 @@ def test_the_training_runs_seed_gives_its_split_and_each_doubt_is_in_the_report(
     held_out, (path,) = Split.used, map(str, Path("checkpoints").iterdir())
     seeded = warnings_of(path, "-c", "run.yaml", "--data.fold=3")
     assert Split.used == held_out
-    assert seeded.startswith("Split.on_after_batch_transfer was not applied")
+    assert "on_after_batch_transfer" not in seeded
     assert "random numbers" not in seeded
     assert Report.load("audit").to_dict()["details"]["Data"] == f"The test set of {HERE}.Split(fold=3)"
     careless = warnings_of(path, f"--data={HERE}.Split", "--model.lr=1/2")

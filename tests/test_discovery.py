@@ -197,8 +197,7 @@ def test_members_called_by_keyword_or_through_forward():
     assert torch.equal(member(X), nets[0](2 * X.flatten(1)))
     direct = Function(nets, lambda nets, x: sum(net.forward(x.flatten(1)) for net in nets))
     assert find_members(direct, X.flatten(1)) == list(nets)
-    with pytest.raises(ValueError, match=r"rather than member\.forward"):
-        find_members(direct, X)
+    assert torch.equal(find_members(direct, X)[1](X), nets[1](X.flatten(1)))
     assert not any("forward" in vars(net) for net in nets)
 
 

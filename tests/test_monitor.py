@@ -1,5 +1,4 @@
 import csv
-from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -167,13 +166,3 @@ def test_the_last_epoch_of_a_run_limited_by_steps_is_measured():
     trainer = make_trainer(RobustnessMonitor({"pgd": pgd()}, every_n_epochs=2), max_epochs=-1, max_steps=6)
     trainer.fit(Plain(), loader(16), loader(8))
     assert "val/pgd" in trainer.callback_metrics
-
-
-def test_a_step_that_prepares_the_inputs_itself_warns():
-    class Normalises(Plain):
-        validation_step = partialmethod(lambda self, batch, batch_idx, std: self(batch[0] / std), std=0.2)
-
-    module = Normalises()
-    with pytest.warns(RobustnessWarning, match=r"into forward\(\)"):
-        make_trainer(RobustnessMonitor({"pgd": pgd()})).fit(module, loader(8), loader(8))
-    assert not module._forward_pre_hooks

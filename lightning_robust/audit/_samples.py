@@ -13,6 +13,7 @@ from lightning_robust.audit._digests import digest
 from lightning_robust.audit._ranks import Ranks
 from lightning_robust.core.discovery.batch_items import take_rows
 from lightning_robust.core.discovery.transfer_hooks import TransferHooks
+from lightning_robust.core.rows import PROBE_SIZE
 from lightning_robust.core.torch_calls import tensors_in
 
 _DRAW_FROM_ALL = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
@@ -63,7 +64,7 @@ class Samples:
         else:
             first, self._batches = self._in_turn(loader)
         self.probe = first
-        self._check_ranks_agree(_digest(first))
+        self._check_ranks_agree(_digest(first.part(slice(PROBE_SIZE))))
 
     def __iter__(self) -> Iterator[Batch]:
         return self._batches

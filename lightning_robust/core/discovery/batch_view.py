@@ -61,7 +61,7 @@ class BatchView:
         are then pixels in [0, 1], unless it has an `InputSpace` that says otherwise.
         """
         x = self.inputs[rows]
-        if isinstance(self.model, StepModel) and self.model.replay.as_floats is not None and user is not None:
+        if isinstance(self.model, StepModel) and self.model.replay.plan.findings.as_floats and user is not None:
             are_pixels = x.dtype == torch.uint8 and all(_is_unit_range(space) for space in _spaces_in(user, depth=6))
             self.model.replay.shown_as = 1 / _WHITE if are_pixels else 1
             x = x.to(torch.get_default_dtype()) / (_WHITE if are_pixels else 1)
@@ -73,11 +73,9 @@ class BatchView:
 
     def inputs_with(self, rows: Rows, changed: Tensor) -> Tensor:
         """The inputs for the real step, with `changed` in the place of those that `samples` gave for `rows`."""
-        if isinstance(self.model, StepModel) and changed.dtype != self.inputs.dtype:
-            inputs = self.inputs.to(changed.dtype) * (self.model.replay.as_floats or 1)
-            changed = self.model.replay.step_inputs(changed)
-        else:
-            inputs = self.inputs.clone()
+        if isinstance(self.model, StepModel):
+            return self.model.replay.inputs_with(rows, changed)
+        inputs = self.inputs.clone()
         inputs[rows] = changed
         return inputs
 

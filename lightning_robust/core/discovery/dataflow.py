@@ -58,6 +58,7 @@ class Origin:
         rows: If the step chose or reordered samples, the row of the batch for each of its own.
         behind: The scores that it was made from.
         link: How: as their softmax or sigmoid, by a longer formula of that, or by deciding on a class.
+        is_picked: It is one of a stack, as a member's logits may be.
     """
 
     sources: frozenset[Hashable] = frozenset()
@@ -65,6 +66,7 @@ class Origin:
     rows: Tensor | None = None
     behind: Scores | None = None
     link: Literal["squash", "formula", "decision"] | None = None
+    is_picked: bool = False
 
     @property
     def items(self) -> set[Path]:
@@ -115,7 +117,9 @@ class Dataflow:
                 made.append(self[first])
             else:
                 behind, link = self._link(name, first, args, kwargs, read, result) if INPUT in sources else (None, None)
-                made.append(Origin(sources | self[result].sources, point._replace(item=item), rows, behind, link))
+                is_picked = len(read) == 1 and (origins[0].is_picked or _picks(name, read[0], result))
+                own = sources | self[result].sources
+                made.append(Origin(own, point._replace(item=item), rows, behind, link, is_picked))
         for result, origin in zip(results, made, strict=True):
             self[result] = origin
 
@@ -189,6 +193,11 @@ class Dataflow:
         if not (0 < threshold < 1 and ((compared >= 0) & (compared <= 1)).all()):
             return replace(scores, threshold=threshold)
         return replace(scores, threshold=logit_of(threshold), is_probability=self[compared].link != "squash")
+
+
+def _picks(name: str, stack: Tensor, result: Tensor) -> bool:
+    is_one_less = name in ("getitem", "select", "unbind") and stack.ndim == result.ndim + 1
+    return is_one_less and (stack.ndim == 3 or stack.shape[1:] == result.shape)
 
 
 def logit_of(probability: float) -> float:

@@ -14,9 +14,6 @@ from lightning_robust.core.discovery.dataflow import MIXED, Scores
 from lightning_robust.core.discovery.score_uses import Use
 from lightning_robust.core.discovery.step_runner import CannotFollowError
 from lightning_robust.core.discovery.watch import ModuleCall, Watch
-from lightning_robust.core.torch_calls import name_of
-
-_PICKS = ("getitem", "select", "unbind")
 
 
 class Prediction(NamedTuple):
@@ -131,14 +128,10 @@ def _on_the_same_labels(uses: list[Use], label_path: Path | None) -> list[Use]:
 
 def _covers(watch: Watch, scores: Scores, sources: frozenset[Hashable]) -> bool:
     """Whether no network gave other scores of this shape beside them, as a second member or head does."""
+    others = (item for call in watch.calls if call.is_network for item in call.items)
+    beside = (item for item in others if item.point not in sources and item.point != scores.point)
     shape = scores.value.squeeze().shape
-    for item in (item for call in watch.calls if call.is_network for item in call.items):
-        own = item.value.squeeze().shape
-        is_a_stack = len(shape) == 2 and len(own) == 3 and shape in (own[1:], own[::2])
-        is_beside = own == shape and item.point not in sources and item.point != scores.point
-        if is_beside or (is_a_stack and name_of(scores.point.site.callee) in _PICKS):
-            return False
-    return True
+    return not scores.origin.is_picked and all(item.value.squeeze().shape != shape for item in beside)
 
 
 def _feeds(call: ModuleCall, sources: frozenset[Hashable]) -> bool:

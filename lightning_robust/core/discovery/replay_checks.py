@@ -1,16 +1,16 @@
 """Trial passes that show how a step can be run again, and that this gives the step's own scores."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_robust._errors import DEPENDS_ON_BATCH, warn
-from lightning_robust._logits import agree, find_logits, with_batch_axis
-from lightning_robust.core.discovery.module_calls import Arguments, arguments_of
+from lightning_robust._logits import find_logits, with_batch_axis
+from lightning_robust.core.discovery.module_calls import arguments_of
 from lightning_robust.core.discovery.step_model import StepModel
+from lightning_robust.core.discovery.step_plan import StepPlan, is_close
 from lightning_robust.core.discovery.step_runner import CannotFollowError
 from lightning_robust.core.discovery.watch import ModuleCall
 from lightning_robust.core.rows import rows_of_batch
@@ -19,39 +19,34 @@ from lightning_robust.core.torch_calls import tensors_in
 _TRIAL_SIZE = 3
 
 
-@dataclass
-class Findings:
-    """They hold for every batch on which the step takes the same path."""
-
-    is_direct: bool = False
-    """The user's own model, called on the inputs alone, is the step's function."""
-    combiner: nn.Module | None = None
-    needs_whole_batch: bool = False
-    passes_detach: bool = False
-    as_floats: float | None = None
+def check_replay(plan: StepPlan, model: StepModel, is_training: bool) -> None:
+    """Completes the plan's findings. Use it inside the guard."""
+    is_random = plan.network_draws or (plan.draws and not is_training)
+    checks = _Trials(model, None if is_random else _own_scores(plan, len(model.replay.inputs)), is_training)
+    plan.findings.needs_whole_batch = checks.needs_whole_batch(is_known=plan.draws and is_training)
+    checks.find_floats()
+    checks.find_gradient(plan.first_call)
 
 
-def feeds_like_the_step(model: nn.Module, arguments: Arguments, first: ModuleCall) -> bool:
-    """Whether `model`, called with `arguments`, gives the step's first network what the step gave it."""
-    args, kwargs = arguments
-    with suppress(Exception), torch.no_grad():
-        seen = arguments_of(first.module, lambda: model(*map(_copied, args), **kwargs))
-        own, others = list(tensors_in(first.arguments)), list(tensors_in(seen))
-        return seen is not None and len(own) == len(others) and all(map(torch.equal, own, others))
-    return False
+@torch.no_grad()
+def _own_scores(plan: StepPlan, size: int) -> Tensor:
+    """With a row for each sample of the batch."""
+    scores = plan.prediction.scores
+    if plan.findings.combiner is not None and plan.first_call is not None:
+        args, kwargs = plan.first_call.arguments
+        values = find_logits(plan.findings.combiner(*args, **kwargs))
+    else:
+        values = with_batch_axis(scores.to_logits(scores.value), size)
+    rows = scores.origin.rows
+    return values if rows is None else values.new_zeros(size, *values.shape[1:]).index_put_((rows,), values)
 
 
-def gives_the_scores(model: nn.Module, x: Tensor, expected: Tensor) -> bool:
-    with suppress(Exception), torch.no_grad():
-        return _is_close(model(x.clone()), expected)
-    return False
-
-
-class ReplayChecks:
-    """Use it inside the guard. `expected` holds the step's own scores, unless chance has a part in them."""
+class _Trials:
+    """`expected` holds the step's own scores, unless chance has a part in them."""
 
     def __init__(self, model: StepModel, expected: Tensor | None, is_training: bool) -> None:
         self._model, self._replay, self._expected, self._is_training = model, model.replay, expected, is_training
+        self._findings = model.replay.plan.findings
         self._rows, self._is_whole = self._replay.spare_rows.flip(0)[:_TRIAL_SIZE], False
 
     def needs_whole_batch(self, is_known: bool) -> bool:
@@ -74,33 +69,27 @@ class ReplayChecks:
             warn(DEPENDS_ON_BATCH)
         return True
 
-    def as_floats(self) -> float | None:
+    def find_floats(self) -> None:
         """A step may divide its bytes by 255 whatever their type, or only if they are bytes."""
         inputs = self._replay.inputs
         for factor in () if inputs.is_floating_point() else (1.0, 1 / 255):
-            self._replay.as_floats = self._replay.shown_as = factor
+            self._findings.as_floats = self._replay.shown_as = factor
             with suppress(Exception):
                 x = inputs[self._rows].to(torch.get_default_dtype()) * factor
                 if self._matches(x) and self._has_gradient(x):
-                    return factor
-        self._replay.as_floats = None
-        return None
+                    return
+        self._findings.as_floats = None
 
-    def passes_detach(self, first: ModuleCall | None) -> bool:
-        """Whether the step's `detach` calls have to be left out. Refuses a step that cuts the gradient otherwise."""
+    def find_gradient(self, first: ModuleCall | None) -> None:
+        """Refuses a step that cuts the gradient by more than `no_grad` and `detach`."""
         x = self._replay.inputs[self._rows]
         if not x.is_floating_point() or self._has_gradient(x):
-            return False
-        self._replay.passes_detach = True
-        if self._has_gradient(x):
-            return True
-        if first is not None:  # a model that hides its own gradient is a matter for the attack
+            return
+        self._findings.passes_detach = True
+        if first is not None and not self._has_gradient(x):  # a model that hides its own is a matter for the attack
             arguments = arguments_of(first.module, lambda: self._scores(x.clone().requires_grad_()))
             if not any(tensor.requires_grad for tensor in tensors_in(arguments)):
-                raise CannotFollowError(
-                    "leaves no gradient between the batch and the model, as a cast to integers does"
-                )
-        return False
+                raise CannotFollowError("has no gradient from the batch to the model, as after a cast to integers")
 
     def _scores(self, x: Tensor) -> Any:
         with rows_of_batch(self._rows, len(self._replay.inputs) if self._is_whole else None):
@@ -111,7 +100,7 @@ class ReplayChecks:
         scores = self._scores(x)
         if self._expected is None:
             return len(with_batch_axis(find_logits(scores), len(x))) == len(x)
-        return _is_close(scores, self._expected[self._rows])
+        return is_close(scores, self._expected[self._rows])
 
     def _has_gradient(self, x: Tensor) -> bool:
         x = x.clone().requires_grad_()
@@ -129,12 +118,3 @@ def _reaches(output: Tensor, leaf: Tensor) -> bool:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
     return False
-
-
-def _is_close(output: Any, expected: Tensor) -> bool:
-    scores = find_logits(output)
-    return scores.squeeze().shape == expected.squeeze().shape and agree(scores.reshape(expected.shape), expected)
-
-
-def _copied(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value

@@ -12,51 +12,49 @@ from lightning_robust._batches import Path
 from lightning_robust._guard import is_guarded
 from lightning_robust._logits import with_batch_axis
 from lightning_robust.core.discovery.batch_items import take_rows
-from lightning_robust.core.discovery.dataflow import Scores
 from lightning_robust.core.discovery.module_calls import arguments_of, around_calls
+from lightning_robust.core.discovery.step_plan import StepPlan
 from lightning_robust.core.discovery.step_runner import (
-    CannotFollowError,
     Point,
     Site,
     StepRun,
-    StepRunner,
     results_of,
     site_of,
 )
-from lightning_robust.core.discovery.watch import Sites
 from lightning_robust.core.random_state import RandomState, forked_random_state
 from lightning_robust.core.rows import current_rows, in_passes_of_distinct_rows, runs_whole_batch
 from lightning_robust.core.torch_calls import Function, name_of, reads_values, tensors_in
+
+_BACKWARD = (Tensor.backward, torch.autograd.backward)
 
 
 @dataclass
 class Replay:
     """All that it takes to run a step again on one batch."""
 
-    runner: StepRunner
+    plan: StepPlan
     batch: Any
     input_path: Path
     inputs: Tensor
     indices: tuple[int, ...]
-    scores: Scores
-    sites: Sites
     spare_rows: Tensor
     """Labelled rows, whose other items stand in where it does not matter which."""
-    random_state: RandomState | None = None
+    random_state: RandomState | None
     """If set, every pass draws the same numbers, which are those that the real step will draw."""
-    first_network: nn.Module | None = None
-    combiner: nn.Module | None = None
-    """If set, it gives the scores, from the arguments that the step has for `first_network`."""
-    passes_detach: bool = False
-    as_floats: float | None = None
-    """If the inputs are whole numbers, the factor with which floats give the step the same scores."""
     shown_as: float = 1.0
-    """The factor with which the model's caller sees whole-number inputs."""
+    """The factor with which the model's caller sees whole-number inputs as floats."""
 
-    def step_inputs(self, x: Tensor) -> Tensor:
-        """From the caller's units to the step's."""
-        is_converted = self.as_floats is not None and x.is_floating_point() and self.as_floats != self.shown_as
-        return x / self.shown_as * self.as_floats if is_converted else x  # type: ignore[operator]
+    def for_the_step(self, x: Tensor) -> Tensor:
+        factor = self.plan.findings.as_floats
+        return x if factor in (None, self.shown_as) or not x.is_floating_point() else x / self.shown_as * factor
+
+    def inputs_with(self, rows: Tensor | slice, x: Tensor) -> Tensor:
+        """The whole batch's inputs as the step takes them, with the caller's `x` in these rows."""
+        inputs = self.inputs.clone()
+        if x.dtype != inputs.dtype:
+            inputs = inputs.to(x.dtype) * (self.plan.findings.as_floats or 1)
+        inputs[rows] = self.for_the_step(x)
+        return inputs
 
 
 class StepModel(nn.Module):
@@ -65,72 +63,64 @@ class StepModel(nn.Module):
     One instance serves batch after batch, so that what was built on it, such as its members, stays valid.
     """
 
-    def __init__(self, replay: Replay, scope: nn.Module | None) -> None:
-        super().__init__()
-        self.users_module = replay.runner.module
-        vars(self).update(replay=replay, scope=scope or replay.runner.module)
-
     replay: Replay
     scope: nn.Module
     """The part of the module in which members and dotted paths are looked for."""
 
+    def __init__(self, replay: Replay, scope: nn.Module | None) -> None:
+        super().__init__()
+        self.users_module = replay.plan.runner.module
+        vars(self).update(replay=replay, scope=self.users_module if scope is None else scope)  # no second registration
+
     def __getattr__(self, name: str) -> Any:
-        module = self._modules["users_module"]
-        if name == "users_module":
-            return module
-        return getattr(module if hasattr(module, name) else self.scope, name)
+        module = vars(self).get("_modules", {}).get("users_module")
+        if module is None:
+            raise AttributeError(name)
+        return module if name == "users_module" else getattr(module if hasattr(module, name) else self.scope, name)
 
     def forward(self, x: Tensor) -> Any:
         return in_passes_of_distinct_rows(self._one_pass, x)
 
     def _one_pass(self, x: Tensor) -> Any:
-        replay, rows, size = self.replay, current_rows(len(x)), len(self.replay.inputs)
-        x, is_whole = replay.step_inputs(x), runs_whole_batch()
+        replay, rows = self.replay, current_rows(len(x))
         if rows is None:
             rows = replay.spare_rows[torch.arange(len(x), device=x.device) % len(replay.spare_rows)]
-        if not is_whole:
-            return self._run(take_rows(replay.batch, size, rows, {replay.input_path: x.clone()}), len(x))
-        everyone = torch.arange(size, device=x.device)
-        others = (
-            replay.inputs if replay.inputs.dtype == x.dtype else replay.inputs.to(x.dtype) * (replay.as_floats or 1)
-        )
-        scores = self._run(
-            take_rows(replay.batch, size, everyone, {replay.input_path: others.index_put((rows,), x)}), size
-        )
-        if (order := replay.scores.origin.rows) is not None and replay.combiner is None:
+        if not runs_whole_batch():
+            return self._run(rows, replay.for_the_step(x).clone())
+        everyone = torch.arange(len(replay.inputs), device=x.device)
+        scores = self._run(everyone, replay.inputs_with(rows, x))
+        if (order := replay.plan.prediction.scores.origin.rows) is not None:
             rows = torch.zeros_like(everyone).index_put_((order.to(x.device),), everyone[: len(order)])[rows]
         return _rows_of(scores, rows)
 
-    def _run(self, batch: Any, count: int) -> Any:
-        replay = self.replay
-        if replay.combiner is None or replay.first_network is None:
-            return self._to_scores(batch, count)
-        arguments = arguments_of(replay.first_network, lambda: self._to_scores(batch, count))
+    def _run(self, rows: Tensor, x: Tensor) -> Any:
+        replay, plan = self.replay, self.replay.plan
+        batch = take_rows(replay.batch, len(replay.inputs), rows, {replay.input_path: x})
+        if plan.findings.combiner is None or plan.first_call is None:
+            return self._to_scores(batch, len(x))
+        arguments = arguments_of(plan.first_call.module, lambda: self._to_scores(batch, len(x)))
         assert arguments is not None
-        return replay.combiner(*arguments[0], **arguments[1])
+        return plan.findings.combiner(*arguments[0], **arguments[1])
 
     def _to_scores(self, batch: Any, count: int) -> Any:
-        replay, point = self.replay, self.replay.scores.point
-        left_out = set(replay.sites.weight_changes)
+        replay, plan = self.replay, self.replay.plan
+        scores, left_out = plan.prediction.scores, set(plan.sites.weight_changes)
         if is_guarded():  # outside, the parameters' gradients are the user's business
-            left_out |= replay.sites.no_grads | (replay.sites.detaches if replay.passes_detach else set())
-        run = _RunToPoint(point, left_out)
-        generators = replay.runner.silencer.generators
+            left_out |= plan.sites.no_grads | (plan.sites.detaches if plan.findings.passes_detach else set())
+        run = _RunToPoint(scores.point, left_out)
         with ExitStack() as stack:
             if replay.random_state is not None:
-                stack.enter_context(forked_random_state({replay.inputs.device}, generators))
+                stack.enter_context(forked_random_state({replay.inputs.device}, plan.runner.silencer.generators))
                 replay.random_state.restore()
-            if isinstance(point.site.callee, nn.Module):
-                stack.enter_context(around_calls(point.site.callee, after=run.note_return))
-            replay.runner.run(run, batch, replay.indices)
+            if isinstance(scores.point.site.callee, nn.Module):
+                stack.enter_context(around_calls(scores.point.site.callee, after=run.note_return))
+            plan.runner.run(run, batch, replay.indices)
         if not run.is_over:
-            raise CannotFollowError(
-                f"{replay.runner.name} took another path on changed inputs, and never reached its scores. Name the "
+            raise ValueError(
+                f"{plan.runner.name} took another path on changed inputs, and never reached its scores. Name the "
                 'classifier with model="dotted.path".'
             )
-        if point.item is None:
-            return run.found
-        return replay.scores.to_logits(with_batch_axis(run.found, count))
+        return run.found if scores.point.item is None else scores.to_logits(with_batch_axis(run.found, count))
 
 
 class _RunToPoint(StepRun):
@@ -165,9 +155,6 @@ class _RunToPoint(StepRun):
         if site == self._point.site:
             self._note(self._point.site, result, results_of(func, args, result))
         return result
-
-
-_BACKWARD = (Tensor.backward, torch.autograd.backward)
 
 
 def _rows_of(output: Any, rows: Tensor) -> Any:

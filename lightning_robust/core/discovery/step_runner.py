@@ -87,8 +87,8 @@ class StepRunner:
     inside the guard. Networks, and all that `forward` runs, stay in the guard's mode.
     """
 
-    def __init__(self, module: nn.Module, step: Step, silencer: Silencer, as_in_training: bool) -> None:
-        self.module, self.step, self.silencer = module, step, silencer
+    def __init__(self, module: nn.Module, kind: str, step: Step, silencer: Silencer, as_in_training: bool) -> None:
+        self.module, self.kind, self.step, self.silencer = module, kind, step, silencer
         self._signature = inspect.signature(step)
         self._shard_units = [part for part in module.modules() if is_shard_unit(part)]
         layers = [part for child in module.children() if not has_parameters(child) for part in child.modules()]
@@ -97,7 +97,7 @@ class StepRunner:
 
     @property
     def name(self) -> str:
-        return f"{type(self.module).__name__}.{getattr(self.step, '__name__', 'step')}"
+        return f"{type(self.module).__name__}.{self.kind}"
 
     def run(self, run: StepRun, batch: Any, indices: tuple[int, ...], on_metric: MetricListener | None = None) -> None:
         """`indices` are `batch_idx`, and `dataloader_idx` if there are several loaders."""

@@ -225,7 +225,8 @@ class Watch(StepRun):
                 if INPUT in origin.sources:
                     if is_shard_unit(module):  # its backward pass has to start from its own outputs
                         origin = replace(origin, behind=None, link=None)
-                    origin = replace(origin, point=point, sources=origin.sources | ({point} if is_listed else set()))
+                    marks = {point} if is_listed else set()
+                    origin = replace(origin, point=point, sources=origin.sources | marks, is_picked=False)
                     items += [Scores(point, tensor, origin)] if tensor.is_floating_point() and tensor.ndim else []
                 self.flow[tensor] = origin
         call = ModuleCall(module, is_network, arguments, is_alone, output, items)

@@ -80,7 +80,7 @@ class ValueRanges(TorchFunctionMode):
         if rows.shape[1] > 1 and ((rows.float().sum(dim=1) - 1).abs() <= tolerance).all():
             return OutputKind.DISTRIBUTIONS
         known = self._ranges.get(output)
-        is_probability = _stays_within_zero_and_one(model, x) if known is None else known[0] >= 0
+        is_probability = known[0] >= 0 if known else rows.shape[1] == 1 and _stays_within_zero_and_one(model, x)
         return OutputKind.SEPARATE_PROBABILITIES if is_probability else OutputKind.LOGITS
 
     def _range_after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Range | None:
