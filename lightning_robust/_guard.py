@@ -80,8 +80,8 @@ def evaluation_guard(model: object, *tensors: Tensor) -> Iterator[tuple[Tensor, 
                     "The model holds a tensor made in inference mode, inside a container that the guard cannot "
                     "see into, so it has no gradients. Use Trainer(inference_mode=False), or keep it in a buffer."
                 ) from error
-            if _is_plain_function(model) and tensors and len(_scopes.get()) == 1:
-                _refuse_fixed_batch_size(model, tensors[0], error)
+            if tensors and len(_scopes.get()) == 1:
+                refuse_bound_inputs(model, tensors[0])
             raise
 
 
@@ -130,7 +130,9 @@ def _is_plain_function(model: object) -> bool:
     return callable(model) and owning_module(model) is None
 
 
-def _refuse_fixed_batch_size(model: Any, x: Tensor, error: Exception) -> None:
+def refuse_bound_inputs(model: Any, x: Tensor) -> None:
+    """For when a model has failed on a part of the inputs `x`."""
+
     def runs(inputs: Tensor) -> bool:
         try:
             with torch.no_grad():
@@ -138,12 +140,12 @@ def _refuse_fixed_batch_size(model: Any, x: Tensor, error: Exception) -> None:
         except Exception:
             return False
 
-    if runs(x) and not runs(torch.cat([x, x[:1]])):
+    if _is_plain_function(model) and runs(x) and not runs(torch.cat([x, x[:1]])):
         raise ValueError(
             f"The model runs on these {len(x)} inputs together, and on no other number, as a function does that binds "
             "a second input such as a mask. Attacks and metrics call it on parts of the batch. Put that input in the "
             "batch and use it in a LightningModule's step, which RobustnessMonitor and audit() follow."
-        ) from error
+        )
 
 
 @contextmanager

@@ -157,7 +157,7 @@ def test_the_decomposition_and_the_audit_read_the_channel_axis():
     content = report.to_dict()
     assert content["settings"]["space"]["channel_axis"] == -1
     assert "channels last" in content["skipped"]["geometric"] == content["skipped"]["equivariance"]
-    assert content["examples"]["attacks"][0]["pictures"]["before"]["shape"] == [4, 4, 3]
+    assert content["examples"]["attacks"][0]["before"]["shape"] == [4, 4, 3]
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_a_wrong_channel_axis(axis):
 @pytest.mark.parametrize("run", [PGD(0.2), AdversarialAccuracy(APGD(0.2, 5))], ids=["attack", "metric"])
 def test_a_lambda_that_binds_a_second_input_gets_our_error(run, count):
     net, (x, y), mask = fitted(small_cnn()).eval(), samples(count), 0.9 + 0.1 * torch.rand(count, 1, 4, 4)
-    with pytest.raises(ValueError, match="binds a second input.*LightningModule's step"):
+    with pytest.raises(ValueError, match=r"binds a second input.*LightningModule's step"):
         run(lambda x: net(x * mask), x, y)
 
 

@@ -65,6 +65,12 @@ def test_ranks_with_other_data_or_weights_are_all_refused(nodes):
     assert nodes[0]["alone"]["run"]["ranks"] == 1
 
 
+def test_a_rank_does_not_work_on_after_another_has_failed(nodes):
+    (first_error, batches_begun), (second_error, _) = (results["one fails"] for results in nodes)
+    assert (first_error.startswith("Another rank"), second_error) == (True, "A sample is missing.")
+    assert batches_begun < 10  # of 50
+
+
 def test_the_command_joins_the_nodes_and_only_the_first_rank_fails(nodes, folder):
     assert [results["status"] for results in nodes] == [1, 0]
     report = Report.load(folder / "audit").to_dict()

@@ -25,6 +25,22 @@ def refusal(*args):
     return "It ran."
 
 
+def fails_on_the_second_rank(rank):
+    """The error, and how many batches this rank began."""
+    begun = []
+
+    def collate(rows):
+        begun.append(rows)
+        if rank == 1 and len(begun) == 2:
+            raise FileNotFoundError("A sample is missing.")
+        return torch.utils.data.default_collate(rows)
+
+    try:
+        audited(loader(400, 4, collate_fn=collate))
+    except OSError as error:
+        return str(error), len(begun)
+
+
 def main(folder):
     results = {}
     row = CALLBACKS["stacked"]
@@ -38,6 +54,7 @@ def main(folder):
     results["other data"] = refusal(loader(4, seed=rank))
     results["another stream"] = refusal([*loader(4), *loader(1, seed=rank)])
     results["other weights"] = refusal(loader(4), fitted(small_cnn(), 1 + rank))
+    results["one fails"] = fails_on_the_second_rank(rank)
     results["resumed"] = audited(loader(21, 8), folder=f"{folder}/stopped")
     if rank == 0:
         results["alone"] = audited(loader(1), distributed=False)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_robust._discovery import Model
 from lightning_robust._errors import DEPENDS_ON_BATCH, warn
+from lightning_robust._guard import refuse_bound_inputs
 from lightning_robust._logits import agree, class_logits, find_logits, is_invalid
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import at_least_float32
@@ -134,6 +135,7 @@ class Subject:
             )
             return False
         if not agree(alone, reference[-1:]):
+            refuse_bound_inputs(self.model, probe)
             warn(DEPENDS_ON_BATCH)
             return False
         return True

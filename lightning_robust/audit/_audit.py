@@ -153,7 +153,7 @@ def audit(
         loader = loader if datamodule is None else _test_loader_of(datamodule, ranks)
         samples = Samples(loader, reader, hooks, ranks, limit, settings.seed)
         follower = StepFollower(model, hooks.step, reader, submodule if is_lightning_module(model) else None)
-        examiner = Examiner(follower, settings, samples.probe)
+        examiner = Examiner(follower, settings, samples)
         if names is not None and len(names) != examiner.num_classes:
             raise ValueError(f"There are {len(names)} class names for a model with {examiner.num_classes} classes.")
         journal = Journal(folder, digest(__version__, FORMAT_VERSION, weights, settings, submodule))
@@ -161,10 +161,6 @@ def audit(
         own_share = own_records, examiner.notes, examiner.recalled, examiner.seen
         shares, notes, recalled, seen = zip(*ranks.gather(own_share), strict=True)
         records = sorted((record for share in shares for record in share), key=lambda record: record["index"])
-        if not records:
-            raise ValueError(
-                "The step ignores the label of every sample, so there is nothing to audit. Check the split."
-            )
         galleries = {part: take_examples(records, part, settings.examples) for part in ("attacks", "geometric")}
         figures = figures_of(records, examiner.parts, names)
         findings = figures["parts"].get("masking", {}).get("findings", {})

@@ -23,7 +23,7 @@ from lightning_robust.audit._ensemble_parts import Diversity, Transfers
 from lightning_robust.audit._intervals import finite
 from lightning_robust.audit._journal import Journal, Witness
 from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
-from lightning_robust.audit._samples import Batch
+from lightning_robust.audit._samples import Batch, Samples
 from lightning_robust.audit._settings import Settings
 from lightning_robust.audit._symmetry_parts import Equivariance, Geometric
 from lightning_robust.core.discovery.batch_view import BatchView, Rows
@@ -55,15 +55,15 @@ class Examiner:
         seen: How many samples it was given, with those that the step ignores.
     """
 
-    def __init__(self, follower: StepFollower, settings: Settings, probe: Batch) -> None:
+    def __init__(self, follower: StepFollower, settings: Settings, samples: Samples) -> None:
         self._follower, self._space = follower, settings.space
         self.parts: dict[str, Part] = {}
         self.skipped: dict[str, str] = {}
         self.notes: set[str] = set()
         self.recalled = self.seen = self._batches = 0
-        view = self._view(probe)
-        self.device, rows = view.inputs.device, view.labelled_rows()
-        with self._guarded(view, rows if view.count(rows) else slice(None)) as (x, _), _warnings_into(self.notes):
+        view = self._view(samples.probe(self._has_labels))
+        self.device = view.inputs.device
+        with self._guarded(view, view.labelled_rows()) as (x, _), _warnings_into(self.notes):
             settings.pgd()._check_inputs(x)
             self._choose_parts(view.model, settings, x)
 
@@ -107,6 +107,10 @@ class Examiner:
         for record in records:
             self._judge(record)
         return records
+
+    def _has_labels(self, batch: Batch) -> bool:
+        view = self._view(batch)
+        return view.count(view.labelled_rows()) > 0
 
     def _view(self, batch: Batch) -> BatchView:
         with _warnings_into(self.notes):

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -35,7 +35,6 @@ class Samples:
     """Iterating gives this rank's batches, by rising index.
 
     Attributes:
-        probe: A first batch, the same on each rank.
         own_count: How many this rank gets, if that is known.
         selection: `"all"`; how `limit` chose, `"random"` or `"first"`; or `"loader"`, if that gave another number.
     """
@@ -60,11 +59,23 @@ class Samples:
         self.own_count: int | None = None
         self.selection = "all"
         if _can_be_indexed(loader):
-            first, self._batches = self._by_index(cast(data.DataLoader, loader), seed)
+            self._probes, self._batches = self._by_index(cast(data.DataLoader, loader), seed)
         else:
-            first, self._batches = self._in_turn(loader)
-        self.probe = first
+            self._probes, self._batches = self._in_turn(loader)
+
+    def probe(self, is_usable: Callable[[Batch], bool]) -> Batch:
+        """The first usable batch of all the data, the same on each rank. Ask once, before iterating."""
+        probes, self._probes = self._probes, iter(())
+        first = next(probes, None)
+        if first is None:
+            raise ValueError(EMPTY_DATA_SET)
         self._check_ranks_agree(_digest(first.part(slice(PROBE_SIZE))))
+        found = next(filter(is_usable, itertools.chain([first], probes)), None)
+        if found is None:
+            raise ValueError(
+                "The step ignores the label of every sample, so there is nothing to audit. Check the split."
+            )
+        return found
 
     def __iter__(self) -> Iterator[Batch]:
         return self._batches
@@ -84,16 +95,14 @@ class Samples:
             "and on the batch size. Use DataLoader(dataset, batch_size), with a Subset for a part of the data."
         ]
 
-    def _by_index(self, loader: data.DataLoader, seed: int) -> tuple[Batch, Iterator[Batch]]:
+    def _by_index(self, loader: data.DataLoader, seed: int) -> tuple[Iterator[Batch], Iterator[Batch]]:
         indices = self._indices_of(loader)
-        if not indices:
-            raise ValueError(EMPTY_DATA_SET)
         if self._limit is not None and self._limit < len(indices):  # not the first, since many sets are sorted
             indices, self.selection = sorted(random.Random(seed).sample(indices, self._limit)), "random"
         own, size = indices[self._ranks.own :: self._ranks.count], cast(data.BatchSampler, loader.batch_sampler)
         self.own_count = len(own)
-        groups = list(data.BatchSampler(own, size.batch_size, drop_last=False))
-        return next(self._load(loader, [indices[: size.batch_size]], 0)), self._load(loader, groups, loader.num_workers)
+        probes, groups = (list(data.BatchSampler(part, size.batch_size, drop_last=False)) for part in (indices, own))
+        return self._load(loader, probes, 0), self._load(loader, groups, loader.num_workers)
 
     def _indices_of(self, loader: data.DataLoader) -> list[int]:
         sampler = cast(data.BatchSampler, loader.batch_sampler).sampler
@@ -113,23 +122,25 @@ class Samples:
                 )
             yield Batch(indices, content)
 
-    def _in_turn(self, loader: Iterable[Any]) -> tuple[Batch, Iterator[Batch]]:
+    def _in_turn(self, loader: Iterable[Any]) -> tuple[Iterator[Batch], Iterator[Batch]]:
         """Each rank reads everything, and keeps its own samples of each batch."""
-        batches = self._numbered(loader)
-        first = next(batches, None)
-        if first is None:
-            raise ValueError(EMPTY_DATA_SET)
+        batches, probed = self._numbered(loader), list[Batch]()
+
+        def probes() -> Iterator[Batch]:
+            for batch in batches:
+                probed.append(batch)
+                yield batch
 
         def own_share() -> Iterator[Batch]:
             seen = ""
-            for batch in itertools.chain([first], batches):
+            for batch in itertools.chain(probed, batches):
                 seen = digest(seen, _digest(batch)) if self._ranks.count > 1 else seen
                 own = slice((self._ranks.own - batch.indices[0]) % self._ranks.count, None, self._ranks.count)
                 if batch.indices[own]:
                     yield batch.part(own)
             self._check_ranks_agree(seen)
 
-        return first, own_share()
+        return probes(), own_share()
 
     def _numbered(self, loader: Iterable[Any]) -> Iterator[Batch]:
         start = 0

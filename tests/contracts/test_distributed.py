@@ -1,4 +1,4 @@
-"""Contracts 1 and 4 on two gloo ranks: DDP, ddp_spawn and FSDP2."""
+"""Drop-in, the same function, resume and one answer on two gloo ranks: DDP, ddp_spawn and FSDP2."""
 
 import re
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.contracts.rows import CALLBACKS, METRICS
+from tests.contracts.twins import WorksInForward, measured
 from tests.contracts.two_ranks import EVALUATIONS, SETTINGS, SPAWNED, evaluate, is_supported, spawned_callbacks
 from tests.support import (
     Plain,
@@ -41,6 +42,24 @@ def test_same_weights_as_by_hand_and_on_both_ranks(ranks, name, setting):
     first, second = (parameters_of(results[setting, name][0]) for results in ranks)
     assert_same(first, second)
     assert largest_gap(first, weights(Plain())) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [(name, setting) for name in CALLBACKS for setting in ("ddp", "fsdp2") if is_supported(name, setting)],
+)
+def test_a_module_that_works_in_its_step_ends_like_its_twin(ranks, name, setting):
+    for results in ranks:
+        (logged, logged_by_twin), (state, state_of_twin) = results["twins", setting, name]
+        assert logged == pytest.approx(logged_by_twin, rel=1e-4, abs=1e-6, nan_ok=True)
+        assert_same(state, state_of_twin, atol=1e-5)
+        assert largest_gap(state, weights(WorksInForward())) > 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:Masking check", "ignore:Some pairs have no transfer rate")
+def test_on_two_ranks_it_gets_the_figures_of_its_twin_on_one(ranks):
+    expected = pytest.approx(measured(WorksInForward()), rel=1e-4, abs=1e-6, nan_ok=True)
+    assert [results["twins", setting] for results in ranks for setting in ("ddp", "fsdp2")] == [expected] * 4
 
 
 def test_only_second_derivatives_are_refused(ranks):

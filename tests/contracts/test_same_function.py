@@ -25,7 +25,9 @@ from tests.support import (
     weights,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:Masking check", "ignore:Some pairs have no transfer rate")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Masking check", "ignore:Predictions have collapsed", "ignore:Some pairs have no transfer rate"
+)
 
 
 @pytest.mark.parametrize("name", CALLBACKS)

@@ -17,6 +17,7 @@ from lightning_robust.modules import StandardCNN
 from tests.contracts.rivals_by_hand import DropoutOnlyByHand
 from tests.contracts.rows import CALLBACKS, METRICS, adveoap, module_class
 from tests.contracts.test_drop_in import Manual
+from tests.contracts.twins import WorksInForward, WorksInStep, measured, trained
 from tests.support import Plain, fitted, loader, make_trainer, samples
 
 
@@ -130,6 +131,20 @@ def measure_wrapped_in_ddp():
     return [METRICS["pgd"]()(net, *batch).item() for net in (torch.nn.parallel.DistributedDataParallel(model), model)]
 
 
+def twins():
+    """For each case, the result of the module that works in its step and that of its twin."""
+    results = {}
+    for setting in ("ddp", "fsdp2"):
+        settings, mixins = SETTINGS[setting]
+        kinds = [module_class(*mixins, kind) for kind in (WorksInStep, WorksInForward)]
+        for name in (name for name in CALLBACKS if is_supported(name, setting)):
+            modules = [kind() for kind in kinds]
+            logged = [trained(module, name, devices=2, max_epochs=1, **settings()) for module in modules]
+            results["twins", setting, name] = logged, list(map(whole_weights, modules))
+        results["twins", setting] = measured(kinds[0](), devices=2, **settings())
+    return results
+
+
 def main(folder):
     results = {}
     for setting in SETTINGS:
@@ -149,6 +164,7 @@ def main(folder):
         results[setting, "paired clip"] = train(setting, [SpectralClip(0.5, every_n_steps=3, batch_norm="paired")])
         both = [SpectralClip(0.5, every_n_steps=3), SoftEquivariance("C4", softness=0)]
         results[setting, "clipped and strict"] = train(setting, both)
+    results |= twins()
     transfer = METRICS["transfer"]()
     transfer.update(fitted(Plain()), *(part[torch.distributed.get_rank() :: 2] for part in samples(101, seed=2)))
     results["matrix"] = transfer.matrix()

@@ -67,7 +67,8 @@ class BatchView:
             x = x.to(torch.get_default_dtype()) / (_WHITE if are_pixels else 1)
         numbers = None
         if self.needs_rows or self.needs_whole_batch:
-            numbers = torch.arange(len(self.inputs), device=x.device)[rows]
+            with torch.inference_mode(False):  # autograd keeps them
+                numbers = torch.arange(len(self.inputs), device=x.device)[rows]
         with rows_of_batch(numbers, len(self.inputs) if self.needs_whole_batch else None):
             yield x, self.labels.values[rows]
 

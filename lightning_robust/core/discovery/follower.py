@@ -172,7 +172,7 @@ class StepFollower:
     def _view(self, plan: StepPlan, batch: Any, indices: tuple[int, ...]) -> BatchView:
         inputs, use = self._reader.inputs(batch), plan.prediction.use
         if plan.label_path is None:
-            labels = computed_labels(plan.prediction, len(inputs), self._is_training)
+            labels = computed_labels(plan.prediction, len(inputs))
         else:
             ignore_index = TORCH_IGNORE_INDEX if use is None else use.ignore_index
             labels = without_ignored(item_at(batch, plan.label_path), ignore_index)

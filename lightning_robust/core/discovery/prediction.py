@@ -86,6 +86,9 @@ class Chooser:
         if MIXED in last.origin.sources:
             raise CannotFollowError("mixes its samples, and has a loss that does not show their labels")
         call = next(call for call in watch.calls if last in call.items)
+        decisions = {scores.point: scores for scores in watch.decisions if _feeds(call, scores.origin.sources)}
+        if len(decisions) == 1 and sum(call.is_network for call in watch.calls) == 1:
+            return Prediction(*decisions.values(), None)
         feeds = [scores for scores in watch.candidates if last.point in scores.origin.sources]
         for scores in (*reversed(watch.decisions), last, *feeds):
             if _feeds(call, scores.origin.sources) and _covers(watch, scores, scores.origin.sources):

@@ -65,7 +65,8 @@ class _Trials:
             raise CannotFollowError(
                 "gives other scores each time that it runs, as with a random generator that the module does not hold"
             )
-        if not (is_known or fails or self._is_training):
+        is_reordered = self._replay.plan.prediction.scores.origin.rows is not None
+        if not (is_known or fails or is_reordered or self._is_training):
             warn(DEPENDS_ON_BATCH)
         return True
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_robust._batches import BatchReader, Path
 from lightning_robust.core.discovery.batch_items import is_per_sample, items_of
+from lightning_robust.core.discovery.dataflow import MIXED
 from lightning_robust.core.discovery.prediction import Prediction
 from lightning_robust.core.discovery.score_uses import are_distributions
 from lightning_robust.core.discovery.step_runner import CannotFollowError
@@ -52,14 +53,14 @@ def label_path_of(watch: Watch, prediction: Prediction, reader: BatchReader, bat
     return path
 
 
-def computed_labels(prediction: Prediction, size: int, is_training: bool) -> Labels:
+def computed_labels(prediction: Prediction, size: int) -> Labels:
     use = prediction.use
     assert use is not None
     values = torch.atleast_1d(use.labels)
     values = values[None] if size == 1 and values.ndim == 1 and len(values) > 1 else values
     rows = use.scores.origin.rows if use.label_origin.rows is None else use.label_origin.rows
-    if not is_training and use.kind == "loss" and are_distributions(values) and (values.amax(dim=1) > 0.5).all():
-        values = values.argmax(dim=1)  # smoothed for the loss
+    if use.kind == "loss" and MIXED not in use.sources and _are_smoothed(values):
+        values = values.argmax(dim=1)  # climbing a smoothed loss can make a confident model more confident
     if len(values) != (size if rows is None else len(rows)):
         raise CannotFollowError(f"gives its loss {len(values)} labels for {size} samples")
     labels = without_ignored(values, use.ignore_index)
@@ -68,6 +69,13 @@ def computed_labels(prediction: Prediction, size: int, is_training: bool) -> Lab
     rows, labelled = rows.to(values.device), values.new_zeros(size, dtype=torch.bool)
     labelled[rows] = True if labels.labelled is None else labels.labelled
     return Labels(values.new_zeros(size, *values.shape[1:]).index_put_((rows,), labels.values), labelled)
+
+
+def _are_smoothed(values: Tensor) -> bool:
+    if not are_distributions(values):
+        return False
+    ordered = values.float().sort(dim=1).values
+    return torch.allclose(ordered[:, :-1], ordered[0, 0]) and bool(ordered[0, -1] > ordered[0, 0])
 
 
 def without_ignored(values: Tensor, ignore_index: int | None) -> Labels:

@@ -110,7 +110,9 @@ class StepPlan:
 
 def is_close(output: Any, expected: Tensor) -> bool:
     scores = find_logits(output)
-    return scores.squeeze().shape == expected.squeeze().shape and agree(scores.reshape(expected.shape), expected)
+    if scores.squeeze().shape != expected.squeeze().shape:
+        return False
+    return not scores.numel() or agree(scores.reshape(expected.shape), expected)
 
 
 def _are_named_logits(scores: Tensor, output: Any) -> bool:
