@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=1024)
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--eps", type=float, default=2 / 255)
+    parser.add_argument("--eps", type=float, default=4 / 255)
     options = parser.parse_args()
     warnings.simplefilter("ignore", RobustnessWarning)
     net, (x, y) = trained_resnet20(), held_out_images(options.samples)

@@ -30,7 +30,8 @@ def run_audit(words: list[str]) -> int:
         if settings["devices"] > 1:
             # Lightning's spawning launcher stops all ranks when one fails. Each builds its own module, so that
             # nothing of the user's has to be pickled.
-            strategy: Any = Trainer(**settings | {"strategy": "ddp_spawn"}).strategy
+            spawning: dict[str, Any] = settings | {"strategy": "ddp_spawn"}
+            strategy: Any = Trainer(**spawning).strategy
             if not strategy.cluster_environment.creates_processes_externally:
                 try:
                     return strategy.launcher.launch(_run_rank, words)

@@ -1,7 +1,7 @@
 """Where each tensor of a watched step comes from."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -92,7 +92,7 @@ class Dataflow:
     def is_from_input(self, value: Any) -> bool:
         return INPUT in self[value].sources
 
-    def scores_in(self, tensor: Tensor, links: Iterable[str] = ("squash", "decision")) -> Scores | None:
+    def scores_in(self, tensor: Tensor, links: tuple[str, ...] = ("squash", "decision")) -> Scores | None:
         """Those that `tensor` was made from by one of the `links`, or else itself."""
         origin = self[tensor]
         if origin.behind is not None and origin.link in links:
@@ -149,7 +149,8 @@ class Dataflow:
         if name == "getitem" and self[args[0]].sources:
             index, *others = args[1] if isinstance(args[1], tuple) and args[1] else (args[1],)
             is_from_batch = self[index].items and not self.is_from_input(index) and index.ndim == 1
-            rows = torch.arange(self._size, device="cpu") if self[args[0]].rows is None else self[args[0]].rows
+            rows = self[args[0]].rows
+            rows = torch.arange(self._size, device="cpu") if rows is None else rows
             if is_from_batch and not any(isinstance(other, Tensor) for other in others) and len(args[0]) == len(rows):
                 return rows[index.cpu()]
         return next((origin.rows for origin in origins if origin.rows is not None), None)

@@ -14,6 +14,7 @@ from lightning_robust._lockstep import lockstep
 from lightning_robust._sharding import is_sharded
 from lightning_robust.core.discovery.batch_items import take_rows
 from lightning_robust.core.discovery.batch_view import BatchView
+from lightning_robust.core.discovery.module_calls import on_fewer_rows
 from lightning_robust.core.discovery.prediction import Chooser
 from lightning_robust.core.discovery.replay_checks import check_replay
 from lightning_robust.core.discovery.silence import Silencer, is_lightning_module
@@ -115,10 +116,10 @@ class StepFollower:
 
     def _follow(self, batch: Any, indices: tuple[int, ...]) -> BatchView:
         inputs = self._reader.inputs(batch)
-        if self._plan is not None and self._still_holds(self._plan, batch, indices):
-            return self._view(self._plan, batch, indices)
+        if self._plan is not None and (plan := self._known_plan(self._plan, batch, indices)) is not None:
+            return self._adopt(plan, batch, indices)
         while self._runners:
-            watch, plan = self._watch(batch, len(inputs), indices)
+            watch, plan = self._watch(batch, indices)
             if plan is not None:
                 return self._adopt(plan, batch, indices)
             if self._plan is not None:  # the step skips this batch
@@ -129,33 +130,35 @@ class StepFollower:
             self._runners.pop(0)
         return self._direct_view(batch)
 
-    def _still_holds(self, plan: StepPlan, batch: Any, indices: tuple[int, ...]) -> bool:
-        """A look at two samples shows whether the step takes the same path, if its labels are the batch's own."""
-        if plan.label_path is None or plan.prediction.use is None:
-            return plan.label_path is not None
-        if plan.draws or plan.findings.needs_whole_batch or is_sharded(self._module):
-            return False
-        with suppress(CannotFollowError):
-            _, latest = self._watch(batch, min(len(self._reader.inputs(batch)), _QUICK_LOOK), indices)
-            return latest is not None and (latest.path, latest.sites) == (plan.path, plan.sites)
-        return False
+    def _known_plan(self, latest: StepPlan, batch: Any, indices: tuple[int, ...]) -> StepPlan | None:
+        """A run in which the networks get two samples shows the labels, and whether the step takes a known path."""
+        if latest.prediction.use is None:
+            return latest
+        inputs = self._reader.inputs(batch)
+        if len(inputs) > _QUICK_LOOK and not is_sharded(self._module):
+            places = torch.arange(len(inputs), device=inputs.device) % _QUICK_LOOK
+            with suppress(CannotFollowError), on_fewer_rows(latest.networks, len(inputs), slice(_QUICK_LOOK), places):
+                _, plan = self._watch(batch, indices)
+                if plan is not None and plan.path in self._findings:
+                    return plan
+        return None
 
-    def _watch(self, batch: Any, size: int, indices: tuple[int, ...]) -> tuple[Watch, StepPlan | None]:
+    def _watch(self, batch: Any, indices: tuple[int, ...]) -> tuple[Watch, StepPlan | None]:
         inputs, label_path, runner = self._reader.inputs(batch), usual_label_path(self._reader, batch), self._runners[0]
 
         def is_enough(watch: Watch) -> bool:
             is_as_far_as_before = self._plan is not None and len(watch.uses) == self._plan.uses_seen
             return is_as_far_as_before or self._chooser.is_settled(watch, label_path)
 
-        watch, rows = Watch(runner, self._named, size, is_enough), torch.arange(size, device=inputs.device)
+        watch = Watch(runner, self._named, len(inputs), is_enough)
+        rows = torch.arange(len(inputs), device=inputs.device)
         with forked_random_state({inputs.device}, self._silencer.generators):
             watch.run_step(take_rows(batch, len(inputs), rows), self._reader.input_path(batch), indices)
         if (prediction := self._chooser.choose(watch, label_path)) is None:
             return watch, None
         if runner.kind == "training_step" and not self._is_training and watch.step_draws:
             raise CannotFollowError("draws random numbers, and the module has no validation_step to follow")
-        part = batch if size == len(inputs) else take_rows(batch, len(inputs), rows)
-        return watch, StepPlan(runner, watch, prediction, self._reader, part)
+        return watch, StepPlan(runner, watch, prediction, self._reader, batch)
 
     def _adopt(self, plan: StepPlan, batch: Any, indices: tuple[int, ...]) -> BatchView:
         known, inputs = self._findings.get(plan.path), self._reader.inputs(batch)

@@ -1,11 +1,13 @@
 """Seeing a module's calls, and ending a pass at one."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from lightning_robust._shadowing import shadowed
 from lightning_robust._sharding import is_shard_unit
@@ -39,6 +41,37 @@ def around_calls(
     # Others read the name, to tell a module that has no forward, and the signature.
     watched_forward.__qualname__, vars(watched_forward)["__wrapped__"] = getattr(forward, "__qualname__", ""), forward
     with shadowed(module, "forward", watched_forward):
+        yield
+
+
+@contextmanager
+def on_fewer_rows(networks: Iterable[nn.Module], size: int, rows: Tensor | slice, places: Tensor) -> Iterator[None]:
+    """The networks compute only these `rows` of a batch of `size`. Row `i` of what they return is their `places[i]`-th.
+
+    A step's own code is cheap beside them, and may need all samples, if only to draw the same random numbers.
+    """
+    is_inside, count = False, len(range(size)[rows]) if isinstance(rows, slice) else len(rows)
+
+    def take(tensor: Tensor) -> Tensor:
+        return tensor[rows] if tensor.shape[:1] == (size,) else tensor
+
+    def spread(tensor: Tensor) -> Tensor:
+        return tensor.index_select(0, places) if tensor.shape[:1] == (count,) else tensor
+
+    def call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_inside
+        if is_inside:
+            return forward(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, take, (args, kwargs))
+        is_inside = True
+        try:
+            return tree_map_only(Tensor, spread, forward(*args, **kwargs))
+        finally:
+            is_inside = False
+
+    with ExitStack() as stack:
+        for network in networks:
+            stack.enter_context(shadowed(network, "forward", partial(call, network.forward)))
         yield
 
 

@@ -88,7 +88,7 @@ class Chooser:
         call = next(call for call in watch.calls if last in call.items)
         decisions = {scores.point: scores for scores in watch.decisions if _feeds(call, scores.origin.sources)}
         if len(decisions) == 1 and sum(call.is_network for call in watch.calls) == 1:
-            return Prediction(*decisions.values(), None)
+            return Prediction(decisions.popitem()[1], None)
         feeds = [scores for scores in watch.candidates if last.point in scores.origin.sources]
         for scores in (*reversed(watch.decisions), last, *feeds):
             if _feeds(call, scores.origin.sources) and _covers(watch, scores, scores.origin.sources):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_robust._errors import DEPENDS_ON_BATCH, warn
 from lightning_robust._logits import find_logits, with_batch_axis
+from lightning_robust._sharding import is_sharded
 from lightning_robust.core.discovery.module_calls import arguments_of
 from lightning_robust.core.discovery.step_model import StepModel
 from lightning_robust.core.discovery.step_plan import StepPlan, is_close
@@ -60,8 +61,8 @@ class _Trials:
                     return False
             except Exception:
                 fails = True
-        self._rows, self._is_whole = self._replay.spare_rows, True
-        if not self._matches(self._replay.inputs[self._rows]):
+        self._rows, self._is_whole = self._replay.spare_rows.flip(0)[:_TRIAL_SIZE], True
+        if not self._spares_networks() and not self._matches(self._replay.inputs[self._rows]):
             raise CannotFollowError(
                 "gives other scores each time that it runs, as with a random generator that the module does not hold"
             )
@@ -69,6 +70,17 @@ class _Trials:
         if not (is_known or fails or is_reordered or self._is_training):
             warn(DEPENDS_ON_BATCH)
         return True
+
+    def _spares_networks(self) -> bool:
+        plan, size = self._replay.plan, len(self._replay.inputs)
+        if self._expected is None or plan.prediction.scores.origin.rows is not None or is_sharded(self._model):
+            return False
+        self._findings.spares_networks = len(self._rows) < size
+        with suppress(Exception):
+            if self._findings.spares_networks and self._matches(self._replay.inputs[self._rows]):
+                return True
+        self._findings.spares_networks = False
+        return False
 
     def find_floats(self) -> None:
         """A step may divide its bytes by 255 whatever their type, or only if they are bytes."""

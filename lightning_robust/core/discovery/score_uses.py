@@ -89,7 +89,11 @@ def _regression(flow: Dataflow, outputs: Any, targets: Any) -> Use | None:
         return None
     is_one_hot = are_distributions(targets) and bool((targets.amax(dim=1) == 1).all())
     scores = flow.scores_in(outputs, ("squash",) if is_one_hot else ())
-    return scores and Use(scores, flow[outputs].sources, targets, flow[targets], "loss" if is_one_hot else "regression")
+    return (
+        None
+        if scores is None
+        else Use(scores, flow[outputs].sources, targets, flow[targets], "loss" if is_one_hot else "regression")
+    )
 
 
 def _prediction(flow: Dataflow, predictions: Tensor, labels: Any, ignore_index: int | None) -> Use | None:

@@ -10,7 +10,7 @@ from lightning_robust.core.discovery.batch_items import is_per_sample, items_of
 from lightning_robust.core.discovery.dataflow import MIXED
 from lightning_robust.core.discovery.prediction import Prediction
 from lightning_robust.core.discovery.score_uses import are_distributions
-from lightning_robust.core.discovery.step_runner import CannotFollowError
+from lightning_robust.core.discovery.step_runner import CannotFollowError, Point
 from lightning_robust.core.discovery.watch import Watch
 
 TORCH_IGNORE_INDEX = -100
@@ -39,7 +39,7 @@ def label_path_of(watch: Watch, prediction: Prediction, reader: BatchReader, bat
             return usual
         if use.kind == "regression" and use.labels.shape[:1] != (watch.size,):
             return reader.target_path(batch)
-        return use.label_origin.point if type(use.label_origin.point) is tuple else None
+        return None if isinstance(point := use.label_origin.point, Point) else point
     taken = prediction.scores.origin.items | {reader.input_path(batch)}
     items = items_of(batch, watch.size)
     free = [path for path, item in items.items() if isinstance(item, Tensor) and is_per_sample(item, watch.size)]

@@ -1,18 +1,18 @@
 """A step as a model: it runs the step on other inputs, as far as the scores."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from lightning_robust._batches import Path
 from lightning_robust._guard import is_guarded
 from lightning_robust._logits import with_batch_axis
 from lightning_robust.core.discovery.batch_items import take_rows
-from lightning_robust.core.discovery.module_calls import arguments_of, around_calls
+from lightning_robust.core.discovery.module_calls import arguments_of, around_calls, on_fewer_rows
 from lightning_robust.core.discovery.step_plan import StepPlan
 from lightning_robust.core.discovery.step_runner import (
     Point,
@@ -88,10 +88,16 @@ class StepModel(nn.Module):
         if not runs_whole_batch():
             return self._run(rows, replay.for_the_step(x).clone())
         everyone = torch.arange(len(replay.inputs), device=x.device)
-        scores = self._run(everyone, replay.inputs_with(rows, x))
-        if (order := replay.plan.prediction.scores.origin.rows) is not None:
-            rows = torch.zeros_like(everyone).index_put_((order.to(x.device),), everyone[: len(order)])[rows]
-        return _rows_of(scores, rows)
+        with ExitStack() as stack:
+            if replay.plan.findings.spares_networks:
+                part = (
+                    rows if len(rows) < len(everyone) else everyone
+                )  # the fast path needs the same calls in each pass
+                stack.enter_context(on_fewer_rows(replay.plan.networks, len(everyone), part, _places(part, everyone)))
+            scores = self._run(everyone, replay.inputs_with(rows, x))
+        if (order := replay.plan.prediction.scores.origin.rows) is None:
+            return _rows_of(scores, rows, len(everyone))
+        return _rows_of(scores, _places(order.to(x.device), everyone)[rows], len(order))
 
     def _run(self, rows: Tensor, x: Tensor) -> Any:
         replay, plan = self.replay, self.replay.plan
@@ -157,11 +163,15 @@ class _RunToPoint(StepRun):
         return result
 
 
-def _rows_of(output: Any, rows: Tensor) -> Any:
-    if isinstance(output, Mapping):
-        return {key: _rows_of(value, rows) for key, value in output.items()}
-    if isinstance(output, tuple | list):
-        return [_rows_of(value, rows) for value in output]
-    if isinstance(output, Tensor):
-        return output[rows] if output.ndim else output
-    return output.logits[rows] if hasattr(output, "logits") else output
+def _places(rows: Tensor, everyone: Tensor) -> Tensor:
+    """For each sample of the batch, its place in `rows`, or 0."""
+    return torch.zeros_like(everyone).index_put_((rows,), everyone[: len(rows)])
+
+
+def _rows_of(output: Any, rows: Tensor, size: int) -> Any:
+    """A run that ended inside a spared network has only these rows anyway."""
+
+    def take(tensor: Tensor) -> Tensor:
+        return tensor[rows if tensor.shape[:1] == (size,) else slice(None)] if tensor.ndim else tensor
+
+    return tree_map_only(Tensor, take, getattr(output, "logits", output))

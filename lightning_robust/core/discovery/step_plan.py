@@ -28,6 +28,7 @@ class Findings:
         is_direct: The user's own model, called on the inputs alone, is the step's function.
         combiner: The model that joins the members which the step calls one by one. It takes what the first gets.
         needs_whole_batch: The step fails, or gives other scores, on a part of its batch.
+        spares_networks: Even so, its networks can be run on a part.
         passes_detach: The scores have a gradient only without the step's calls of `detach`.
         as_floats: For whole-number inputs, the factor with which floats give the step the same scores.
     """
@@ -35,6 +36,7 @@ class Findings:
     is_direct: bool = False
     combiner: nn.Module | None = None
     needs_whole_batch: bool = False
+    spares_networks: bool = False
     passes_detach: bool = False
     as_floats: float | None = None
 
@@ -45,6 +47,7 @@ class StepPlan:
     Attributes:
         label_path: The item of the batch that holds the labels, or `None` if the step computes them.
         first_call: Of the step's first network, or of the one that `model=` names.
+        networks: The modules with parameters that the step itself calls.
         draws: The step's own code draws random numbers or mixes its samples.
         needs_rows: The scores depend on more of a sample than its input.
     """
@@ -55,6 +58,7 @@ class StepPlan:
         self.runner, self.prediction, self.sites, self.uses_seen = runner, prediction, watch.sites, len(watch.uses)
         self.label_path = label_path_of(watch, prediction, reader, batch)
         self.first_call = watch.named_call or next((call for call in watch.calls if call.is_network), None)
+        self.networks = {call.module for call in watch.calls if call.is_network}
         self.draws = watch.step_draws or MIXED in prediction.scores.origin.sources
         self.network_draws = watch.network_draws
         scores = [prediction.scores, *(use.scores for use in watch.uses if prediction.is_one_of_several)]

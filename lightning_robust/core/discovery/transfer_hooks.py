@@ -24,7 +24,7 @@ class TransferHooks:
     def __init__(self, model: Any, datamodule: Any = None) -> None:
         self._module = owning_module(model)
         self._lightning_module = self._module if is_lightning_module(self._module) else None
-        self._trainer = getattr(self._lightning_module, "_trainer", None)
+        self._trainer: Any = getattr(self._lightning_module, "_trainer", None)
         self._datamodule = getattr(self._trainer, "datamodule", None) if datamodule is None else datamodule
         self._is_evaluating = self._trainer is not None and self._trainer.evaluating
 
