@@ -13,6 +13,7 @@ import docstring_parser
 import lightning_robust
 
 INTRODUCTION = "# API reference\n\nEvery public name. `make docs` writes this page from the docstrings.\n"
+INTERNAL = {"core"}
 
 
 def signature(name: str, function: object) -> str:
@@ -63,7 +64,8 @@ def entry(name: str, value: object) -> str:
 
 
 def reference() -> str:
-    inner = [found.name for found in pkgutil.iter_modules(lightning_robust.__path__) if found.ispkg]
+    packages = (found.name for found in pkgutil.iter_modules(lightning_robust.__path__) if found.ispkg)
+    inner = [name for name in packages if name not in INTERNAL]
     names = [lightning_robust.__name__, *(f"{lightning_robust.__name__}.{name}" for name in inner)]
     blocks = [INTRODUCTION, " · ".join(f"[{name.split('.')[-1]}](#{name.replace('.', '')})" for name in names) + "\n"]
     for package in map(importlib.import_module, names):

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from lightning_robust._discovery import has_forward, has_parameters, refuse_call_into_shard, submodule_at
 from lightning_robust._ensemble import Ensemble
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._logits import class_logits, find_logits
+from lightning_robust.core.discovery.item_reads import ItemReads
 from lightning_robust.core.discovery.module_calls import Arguments, arguments_of, around_calls
 from lightning_robust.core.discovery.step_model import StepModel
 from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kind
 from lightning_robust.core.rows import first_rows, in_passes_of_distinct_rows, own_rows, runs_whole_batch
-from lightning_robust.core.torch_calls import Function, is_metadata, tensors_in
+from lightning_robust.core.torch_calls import tensors_in
 
 
 class NoEnsembleError(ValueError):
@@ -134,7 +134,7 @@ def _watch_members(
 ) -> tuple[list[tuple[nn.Module, Arguments]], Any, dict[nn.Module, int]]:
     """The members' calls, the output of `caller`, and the item that it takes from each member that returns several."""
     calls: list[tuple[nn.Module, Arguments]] = []
-    reads = _FirstReads()
+    reads = ItemReads()
 
     def note_call(member: nn.Module, arguments: Arguments) -> None:
         calls.append((member, tree_map_only(Tensor, Tensor.clone, arguments)))
@@ -151,41 +151,6 @@ def _watch_members(
             "them into each one."
         )
     return calls, output, reads.items_like(output)
-
-
-class _FirstReads(TorchFunctionMode):
-    """Which items of the members' outputs are read afterwards."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._outputs: dict[nn.Module, list[Tensor]] = {}
-        self._read: list[Tensor] = []
-
-    def note_output(self, member: nn.Module, _arguments: Arguments, output: Any) -> None:
-        if not isinstance(output, Tensor):
-            self._outputs[member] = list(tensors_in(output))
-
-    def __torch_function__(
-        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if self._outputs and not is_metadata(func):
-            items = {id(item) for output in self._outputs.values() for item in output}
-            self._read += [tensor for tensor in tensors_in((args, kwargs)) if id(tensor) in items]
-        return func(*args, **(kwargs or {}))
-
-    def items_like(self, output: Any) -> dict[nn.Module, int]:
-        """For each member, the item that is shaped like the logits in `output`, and of several one that was read."""
-        try:
-            logits = find_logits(output)
-        except TypeError:
-            return {}
-        read, chosen = {id(tensor) for tensor in (*self._read, logits)}, {}
-        for member, items in self._outputs.items():
-            places = [place for place, item in enumerate(items) if item.shape[1:].numel() == logits.shape[1:].numel()]
-            places = [place for place in places if items[place].ndim]
-            if places:
-                chosen[member] = next((place for place in places if id(items[place]) in read), places[0])
-        return chosen
 
 
 class _PreparedMember(nn.Module):

@@ -20,7 +20,12 @@ from lightning_robust.modules import AdvEOAPEnsemble, StandardCNN
 from lightning_robust.nets import standard_cnn
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("callbacks/*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("callbacks/*.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+]
 EXAMPLES = {
     f"{page.name} {number}": code
     for page in PAGES

@@ -698,6 +698,16 @@ def test_members_with_no_joint_prediction_are_refused_where_one_is_needed():
         monitored(module_with(each_member, nets=members()))
 
 
+def test_an_error_between_two_members_does_not_make_the_first_the_model():
+    def step(self, x, y):
+        for net in self.nets:
+            F.cross_entropy(net(centred(x)), y)
+            self.trainer.strategy.barrier()  # audit() has no Trainer
+
+    with pytest.raises(ValueError, match=r"Cannot follow.*between two members"):
+        audited(module_with(step, nets=members()))
+
+
 def test_evaluation_does_not_take_the_augmentation_of_a_training_step():
     module = module_with(loss_of(lambda m, x: m.net(x + torch.randn_like(x))), steps=["training_step"])
     with pytest.raises(ValueError, match="draws random numbers, and the module has no validation_step"):

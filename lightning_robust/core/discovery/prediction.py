@@ -30,6 +30,8 @@ class Chooser:
     def __init__(self, module: nn.Module, named: nn.Module | None) -> None:
         self._module, self._named = module, named
         self._networks = [set(network.modules()) for network in _networks_in(module, are_members=False)]
+        lists = (part for part in module.modules() if isinstance(part, nn.ModuleList | nn.ModuleDict))
+        self._lists = [set(entries.children()) for entries in lists]
 
     def is_settled(self, watch: Watch, label_path: Path | None) -> bool:
         """Whether nothing that the step does after its latest use of scores could be a better prediction."""
@@ -50,6 +52,7 @@ class Chooser:
         if self._named is not None:
             return _of_named(watch, uses)
         if uses:
+            self._refuse_unfinished_members(watch)
             prediction = self._among(watch, uses)
             if prediction.scores.origin.rows is not None or _has_rows(prediction.scores, watch.size):
                 return prediction
@@ -59,6 +62,12 @@ class Chooser:
                 raise CannotFollowError(f"gives its loss {len(prediction.scores.value)} rows for {watch.size} samples")
             return Prediction(dense, replace(uses[-1], kind="regression"))
         return self._without_labels(watch)
+
+    def _refuse_unfinished_members(self, watch: Watch) -> None:
+        """An error between two members would make the first look like the whole model."""
+        called = {call.module for call in watch.calls if call.is_network}
+        if watch.error is not None and any(entries & called and entries - called for entries in self._lists):
+            raise CannotFollowError(f"raised {watch.error!r} in a trial run, between two members") from watch.error
 
     def _among(self, watch: Watch, uses: list[Use]) -> Prediction:
         predictions = [use for use in uses if use.kind == "prediction"]

@@ -90,9 +90,8 @@ class StepModel(nn.Module):
         everyone = torch.arange(len(replay.inputs), device=x.device)
         with ExitStack() as stack:
             if replay.plan.findings.spares_networks:
-                part = (
-                    rows if len(rows) < len(everyone) else everyone
-                )  # the fast path needs the same calls in each pass
+                # The fast path needs the same calls in each pass.
+                part = rows if len(rows) < len(everyone) else everyone
                 stack.enter_context(on_fewer_rows(replay.plan.networks, len(everyone), part, _places(part, everyone)))
             scores = self._run(everyone, replay.inputs_with(rows, x))
         if (order := replay.plan.prediction.scores.origin.rows) is None:
