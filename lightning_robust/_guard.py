@@ -28,7 +28,7 @@ class _Scope(NamedTuple):
         self.stack.enter_context(like_ordinary_modules(module))
         self.stack.enter_context(_stand_in_tensors(module))
         self.stack.enter_context(_protected_parameters(module, freeze))
-        self.stack.enter_context(_eval_mode(module))
+        self.stack.enter_context(eval_mode(module))
 
 
 _scopes: ContextVar[tuple[_Scope, ...]] = ContextVar("guards", default=())
@@ -149,7 +149,7 @@ def refuse_bound_inputs(model: Any, x: Tensor) -> None:
 
 
 @contextmanager
-def _eval_mode(root: nn.Module) -> Iterator[None]:
+def eval_mode(root: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in root.modules()]
     try:
         if any(training for _, training in modes):

@@ -11,7 +11,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from lightning_robust.audit import Report
 from lightning_robust.audit._settings import OPTIONAL_PARTS
@@ -51,10 +51,10 @@ class Stranger(LightningModule):
 
 
 class Bytes(LightningDataModule, Dataset):
-    def __init__(self, failing_rank: int = -1, failure: str = "raise", seconds: float = 0.0):
+    def __init__(self, failing_rank: int = -1, failure: str = "raise", seconds: float = 0.0, workers: int = 0):
         super().__init__()
         self.failing_rank, self.failure, self.seconds = failing_rank, failure, seconds
-        self.count_classes = lambda: 2
+        self.count_classes, self.workers = lambda: 2, workers
 
     def setup(self, stage):
         self.rank = self.trainer.global_rank
@@ -72,7 +72,7 @@ class Bytes(LightningDataModule, Dataset):
         return BYTES[index], Y[index]
 
     def test_dataloader(self):
-        return DataLoader(self, 8)
+        return DataLoader(self, 8, num_workers=self.workers, collate_fn=lambda samples: default_collate(samples))
 
     val_dataloader = test_dataloader
 
@@ -136,7 +136,7 @@ def on_two_ranks(*args):
 
 
 def test_two_ranks_share_the_work_and_the_first_sets_the_status():
-    assert on_two_ranks("--fail-under=0.9").returncode == 1
+    assert on_two_ranks("--fail-under=0.9", "--data.workers=1").returncode == 1
     report = Report.load("audit")
     assert (report.robust_accuracy, report.to_dict()["run"]["ranks"]) == (0.8, 2)
 

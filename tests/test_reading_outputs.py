@@ -36,6 +36,11 @@ PROBABILITIES = {
     "one column of a softmax": lambda x: torch.cat([-logit(x), logit(x)], dim=1).softmax(dim=1)[:, 1],
     "a weighted mean": lambda x: (torch.cat([logit(x), logit(x)], 1).sigmoid() * torch.tensor([0.3, 0.7])).sum(1),
     "through numpy": lambda x: torch.from_numpy(logit(x.detach()).sigmoid().numpy()),
+    "added to zeros": lambda x: torch.zeros(len(x), 1).add_(logit(x).sigmoid()),
+    "without NaN": lambda x: logit(x).sigmoid().nan_to_num(0.5),
+    "chosen": lambda x: torch.where(x >= 0, logit(x).sigmoid(), 0.5),
+    "a product with weights": lambda x: torch.cat([logit(x), logit(x)], 1).sigmoid() @ torch.tensor([0.3, 0.7]),
+    "a geometric mean": lambda x: (logit(x).sigmoid() * logit(x).sigmoid()).sqrt(),
     "a mean of members": Ensemble([Function(nn.Identity(), lambda _, x: frozen(x))] * 2),
 }
 
@@ -50,6 +55,7 @@ LOGITS = {
     "small": lambda x: 0.1 * (x - 0.5),
     "a centred sigmoid": lambda x: logit(x).sigmoid() - 0.5,
     "tanh": lambda x: logit(x).tanh(),
+    "the logarithm of odds": lambda x: (0.1 * (x - 0.5)).sigmoid().logit(),
     "through numpy": lambda x: torch.from_numpy(x.detach().numpy() - 0.5),
 }
 

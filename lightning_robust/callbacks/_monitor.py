@@ -4,6 +4,7 @@ import copy
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -57,6 +58,8 @@ class RobustnessMonitor(RobustCallback):
         self._model_path = model
         self._reader = BatchReader(input_key, target_key)
         self._passes: list[tuple[SampleWindow, StepFollower, dict[str, Metric]]] = []
+        self._until_batch_end = ExitStack()
+        self._waiting_batch: Any = None
 
     @property
     def state_key(self) -> str:
@@ -108,11 +111,27 @@ class RobustnessMonitor(RobustCallback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        # At the start, before the user's step can change the batch in place.
-        if self._passes and not (trainer.sanity_checking and batch_idx > 0):
+        if not self._passes or (trainer.sanity_checking and batch_idx > 0):
+            return
+        self._waiting_batch = self._passes[dataloader_idx][1].survey_real_step(batch, self._until_batch_end)
+        if self._waiting_batch is None:  # now, before the user's step can change the batch in place
             self._measure(trainer, pl_module, batch, batch_idx, dataloader_idx)
 
-    on_test_batch_start = on_validation_batch_start
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._until_batch_end.close()
+        batch, self._waiting_batch = self._waiting_batch, None
+        if batch is not None:
+            self._measure(trainer, pl_module, batch, batch_idx, dataloader_idx)
+
+    on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         passes, self._passes = self._passes, []
@@ -204,7 +223,8 @@ class RobustnessMonitor(RobustCallback):
         return any(f"{key}/".startswith(f"val/{name}/") for name in self.metrics)
 
     def _detach(self, pl_module: LightningModule) -> None:
-        self._passes = []
+        self._until_batch_end.close()
+        self._passes, self._waiting_batch = [], None
         if vars(pl_module).get("validation_step") is skip_step:
             del vars(pl_module)["validation_step"]
 

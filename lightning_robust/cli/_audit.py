@@ -1,5 +1,6 @@
 """`audit`: from a checkpoint and a data module to a report and an exit status."""
 
+import multiprocessing
 import sys
 import warnings
 from pathlib import Path
@@ -34,7 +35,7 @@ def run_audit(words: list[str]) -> int:
             strategy: Any = Trainer(**spawning).strategy
             if not strategy.cluster_environment.creates_processes_externally:
                 try:
-                    return strategy.launcher.launch(_run_rank, words)
+                    return strategy.launcher.launch(_run_rank, words, multiprocessing.get_start_method(allow_none=True))
                 except ProcessExitedException as error:
                     if error.exit_code != FAILED:  # otherwise the rank has said why
                         raise ChildProcessError(f"A rank of the audit ended early: {error}.") from None
@@ -42,7 +43,9 @@ def run_audit(words: list[str]) -> int:
         return _audit(options, model, data, settings)
 
 
-def _run_rank(words: list[str]) -> int:
+def _run_rank(words: list[str], start_method: str | None) -> int:
+    # A spawned process would spawn its loader's workers too, which fails on a lambda among the transforms.
+    multiprocessing.set_start_method(start_method, force=True)
     status = exit_status_of("audit", lambda: run_audit(words))
     if status not in (0, _BELOW_THRESHOLD):
         sys.exit(FAILED)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_robust._discovery import Model
 from lightning_robust._space import InputSpace
-from lightning_robust.core.discovery.step_labels import Labels
+from lightning_robust.core.discovery.choice.step_labels import Labels
 from lightning_robust.core.discovery.step_model import StepModel
 from lightning_robust.core.rows import rows_of_batch
 

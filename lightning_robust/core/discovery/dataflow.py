@@ -34,14 +34,17 @@ class Scores:
     threshold: float = 0.0
     """On the scale of logits."""
     sign: int = 1
+    views: int = 1
+    """How many versions of the batch it holds, one after the other. The first one counts."""
 
     @property
     def are_logits(self) -> bool:
-        return (self.is_probability, self.threshold, self.sign) == (False, 0, 1)
+        return (self.is_probability, self.threshold, self.sign, self.views) == (False, 0, 1, 1)
 
     def to_logits(self, value: Any) -> Any:
         if self.are_logits:
             return value
+        value = value[: len(value) // self.views] if self.views > 1 else value
         if self.is_probability:
             tiny = torch.finfo(value.dtype).tiny
             value = value.clamp(min=tiny).log() - (1 - value).clamp(min=tiny).log()
@@ -78,6 +81,7 @@ class Dataflow:
 
     def __init__(self, size: int) -> None:
         self._size = size
+        self.read_in_python: set[Path] = set()
         self._origins: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
     def __getitem__(self, tensor: Any) -> Origin:
@@ -91,6 +95,12 @@ class Dataflow:
 
     def is_from_input(self, value: Any) -> bool:
         return INPUT in self[value].sources
+
+    def meet(self, outputs: Any, labels: Any) -> bool:
+        """Whether these may be scores and their labels. Labels that came through Python have lost their source."""
+        if not self.is_from_input(outputs) or not isinstance(labels, Tensor) or self.is_from_input(labels):
+            return False
+        return bool(self[labels].items or (self.read_in_python and labels.shape[:1] == (self._size,)))
 
     def scores_in(self, tensor: Tensor, links: tuple[str, ...] = ("squash", "decision")) -> Scores | None:
         """Those that `tensor` was made from by one of the `links`, or else itself."""
@@ -128,7 +138,8 @@ class Dataflow:
             return result.is_floating_point() or (
                 not self.is_from_input(original) and result.to(original).equal(original)
             )
-        if name not in RESHAPES or result.numel() != original.numel():
+        drops_an_axis = name == "getitem" and result.ndim < original.ndim and result.data_ptr() == original.data_ptr()
+        if not (name in RESHAPES or drops_an_axis) or result.numel() != original.numel():
             return False
         has_rows = original.shape[:1] == (self._size,) and all(length == 1 for length in original.shape[2:])
         return has_rows and result.squeeze().shape == original.squeeze().shape
@@ -184,6 +195,8 @@ class Dataflow:
         if name in _RANKINGS and is_across_classes and first.shape[1] > 1:
             return replace(scores, sign=_RANKINGS[name] if kwargs.get("largest", True) else -1)
         threshold = 0.5 if name == "round" else argument(args, kwargs, 1, "other")
+        if isinstance(threshold, Tensor) and threshold.numel() == 1 and not self[threshold].sources:
+            threshold = threshold.item()
         is_single = all(length == 1 for length in first.shape[1:])
         if (name in _THRESHOLDS or name == "round") and is_single and isinstance(threshold, int | float):
             return replace(self.with_threshold(scores, first, threshold), sign=_THRESHOLDS.get(name, 1))

@@ -1,11 +1,13 @@
 """From a module and its batches to the function that its step computes."""
 
 import copy
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_robust._batches import BatchReader, check_batch, item_at
 from lightning_robust._discovery import Model, find_model, submodule_at
@@ -14,20 +16,23 @@ from lightning_robust._lockstep import lockstep
 from lightning_robust._sharding import is_sharded
 from lightning_robust.core.discovery.batch_items import take_rows
 from lightning_robust.core.discovery.batch_view import BatchView
-from lightning_robust.core.discovery.module_calls import on_fewer_rows
-from lightning_robust.core.discovery.prediction import Chooser
-from lightning_robust.core.discovery.replay_checks import check_replay
-from lightning_robust.core.discovery.silence import Silencer, is_lightning_module
-from lightning_robust.core.discovery.step_labels import (
+from lightning_robust.core.discovery.choice.chooser import Chooser
+from lightning_robust.core.discovery.choice.rival_uses import measures_plain_forward
+from lightning_robust.core.discovery.choice.step_labels import (
     TORCH_IGNORE_INDEX,
     Labels,
     computed_labels,
     usual_label_path,
     without_ignored,
 )
+from lightning_robust.core.discovery.module_calls import on_fewer_rows
+from lightning_robust.core.discovery.replay_checks import check_replay
+from lightning_robust.core.discovery.silence import Silencer, is_lightning_module
+from lightning_robust.core.discovery.start_hooks import attributes_from_start_hooks
 from lightning_robust.core.discovery.step_model import Replay, StepModel
 from lightning_robust.core.discovery.step_plan import Findings, StepPlan
 from lightning_robust.core.discovery.step_runner import CannotFollowError, Step, StepRunner
+from lightning_robust.core.discovery.survey import Survey, surveying
 from lightning_robust.core.discovery.watch import Watch
 from lightning_robust.core.random_state import RandomState, forked_random_state
 
@@ -47,6 +52,10 @@ def own_step(module: nn.Module, name: str) -> Step | None:
     step = getattr(module, name)
     step = getattr(step, "own_step", step)  # behind the wrapper of the training callbacks
     return None if step is skip_step or getattr(step, "__qualname__", "") == f"LightningModule.{name}" else step
+
+
+def _copy_of(batch: Any, inputs: Tensor) -> Any:
+    return take_rows(batch, len(inputs), torch.arange(len(inputs), device=inputs.device))
 
 
 class StepFollower:
@@ -71,19 +80,40 @@ class StepFollower:
         self._random_state: RandomState | None = None
         self._of_pairs: StepFollower | None = None
         self._takes_pairs = False
+        self._kind, self._survey_is_due = step, not self._is_training and model is None
+        self._survey: Survey | None = None
         self._runners: list[StepRunner] = []
         if isinstance(module, nn.Module) and is_lightning_module(module):
             self._named = None if model is None else submodule_at(module, model, "model")
             steps = {name: own for name in _STEPS[step] if (own := own_step(module, name)) is not None}
-            self._silencer, self._chooser = Silencer(module, steps.values()), Chooser(module, self._named)
+            self._silencer, self._chooser = (
+                Silencer(module, steps.values()),
+                Chooser(module, self._named, self._is_training),
+            )
             self._runners = [StepRunner(module, *entry, self._silencer, self._is_training) for entry in steps.items()]
+
+    def survey_real_step(self, batch: Any, until: ExitStack) -> Any:
+        """In evaluation, call this before the Trainer runs the step on a batch.
+
+        If it returns a copy of the batch, follow that after the step has run and `until` is closed.
+        """
+        is_due, self._survey_is_due = self._survey_is_due, False
+        if not is_due or not self._runners or self._runners[0].kind != self._kind:
+            return None
+        inputs, is_settled = self._reader.inputs(batch), self._is_settled_on(batch)
+        if not inputs.ndim:
+            return None
+        self._survey = until.enter_context(
+            surveying(self._runners[0], inputs, self._reader.input_path(batch), is_settled)
+        )
+        return _copy_of(batch, inputs)
 
     def follow(self, batch: Any, *indices: int) -> BatchView:
         """`indices` are `batch_idx`, and `dataloader_idx` if there are several loaders."""
         if self._of_pairs is not None:
             return self._of_pairs.follow(self._reader.read(batch), *indices)
         inputs, plan = self._reader.inputs(batch), self._plan
-        if plan is not None and plan.findings.is_direct and plan.label_path is not None:
+        if plan is not None and plan.findings.is_direct and plan.label_path is not None and not plan.may_vary:
             return self._view(plan, batch, indices)
         if not self._runners or not inputs.ndim or not len(inputs):
             return self._direct_view(batch)
@@ -119,6 +149,9 @@ class StepFollower:
         if self._plan is not None and (plan := self._known_plan(self._plan, batch, indices)) is not None:
             return self._adopt(plan, batch, indices)
         while self._runners:
+            if self._needs_no_following(batch, indices):
+                self._runners = []
+                break
             watch, plan = self._watch(batch, indices)
             if plan is not None:
                 return self._adopt(plan, batch, indices)
@@ -129,6 +162,32 @@ class StepFollower:
                 break
             self._runners.pop(0)
         return self._direct_view(batch)
+
+    def _needs_no_following(self, batch: Any, indices: tuple[int, ...]) -> bool:
+        """Looks at the whole of an evaluation step. One that runs an attack of its own could not be run again."""
+        survey, self._survey, runner = self._survey, None, self._runners[0]
+        if self._survey_is_due and self._plan is None and runner.kind != "training_step":
+            survey = self._survey_silently(batch, indices)
+        if survey is None:
+            return False
+        label_path = usual_label_path(self._reader, batch)
+        self._chooser.learn_from(survey, label_path)
+        return survey.takes_gradients and measures_plain_forward(survey, runner.module, label_path)
+
+    def _survey_silently(self, batch: Any, indices: tuple[int, ...]) -> Survey:
+        runner, inputs, input_path = self._runners[0], self._reader.inputs(batch), self._reader.input_path(batch)
+        survey = Survey(runner, len(inputs), self._is_settled_on(batch))
+        with forked_random_state({inputs.device}, self._silencer.generators):
+            survey.run_step(_copy_of(batch, inputs), input_path, indices)
+            if isinstance(survey.error, AttributeError) and (
+                lacking := attributes_from_start_hooks(runner, batch, input_path, len(inputs))
+            ):
+                self._silencer.lent_attributes |= lacking
+                return self._survey_silently(batch, indices)
+        return survey
+
+    def _is_settled_on(self, batch: Any) -> Callable[[Watch], bool]:
+        return partial(self._chooser.is_settled, label_path=usual_label_path(self._reader, batch))
 
     def _known_plan(self, latest: StepPlan, batch: Any, indices: tuple[int, ...]) -> StepPlan | None:
         """A run in which the networks get two samples shows the labels, and whether the step takes a known path."""
@@ -151,9 +210,8 @@ class StepFollower:
             return is_as_far_as_before or self._chooser.is_settled(watch, label_path)
 
         watch = Watch(runner, self._named, len(inputs), is_enough)
-        rows = torch.arange(len(inputs), device=inputs.device)
         with forked_random_state({inputs.device}, self._silencer.generators):
-            watch.run_step(take_rows(batch, len(inputs), rows), self._reader.input_path(batch), indices)
+            watch.run_step(_copy_of(batch, inputs), self._reader.input_path(batch), indices)
         if (prediction := self._chooser.choose(watch, label_path)) is None:
             return watch, None
         if runner.kind == "training_step" and not self._is_training and watch.step_draws:
@@ -184,7 +242,7 @@ class StepFollower:
         if plan.findings.is_direct:
             return BatchView(self._direct_model(), inputs, labels, False, False, *refusals)
         everyone = torch.arange(len(inputs), device=inputs.device)
-        batch = take_rows(batch, len(inputs), everyone)  # a copy, since the real step may change its batch in place
+        batch = _copy_of(batch, inputs)  # since the real step may change its batch in place
         inputs, labels = self._reader.inputs(batch), labels._replace(values=labels.values.clone())
         spare_rows = everyone if labels.labelled is None or not labels.labelled.any() else everyone[labels.labelled]
         random_state = self._random_state if plan.draws and self._is_training else None

@@ -48,7 +48,7 @@ class MixedLosses:
         if not self._weights:
             return uses
         point = self._terms[0][0].scores.point
-        first = next(use for use in uses if use.scores.point == point)
+        first = next(use for use in uses if use.scores.point == point and use.kind == "loss")
         size, classes = class_logits(first.scores.value, len(first.scores.value)).shape
         shares = first.scores.value.new_zeros(size, classes, dtype=torch.float32)
         for (use, _), weight in zip(self._terms, self._weights, strict=True):

@@ -28,6 +28,16 @@ class Use:
     kind: Literal["loss", "prediction", "regression"]
     ignore_index: int | None = None
 
+    @property
+    def identity(self) -> Hashable:
+        """Equal in the runs of a step."""
+        return self.kind, self.scores.point, self.label_origin.point
+
+    @property
+    def subset(self) -> tuple[int, ...] | None:
+        """The rows of the batch, if the step chose some."""
+        return None if self.label_origin.rows is None else tuple(self.label_origin.rows.tolist())
+
 
 def use_in_call(
     flow: Dataflow, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], in_network: bool
@@ -45,7 +55,7 @@ def use_in_call(
 
 def use_in_metric(flow: Dataflow, package: str, outputs: Any, labels: Any, settings: Mapping[str, Any]) -> Use | None:
     """For a class or function of torchmetrics from the module `package`, or a user's own `Metric`."""
-    if not _meet(flow, outputs, labels):
+    if not flow.meet(outputs, labels):
         return None
     if ".regression." in package:
         return _regression(flow, outputs, labels)
@@ -68,10 +78,6 @@ def _scores_first(flow: Dataflow, first: Any, second: Any) -> tuple[Any, Any]:
     return (first, second) if flow.is_from_input(first) else (second, first)
 
 
-def _meet(flow: Dataflow, outputs: Any, labels: Any) -> bool:
-    return flow.is_from_input(outputs) and bool(flow[labels].items) and not flow.is_from_input(labels)
-
-
 def _known_loss(flow: Dataflow, name: str, outputs: Any, labels: Any, settings: Mapping[str, Any]) -> Use | None:
     # Labels may have come through Python, where their source is lost.
     if not flow.is_from_input(outputs) or not isinstance(labels, Tensor) or flow.is_from_input(labels):
@@ -85,20 +91,22 @@ def _known_loss(flow: Dataflow, name: str, outputs: Any, labels: Any, settings: 
 
 
 def _regression(flow: Dataflow, outputs: Any, targets: Any) -> Use | None:
-    if not _meet(flow, outputs, targets):
+    if not flow.meet(outputs, targets):
         return None
+    # The Brier score is a squared error too: of probabilities, against one-hot rows or against zeros and ones.
     is_one_hot = are_distributions(targets) and bool((targets.amax(dim=1) == 1).all())
-    scores = flow.scores_in(outputs, ("squash",) if is_one_hot else ())
-    return (
-        None
-        if scores is None
-        else Use(scores, flow[outputs].sources, targets, flow[targets], "loss" if is_one_hot else "regression")
+    is_single = outputs.shape[1:].numel() == 1 and flow[outputs].link == "squash"
+    is_binary = is_single and bool(((targets == 0) | (targets == 1)).all())
+    if (scores := flow.scores_in(outputs, ("squash",) if is_one_hot or is_binary else ())) is None:
+        return None
+    return Use(
+        scores, flow[outputs].sources, targets, flow[targets], "loss" if is_one_hot or is_binary else "regression"
     )
 
 
 def _prediction(flow: Dataflow, predictions: Tensor, labels: Any, ignore_index: int | None) -> Use | None:
     scores, origin = flow[predictions].behind, flow[labels]
-    if scores is None or not _meet(flow, predictions, labels):
+    if scores is None or not flow.meet(predictions, labels):
         return None
     sources, rows = flow[predictions].sources, flow[predictions].rows
     if predictions.ndim == labels.ndim == 2 and min(predictions.shape) > 1:  # the top k, along either axis
@@ -130,7 +138,7 @@ def _written_out_loss(flow: Dataflow, name: str, args: tuple[Any, ...], kwargs: 
     else:
         return None
     scores = flow[outputs].behind
-    if scores is None or flow[outputs].link == "decision" or outputs.ndim != 2 or not _meet(flow, outputs, labels):
+    if scores is None or flow[outputs].link == "decision" or outputs.ndim != 2 or not flow.meet(outputs, labels):
         return None
     if name != "mul":
         return (

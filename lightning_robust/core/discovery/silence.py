@@ -1,9 +1,11 @@
 """Running a user's step so that their logs, metrics, optimisers and attributes do not notice."""
 
-import copy
+import builtins
 import inspect
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import io
+import os
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
@@ -15,6 +17,8 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_robust._shadowing import shadowed
 from lightning_robust._sharding import class_names
+from lightning_robust.core.discovery.python_state import LARGEST_CONTAINER_TO_SEARCH, attributes_of, state_restored
+from lightning_robust.core.discovery.user_code import users_functions
 from lightning_robust.core.random_state import is_generator
 
 MetricListener = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
@@ -23,16 +27,17 @@ _SILENCED = (
     *("log", "log_dict", "print", "manual_backward", "clip_gradients"),
     *("toggle_optimizer", "untoggle_optimizer"),
 )
-_MODULE_INTERNALS = frozenset({*vars(nn.Module()), "_trainer", "_fabric"})
-_LARGEST_CONTAINER_TO_SEARCH = 64
 
 
 class Silencer:
     """Building it searches the module, and the globals of its steps, for torchmetrics and for random generators."""
 
-    def __init__(self, module: nn.Module, steps: Iterable[Callable[..., Any]]) -> None:
+    def __init__(self, module: nn.Module, steps: Collection[Callable[..., Any]]) -> None:
         self._module = module
-        held = [value for part in module.modules() for value in _attributes(part).values()]
+        self.lent_attributes: dict[str, Any] = {}
+        """The module has them only in these runs."""
+        self._functions = set().union(*(users_functions(step, module) for step in steps))
+        held = [value for part in module.modules() for value in attributes_of(part).values()]
         scopes = [getattr(inspect.unwrap(step), "__globals__", {}).values() for step in steps]
         found = {id(value): value for value in _within([*module.modules(), *held], depth=2)}
         found |= {id(value): value for scope in scopes for value in _within(scope, depth=0)}
@@ -42,8 +47,11 @@ class Silencer:
 
     @contextmanager
     def silenced(self, on_metric: MetricListener | None = None) -> Iterator[None]:
+        """A run that listens for metrics may pass the loss, so the variables of the step's code are restored too."""
         with ExitStack() as stack:
-            stack.enter_context(_attributes_restored(self._module))
+            for name, value in self.lent_attributes.items():
+                stack.enter_context(shadowed(self._module, name, value))
+            stack.enter_context(state_restored(self._module, () if on_metric is None else self._functions))
             for part in self._lightning_modules:
                 for name, replacement in _stand_ins(part).items():
                     stack.enter_context(shadowed(part, name, replacement))
@@ -52,6 +60,27 @@ class Silencer:
                     listener = on_metric if name in ("forward", "update") else None
                     stack.enter_context(shadowed(metric, name, partial(_skip_metric, metric, listener)))
             yield
+
+
+@contextmanager
+def files_left_alone(applies: Callable[[], bool]) -> Iterator[None]:
+    """What this thread writes while `applies()` is dropped, since a step may save its predictions."""
+    thread, real_open, real_save = threading.get_ident(), builtins.open, torch.save
+
+    def is_dropped() -> bool:
+        return threading.get_ident() == thread and applies()
+
+    def open_(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if isinstance(file, str | os.PathLike) and set(mode) & set("wax") and is_dropped():
+            file, mode = os.devnull, mode.replace("x", "w")
+        return real_open(file, mode, *args, **kwargs)
+
+    def save(*args: Any, **kwargs: Any) -> None:
+        if not is_dropped():
+            real_save(*args, **kwargs)
+
+    with shadowed(builtins, "open", open_), shadowed(io, "open", open_), shadowed(torch, "save", save):
+        yield
 
 
 def is_lightning_module(value: object) -> bool:
@@ -121,10 +150,6 @@ def _skip_metric(metric: Any, listener: MetricListener | None, /, *args: Any, **
     return {name: torch.zeros(()) for name in metric.keys()} if hasattr(metric, "keys") else torch.zeros(())  # noqa: SIM118
 
 
-def _attributes(owner: object) -> dict[str, Any]:
-    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if name not in _MODULE_INTERNALS}
-
-
 def _within(values: Iterable[Any], depth: int) -> Iterator[Any]:
     for value in values:
         yield value
@@ -132,30 +157,6 @@ def _within(values: Iterable[Any], depth: int) -> Iterator[Any]:
             yield from value.modules()
         elif depth and not isinstance(value, nn.Module | Tensor | type | ModuleType):
             held = value.values() if isinstance(value, Mapping) else value
-            held = held if isinstance(value, Mapping | list | tuple) else _attributes(value).values()
-            if len(held) <= _LARGEST_CONTAINER_TO_SEARCH:
+            held = held if isinstance(value, Mapping | list | tuple) else attributes_of(value).values()
+            if len(held) <= LARGEST_CONTAINER_TO_SEARCH:
                 yield from _within(held, depth - 1)
-
-
-@contextmanager
-def _attributes_restored(module: nn.Module) -> Iterator[None]:
-    """Inside, the module's counters and lists are copies, and what the step adds to it is dropped afterwards."""
-    originals = _attributes(module)
-    vars(module).update({name: _disposable(value) for name, value in originals.items()})
-    try:
-        yield
-    finally:
-        for name in _attributes(module).keys() - originals.keys():
-            del vars(module)[name]
-        vars(module).update(originals)
-
-
-def _disposable(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.clone() if value.ndim <= 2 and value.numel() <= 2**20 else value
-    if isinstance(value, dict):
-        twin = copy.copy(value)
-        for key, entry in value.items() if len(value) <= _LARGEST_CONTAINER_TO_SEARCH else ():
-            twin[key] = _disposable(entry)
-        return twin
-    return copy.copy(value) if isinstance(value, list | set | deque) or "ndarray" in class_names(value) else value

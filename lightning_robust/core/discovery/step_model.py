@@ -112,7 +112,7 @@ class StepModel(nn.Module):
         scores, left_out = plan.prediction.scores, set(plan.sites.weight_changes)
         if is_guarded():  # outside, the parameters' gradients are the user's business
             left_out |= plan.sites.no_grads | (plan.sites.detaches if plan.findings.passes_detach else set())
-        run = _RunToPoint(scores.point, left_out)
+        run = _RunToPoint(scores.point, left_out, plan.sites.on_inputs if plan.sites.changes_in_place else set())
         with ExitStack() as stack:
             if replay.random_state is not None:
                 stack.enter_context(forked_random_state({replay.inputs.device}, plan.runner.silencer.generators))
@@ -129,11 +129,13 @@ class StepModel(nn.Module):
 
 
 class _RunToPoint(StepRun):
-    def __init__(self, point: Point, left_out: set[Site]) -> None:
+    """At the sites in `copying`, autograd saves copies, since code that expects no gradient may work in place."""
+
+    def __init__(self, point: Point, left_out: set[Site], copying: set[Site]) -> None:
         super().__init__()
         self.found: Any = None
-        self._point, self._left_out = point, left_out
-        self._callees = {point.site.callee, *(site.callee for site in left_out)}
+        self._point, self._left_out, self._copying = point, left_out, copying
+        self._callees = {point.site.callee, *(site.callee for site in left_out | copying)}
         self._wants_gradients = torch.is_grad_enabled() and is_guarded()
 
     def note_return(self, module: nn.Module, _arguments: Any, output: Any) -> None:
@@ -152,14 +154,21 @@ class _RunToPoint(StepRun):
             return args[0]
         if reads_values(func) and name_of(func) in ("numpy", "array"):  # as for logging, where inputs have no gradient
             args = (args[0].detach(), *args[1:])
-        if self._wants_gradients and torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):
-                result = func(*args, **(kwargs or {}))
-        else:
+        with ExitStack() as stack:
+            if self._wants_gradients and torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+            if site in self._copying:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.clone, lambda copy: copy))
+                func = _select_each if name_of(func) == "unbind" else func
             result = func(*args, **(kwargs or {}))
         if site == self._point.site:
             self._note(self._point.site, result, results_of(func, args, result))
         return result
+
+
+def _select_each(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """Like `unbind`, whose results autograd forbids to change."""
+    return tuple(input.select(dim, index) for index in range(input.shape[dim]))
 
 
 def _places(rows: Tensor, everyone: Tensor) -> Tensor:

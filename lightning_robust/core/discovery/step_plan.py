@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from lightning_robust._batches import BatchReader
 from lightning_robust._logits import agree, find_logits
 from lightning_robust.core.discovery.batch_items import is_per_sample, items_of
+from lightning_robust.core.discovery.choice.prediction import Prediction
+from lightning_robust.core.discovery.choice.step_labels import label_path_of
 from lightning_robust.core.discovery.dataflow import MIXED
 from lightning_robust.core.discovery.module_calls import Arguments, arguments_of
-from lightning_robust.core.discovery.prediction import Prediction
-from lightning_robust.core.discovery.step_labels import label_path_of
 from lightning_robust.core.discovery.step_runner import StepRunner
 from lightning_robust.core.discovery.watch import ModuleCall, Watch
 from lightning_robust.core.probe.output_items import has_unnamed_items
@@ -49,21 +49,23 @@ class StepPlan:
         first_call: Of the step's first network, or of the one that `model=` names.
         networks: The modules with parameters that the step itself calls.
         draws: The step's own code draws random numbers or mixes its samples.
+        may_vary: Other batches may take another path, as past an `if` or through a layer that does nothing yet.
         needs_rows: The scores depend on more of a sample than its input.
     """
 
     def __init__(
         self, runner: StepRunner, watch: Watch, prediction: Prediction, reader: BatchReader, batch: Any
     ) -> None:
-        self.runner, self.prediction, self.sites, self.uses_seen = runner, prediction, watch.sites, len(watch.uses)
+        self.runner, self.prediction, self.sites, self.uses_seen = runner, prediction, watch.sites, watch.uses_seen
         self.label_path = label_path_of(watch, prediction, reader, batch)
         self.first_call = watch.named_call or next((call for call in watch.calls if call.is_network), None)
         self.networks = {call.module for call in watch.calls if call.is_network}
         self.draws = watch.step_draws or MIXED in prediction.scores.origin.sources
         self.network_draws = watch.network_draws
+        self.may_vary = watch.has_branched or not all(call.is_network for call in watch.calls)
         scores = [prediction.scores, *(use.scores for use in watch.uses if prediction.is_one_of_several)]
         unseen = (item for item in items_of(batch, watch.size).values() if not isinstance(item, Tensor))
-        self.needs_rows = bool(watch.read_in_python.union(*(each.origin.items for each in scores))) or any(
+        self.needs_rows = bool(watch.flow.read_in_python.union(*(each.origin.items for each in scores))) or any(
             is_per_sample(item, watch.size) for item in unseen
         )
         self.findings = Findings()
@@ -71,7 +73,8 @@ class StepPlan:
     @property
     def path(self) -> tuple[Any, ...]:
         """Equal for runs that take the same way through the step."""
-        return self.prediction.scores.point, self.label_path, self.draws, self.needs_rows
+        is_alone = self.first_call is not None and self.first_call.takes_inputs_alone
+        return self.prediction.scores.point, self.label_path, self.draws, self.needs_rows, is_alone
 
     def compare_with(self, model: nn.Module | None, is_named: bool, x: Tensor) -> Findings:
         """Whether the user's own model is the step's function, or at least joins the members that the step calls."""

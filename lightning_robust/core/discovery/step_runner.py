@@ -25,7 +25,7 @@ Line = tuple[CodeType, int]
 
 _GO_BETWEENS = frozenset(
     {"torch._jit_internal", "torch._tensor", "torch.autograd.grad_mode", "torch.functional", "torch.nn.functional"}
-    | {"torch.overrides", "torch.utils._contextlib", "torch.utils._device", __name__}
+    | {"torch.overrides", "torch.utils._contextlib", "torch.utils._device", __name__, f"{__package__}.survey"}
 )
 
 
@@ -143,6 +143,14 @@ def caller_frame(handler: FrameType) -> FrameType:
     while frame.f_back and frame.f_globals.get("__name__") in _GO_BETWEENS and frame.f_code is not _call.__code__:
         frame = frame.f_back
     return frame
+
+
+def frames_of_step() -> Iterator[FrameType]:
+    """From the caller's up to the step's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _call.__code__:
+        yield frame
+        frame = frame.f_back
 
 
 def site_of(func: Function) -> Site:

@@ -8,9 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from lightning_robust._guard import eval_mode
 from lightning_robust._shadowing import shadowed
 from lightning_robust._sharding import owning_module
 from lightning_robust.core.discovery.silence import StandIn, is_lightning_module
+from lightning_robust.core.exported import like_ordinary_modules
 
 _TESTING = {"testing": True, "evaluating": True}
 _TESTING |= dict.fromkeys(("training", "validating", "sanity_checking", "predicting"), False)
@@ -34,8 +36,11 @@ class TransferHooks:
 
     @contextmanager
     def as_in_a_test(self) -> Iterator[None]:
-        """Hooks and steps ask `self.trainer` whether it is training, for instance to leave augmentation out."""
+        """Hooks and steps ask `self.trainer` or `self.training`, for instance to leave augmentation out."""
         with ExitStack() as stack:
+            if self._lightning_module is not None:
+                stack.enter_context(like_ordinary_modules(self._lightning_module))
+                stack.enter_context(eval_mode(self._lightning_module))
             if not self._is_evaluating:
                 attributes = _TESTING if self._trainer is not None else _TESTING | _WITHOUT_A_TRAINER
                 trainer = StandIn(self._trainer, **attributes, datamodule=self._datamodule)

@@ -4,11 +4,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import permutations
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_robust._batches import Path
 from lightning_robust._discovery import has_parameters
@@ -17,8 +19,9 @@ from lightning_robust.core.discovery.batch_items import items_of
 from lightning_robust.core.discovery.dataflow import INPUT, MIXED, Dataflow, Origin, Scores
 from lightning_robust.core.discovery.mixed_labels import MixedLosses
 from lightning_robust.core.discovery.module_calls import Arguments, around_calls
+from lightning_robust.core.discovery.python_state import unsaved_tensors
 from lightning_robust.core.discovery.score_uses import Use, use_in_call, use_in_metric
-from lightning_robust.core.discovery.silence import is_torchmetric
+from lightning_robust.core.discovery.silence import files_left_alone, is_torchmetric
 from lightning_robust.core.discovery.step_runner import (
     CannotFollowError,
     Point,
@@ -26,9 +29,11 @@ from lightning_robust.core.discovery.step_runner import (
     StepRun,
     StepRunner,
     caller_frame,
+    frames_of_step,
     results_of,
     site_of,
 )
+from lightning_robust.core.discovery.user_code import has_branched
 from lightning_robust.core.random_state import RandomState
 from lightning_robust.core.torch_calls import Function, is_in_place, is_metadata, name_of, reads_values, tensors_in
 
@@ -48,11 +53,13 @@ class ModuleCall:
 
 
 class Sites(NamedTuple):
-    """Calls in the step's own code that a replay may have to leave out."""
+    """Calls in the step's own code that a replay may have to leave out, or to guard against later changes."""
 
     weight_changes: set[Site]
     no_grads: set[Site]
     detaches: set[Site]
+    changes_in_place: set[Site]
+    on_inputs: set[Site]
 
 
 class Watch(StepRun):
@@ -62,41 +69,54 @@ class Watch(StepRun):
         super().__init__()
         self.size, self.flow = size, Dataflow(size)
         self.uses: list[Use] = []
+        self.uses_seen = 0
         self.calls: list[ModuleCall] = []
         self.named_call: ModuleCall | None = None
         self.modules_run: set[nn.Module] = set()
         self.candidates: list[Scores] = []
         """The step's own floats with a row for each sample, which may be the scores if nothing uses them."""
+        self.ends: dict[Point, Scores] = {}
+        """The candidates that nothing else was made from, such as those that the step keeps for the epoch's end."""
         self.decisions: list[Scores] = []
+        self.unexplained: list[Tensor] = []
+        """Classes that met the labels, and were made in a way that does not show their scores."""
+        self.loss_weights: dict[Point, float] = {}
         self.made_from_batch: list[tuple[Origin, Tensor]] = []
-        self.read_in_python: set[Path] = set()
-        self.sites = Sites(set(), set(), set())
-        self.step_draws = self.network_draws = self.ran_a_network = False
+        self.sites = Sites(set(), set(), set(), set(), set())
+        self.step_draws = self.network_draws = self.ran_a_network = self.has_branched = False
         self.error: Exception | None = None
         self._runner, self._named, self._is_enough = runner, named, is_enough
         self._open_calls: list[tuple[bool, bool]] = []
         self._is_busy, self._mixed = False, MixedLosses()
-        weights = (weight for weight in runner.module.parameters() if type(weight) is nn.Parameter)
+        self._losses: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        weights: list[Tensor] = [weight for weight in runner.module.parameters() if type(weight) is nn.Parameter]
+        weights += unsaved_tensors(runner.module)
         self._weight_memory = {weight.untyped_storage().data_ptr() for weight in weights}
 
     def run_step(self, batch: Any, input_path: Path, indices: tuple[int, ...]) -> None:
         """The step gets `batch` itself, and may change it."""
-        self._input_path, items = input_path, items_of(batch, self.size)
-        self._inputs = items[input_path]
-        for path, item in items.items():
-            if isinstance(item, Tensor):
-                self.flow[item] = Origin(frozenset({INPUT if path == input_path else path}), path)
-        self._random_state = self._snapshot()
-        with ExitStack() as stack, torch.no_grad():
-            for module in _callable_parts(self._runner.module):
-                stack.enter_context(around_calls(module, self._enter, self._leave))
+        no_files = files_left_alone(lambda: bool(self.calls) and not self._in_network)
+        with self._watching(batch, input_path), no_files, torch.no_grad():
             try:
                 self._runner.run(self, batch, indices, self._note_metric)
             except CannotFollowError:
                 raise
             except Exception as error:  # late in the step it may stem from what is silenced, and does no harm
                 self.error = error
-        self.uses = self._mixed.merged(self.uses)
+        self.uses_seen, self.uses = len(self.uses), self._mixed.merged(self.uses)
+
+    @contextmanager
+    def _watching(self, batch: Any, input_path: Path) -> Iterator[None]:
+        self._input_path, items = input_path, items_of(batch, self.size)
+        self._inputs = items[input_path]
+        for path, item in items.items():
+            if isinstance(item, Tensor):
+                self.flow[item] = Origin(frozenset({INPUT if path == input_path else path}), path)
+        self._random_state = self._snapshot()
+        with ExitStack() as stack:
+            for module in _callable_parts(self._runner.module):
+                stack.enter_context(around_calls(module, self._enter, self._leave))
+            yield
 
     @property
     def _in_network(self) -> bool:
@@ -113,7 +133,7 @@ class Watch(StepRun):
         if not self._in_network and self._is_left_out(site, name, args):
             return args[0]
         if reads_values(func):
-            self.read_in_python |= self.flow[args[0]].items
+            self.flow.read_in_python |= self.flow[args[0]].items
         frame = caller_frame(sys._getframe())
         in_torchmetrics = frame.f_globals.get("__name__", "").startswith("torchmetrics.")
         use = (
@@ -124,14 +144,20 @@ class Watch(StepRun):
         awaits_partner = use is not None and MIXED in use.sources and self._mixed.takes(use)
         if use is not None:
             self._note_use(use, may_stop=not awaits_partner)
-        result = self._mixed.compute(func, args, kwargs, use if awaits_partner else None)
+        result = self._compute(func, args, kwargs, use if awaits_partner else None)
         if self._mixed.is_complete(result) and self._is_enough(self):
             self.stop()
         results = results_of(func, args, result)
+        if not self._in_network and results:
+            self._note_arguments(site, args, kwargs)
         self.flow.note_call(name, args, kwargs, results, point)
         if not self._in_network:
             self._note_results(results)
+            self._note_loss(name, args, result, use)
         return result
+
+    def _compute(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], use: Use | None) -> Any:
+        return self._mixed.compute(func, args, kwargs, use)
 
     def _is_left_out(self, site: Site, name: str, args: tuple[Any, ...]) -> bool:
         if name in ("backward", "grad") and not is_metadata(site.callee):
@@ -155,6 +181,30 @@ class Watch(StepRun):
             is_dense and tensor.untyped_storage().data_ptr() in self._weight_memory
         )
 
+    def _note_arguments(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for tensor in filter(self.flow.is_from_input, tensors_in((args, kwargs))):
+            self.sites.on_inputs.add(site)
+            if is_in_place(site.callee):
+                self.sites.changes_in_place.add(site)
+            if (scores := self.flow.scores_in(tensor)) is not None:
+                self.ends.pop(scores.point, None)
+
+    def _note_loss(self, name: str, args: tuple[Any, ...], result: Any, use: Use | None) -> None:
+        if use is not None and use.kind == "loss":
+            self._losses[result] = use.scores.point
+        elif name in ("eq", "ne") and use is None:
+            self._note_unexplained(*args[:2])
+        elif name in ("mul", "rmul") and len(args) == 2:
+            for loss, weight in (args, args[::-1]):
+                if isinstance(loss, Tensor) and loss in self._losses and isinstance(weight, int | float):
+                    self.loss_weights[self._losses[loss]] = weight
+
+    def _note_unexplained(self, *compared: Any) -> None:
+        for classes, labels in permutations(compared, 2):
+            is_like_classes = self.flow.meet(classes, labels) and classes.numel() == labels.numel() == self.size
+            if is_like_classes and self.flow[classes].link != "decision" and classes.long().eq(classes).all():
+                self.unexplained.append(classes.flatten().long())
+
     def _note_results(self, results: list[Tensor]) -> None:
         for result in results:
             origin = self.flow[result]
@@ -164,11 +214,14 @@ class Watch(StepRun):
                 self.decisions.append(origin.behind)
             elif INPUT in origin.sources and result.ndim <= 2 and (scores := self.flow.scores_in(result)):
                 self.candidates.append(scores)
+                self.ends[scores.point] = scores
             elif origin.items and INPUT not in origin.sources and result.numel() == self.size:
                 self.made_from_batch.append((origin, result))
 
     def _note_use(self, use: Use, may_stop: bool = True) -> None:
         self._note_draws()
+        if not self.uses:
+            self.has_branched = has_branched(frames_of_step(), self._runner.module)
         # The step may go on to change them in place.
         self.uses.append(
             replace(use, scores=replace(use.scores, value=use.scores.value.clone()), labels=use.labels.clone())
@@ -186,6 +239,8 @@ class Watch(StepRun):
         with self._busy():
             if use := use_in_metric(self.flow, type(metric).__module__, outputs, labels, vars(metric)):
                 self._note_use(use)
+            else:
+                self._note_unexplained(outputs, labels)
 
     def _use_in_torchmetrics(self, frame: FrameType) -> Use | None:
         """Its functions show their arguments only in their frames. The outermost has the user's own."""

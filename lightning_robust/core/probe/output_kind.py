@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -87,7 +87,7 @@ class ValueRanges(TorchFunctionMode):
         if name in _OWN_RANGES:
             return _OWN_RANGES[name]
         first = argument(args, kwargs, 0, "tensors" if name in ("cat", "stack") else "input")
-        if name in ("tensor", "from_numpy", "setitem"):
+        if name in ("tensor", "from_numpy", "setitem") or name.startswith("new") or name.endswith("_like"):
             return None
         if name in _KEEP_RANGE:
             return self._ranges.get(first) if isinstance(first, Tensor) else None
@@ -108,7 +108,13 @@ class ValueRanges(TorchFunctionMode):
             if not any(known):
                 return None
             return _ANY if _ANY in known else _ARITHMETIC[name](*map(self._range_of_operand, args))
-        return _ANY
+        # Any other call may keep probabilities what they are, unless it brings in free values or weights.
+        floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
+        return _ANY if any(map(self._is_free, floats)) else None
+
+    def _is_free(self, tensor: Tensor) -> bool:
+        known = self._ranges.get(tensor)
+        return isinstance(tensor, nn.Parameter) or (known == _ANY if known else bool((tensor < 0).any()))
 
     def _range_of_operand(self, value: Any) -> Range:
         """Beside a bounded tensor, one that was made out of sight is a constant, such as a member's weight."""

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lightning_robust._batches import BatchReader, Path
 from lightning_robust.core.discovery.batch_items import is_per_sample, items_of
+from lightning_robust.core.discovery.choice.prediction import Prediction
 from lightning_robust.core.discovery.dataflow import MIXED
-from lightning_robust.core.discovery.prediction import Prediction
 from lightning_robust.core.discovery.score_uses import are_distributions
 from lightning_robust.core.discovery.step_runner import CannotFollowError, Point
 from lightning_robust.core.discovery.watch import Watch
@@ -58,6 +58,7 @@ def computed_labels(prediction: Prediction, size: int) -> Labels:
     assert use is not None
     values = torch.atleast_1d(use.labels)
     values = values[None] if size == 1 and values.ndim == 1 and len(values) > 1 else values
+    values = values[:size] if prediction.scores.views > 1 else values
     rows = use.scores.origin.rows if use.label_origin.rows is None else use.label_origin.rows
     if use.kind == "loss" and MIXED not in use.sources and _are_smoothed(values):
         values = values.argmax(dim=1)  # climbing a smoothed loss can make a confident model more confident

@@ -1,0 +1,1 @@
+"""Choosing, from what a watched step did, its prediction and its labels."""

@@ -1,0 +1,61 @@
+"""A step's prediction, and how its scores stand to the calls of its networks."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
+
+from lightning_robust._logits import find_logits
+from lightning_robust.core.discovery.dataflow import Scores
+from lightning_robust.core.discovery.score_uses import Use
+from lightning_robust.core.discovery.watch import ModuleCall, Watch
+
+
+class Prediction(NamedTuple):
+    scores: Scores
+    use: Use | None
+    """Where the labels come from, if the step showed any."""
+    is_one_of_several: bool = False
+    """The step has several scores of equal rank, such as those of members that each have a loss."""
+
+
+def covers(watch: Watch, scores: Scores, sources: frozenset[Hashable]) -> bool:
+    """Whether no network gave other scores of this shape beside them, as a second member or head does."""
+    others = (item for call in watch.calls if call.is_network for item in call.items)
+    beside = (item for item in others if item.point not in sources and item.point != scores.point)
+    shape = scores.value.squeeze().shape
+    return not scores.origin.is_picked and all(item.value.squeeze().shape != shape for item in beside)
+
+
+def feeds(call: ModuleCall, sources: frozenset[Hashable]) -> bool:
+    return any(item.point in sources for item in call.items)
+
+
+def has_rows(scores: Scores, size: int) -> bool:
+    return scores.value.shape[:1] == (size,) or (size == 1 and scores.value.ndim < 2)
+
+
+def last_output(watch: Watch, module: nn.Module) -> Scores | None:
+    """A network beside the module's own `forward`, such as a teacher, does not count."""
+    networks = [call for call in watch.calls if call.is_network] or watch.calls
+    if own := [call for call in networks if call.module is module]:
+        networks = [
+            call for call in networks if call in own or any(feeds(own[-1], i.origin.sources) for i in call.items)
+        ]
+    item = (logits_of(networks[-1]) or next(iter(networks[-1].items), None)) if networks else None
+    return item if item is not None and has_rows(item, watch.size) else None
+
+
+def logits_of(call: ModuleCall) -> Scores | None:
+    try:
+        logits = find_logits(call.output)
+    except TypeError:
+        return None
+    return next((item for item in call.items if item.value is logits), None)
+
+
+def whole_output(call: ModuleCall) -> Scores:
+    """Nothing showed which item the step takes, so the logits are found in it as they are outside a Trainer."""
+    scores = logits_of(call) or call.items[0]
+    return replace(scores, point=scores.point._replace(item=None))
