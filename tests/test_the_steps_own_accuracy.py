@@ -310,16 +310,17 @@ def test_meters_and_files_see_each_batch_once_under_a_trainer_and_none_in_an_aud
 
 
 def test_an_audit_leaves_enclosed_variables_alone():
-    sizes, count = [], 0
+    sizes, many, count = [], [0] * 10_000, 0
 
     def step(self, x, y):
         nonlocal count
         F.cross_entropy(self.net(centred(x)), y)
         sizes.append(len(x))
+        many.append(len(x))
         count += 1
 
     assert audited(module_with(step)) == (1.0, 0.8)
-    assert (sizes, count) == ([], 0)
+    assert (sizes, len(many), count) == ([], 10_000, 0)
 
 
 def test_the_audits_hooks_find_the_module_in_eval_mode():

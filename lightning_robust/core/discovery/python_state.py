@@ -18,6 +18,7 @@ _MODULE_INTERNALS = frozenset({*vars(nn.Module()), "_trainer", "_fabric"})
 _NUMBERS = (int, float, Tensor)
 _PLAIN_DATA = (*_NUMBERS, type(None), str, tuple, list, dict, set, deque)
 _DEEPEST_CONTAINER = 3
+_LARGEST_CONTAINER_TO_COPY = 2**12
 _LARGEST_TENSOR_TO_COPY = 2**20
 
 
@@ -61,7 +62,9 @@ def _save_variables(function: FunctionType, undo: ExitStack) -> None:
 
 
 def _save(value: Any, undo: ExitStack, depth: int) -> None:
-    if isinstance(value, list | set | deque):
+    if isinstance(value, list | dict) and len(value) > _LARGEST_CONTAINER_TO_COPY:  # such as a data set's index
+        undo.callback(_shorten, value, len(value))
+    elif isinstance(value, list | set | deque):
         undo.callback(_refill, value, list(value))
     elif depth and (isinstance(value, dict) or _is_record(value)):
         _save_entries(value if isinstance(value, dict) else vars(value), undo, depth - 1)
@@ -86,6 +89,11 @@ def _restore_entries(entries: dict[Any, Any], saved: dict[Any, Any], left_out: f
     for key, value in saved.items():
         if key not in entries or entries[key] is not value:
             entries[key] = value
+
+
+def _shorten(container: list[Any] | dict[Any, Any], length: int) -> None:
+    while len(container) > length:
+        container.popitem() if isinstance(container, dict) else container.pop()
 
 
 def _refill(container: list[Any] | set[Any] | deque[Any], items: list[Any]) -> None:

@@ -4,18 +4,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import permutations
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_robust._batches import Path
 from lightning_robust._discovery import has_parameters
 from lightning_robust._sharding import is_shard_unit
 from lightning_robust.core.discovery.batch_items import items_of
+from lightning_robust.core.discovery.clues import Clues
 from lightning_robust.core.discovery.dataflow import INPUT, MIXED, Dataflow, Origin, Scores
 from lightning_robust.core.discovery.mixed_labels import MixedLosses
 from lightning_robust.core.discovery.module_calls import Arguments, around_calls
@@ -73,22 +72,13 @@ class Watch(StepRun):
         self.calls: list[ModuleCall] = []
         self.named_call: ModuleCall | None = None
         self.modules_run: set[nn.Module] = set()
-        self.candidates: list[Scores] = []
-        """The step's own floats with a row for each sample, which may be the scores if nothing uses them."""
-        self.ends: dict[Point, Scores] = {}
-        """The candidates that nothing else was made from, such as those that the step keeps for the epoch's end."""
-        self.decisions: list[Scores] = []
-        self.unexplained: list[Tensor] = []
-        """Classes that met the labels, and were made in a way that does not show their scores."""
-        self.loss_weights: dict[Point, float] = {}
-        self.made_from_batch: list[tuple[Origin, Tensor]] = []
+        self.clues = Clues(self.flow, size)
         self.sites = Sites(set(), set(), set(), set(), set())
         self.step_draws = self.network_draws = self.ran_a_network = self.has_branched = False
         self.error: Exception | None = None
         self._runner, self._named, self._is_enough = runner, named, is_enough
         self._open_calls: list[tuple[bool, bool]] = []
         self._is_busy, self._mixed = False, MixedLosses()
-        self._losses: WeakIdKeyDictionary = WeakIdKeyDictionary()
         weights: list[Tensor] = [weight for weight in runner.module.parameters() if type(weight) is nn.Parameter]
         weights += unsaved_tensors(runner.module)
         self._weight_memory = {weight.untyped_storage().data_ptr() for weight in weights}
@@ -152,8 +142,8 @@ class Watch(StepRun):
             self._note_arguments(site, args, kwargs)
         self.flow.note_call(name, args, kwargs, results, point)
         if not self._in_network:
-            self._note_results(results)
-            self._note_loss(name, args, result, use)
+            self.clues.note_results(results)
+            self.clues.note_loss(name, args, result, use)
         return result
 
     def _compute(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], use: Use | None) -> Any:
@@ -186,37 +176,7 @@ class Watch(StepRun):
             self.sites.on_inputs.add(site)
             if is_in_place(site.callee):
                 self.sites.changes_in_place.add(site)
-            if (scores := self.flow.scores_in(tensor)) is not None:
-                self.ends.pop(scores.point, None)
-
-    def _note_loss(self, name: str, args: tuple[Any, ...], result: Any, use: Use | None) -> None:
-        if use is not None and use.kind == "loss":
-            self._losses[result] = use.scores.point
-        elif name in ("eq", "ne") and use is None:
-            self._note_unexplained(*args[:2])
-        elif name in ("mul", "rmul") and len(args) == 2:
-            for loss, weight in (args, args[::-1]):
-                if isinstance(loss, Tensor) and loss in self._losses and isinstance(weight, int | float):
-                    self.loss_weights[self._losses[loss]] = weight
-
-    def _note_unexplained(self, *compared: Any) -> None:
-        for classes, labels in permutations(compared, 2):
-            is_like_classes = self.flow.meet(classes, labels) and classes.numel() == labels.numel() == self.size
-            if is_like_classes and self.flow[classes].link != "decision" and classes.long().eq(classes).all():
-                self.unexplained.append(classes.flatten().long())
-
-    def _note_results(self, results: list[Tensor]) -> None:
-        for result in results:
-            origin = self.flow[result]
-            if result.shape[:1] != (self.size,):
-                continue
-            if origin.link == "decision" and origin.behind is not None:
-                self.decisions.append(origin.behind)
-            elif INPUT in origin.sources and result.ndim <= 2 and (scores := self.flow.scores_in(result)):
-                self.candidates.append(scores)
-                self.ends[scores.point] = scores
-            elif origin.items and INPUT not in origin.sources and result.numel() == self.size:
-                self.made_from_batch.append((origin, result))
+            self.clues.note_argument(tensor)
 
     def _note_use(self, use: Use, may_stop: bool = True) -> None:
         self._note_draws()
@@ -240,7 +200,7 @@ class Watch(StepRun):
             if use := use_in_metric(self.flow, type(metric).__module__, outputs, labels, vars(metric)):
                 self._note_use(use)
             else:
-                self._note_unexplained(outputs, labels)
+                self.clues.note_unexplained(outputs, labels)
 
     def _use_in_torchmetrics(self, frame: FrameType) -> Use | None:
         """Its functions show their arguments only in their frames. The outermost has the user's own."""

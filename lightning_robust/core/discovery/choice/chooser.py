@@ -122,7 +122,7 @@ class Chooser:
         """Of the items that `forward` returns, the one whose loss weighs most, or else its logits."""
         calls = [call for call in watch.calls if call.module is self._module]
         heads = [use for use in uses if any(item.point == use.scores.point for call in calls for item in call.items)]
-        weights = {use.scores.point: watch.loss_weights.get(use.scores.point, 1) for use in heads}
+        weights = {use.scores.point: watch.clues.loss_weights.get(use.scores.point, 1) for use in heads}
         heaviest = [point for point, weight in weights.items() if weight == max(weights.values())]
         if len(weights) < 2 or len(heaviest) > 1:
             heaviest = [item.point for item in map(logits_of, calls) if item is not None]

@@ -46,7 +46,7 @@ def label_path_of(watch: Watch, prediction: Prediction, reader: BatchReader, bat
     free = [path for path in free if path not in taken]
     path = free[0] if len(free) == 1 and reader.target_key is None else reader.target_path(batch)
     if prediction.scores.value.ndim == 2 and prediction.scores.value.shape[1] > 1 and items[path].numel() == watch.size:
-        for origin, made in watch.made_from_batch:
+        for origin, made in watch.clues.made_from_batch:
             is_like_labels = origin.items == {path} and not made.is_floating_point() and made.dtype != torch.bool
             if is_like_labels and not torch.equal(made.flatten().long(), items[path].flatten().to(made.device).long()):
                 raise CannotFollowError("changes its labels, and gives them to no loss or metric with the scores")

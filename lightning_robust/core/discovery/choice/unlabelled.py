@@ -28,7 +28,11 @@ def without_labels(watch: Watch, module: nn.Module) -> Prediction | None:
         raise CannotFollowError("mixes its samples, and has a loss that does not show their labels")
     prediction = _after(watch, call, last, module)
     scores = class_scores(prediction.scores)
-    if watch.unexplained and scores is not None and not any(map(scores.argmax(dim=1).equal, watch.unexplained)):
+    if (
+        watch.clues.unexplained
+        and scores is not None
+        and not any(map(scores.argmax(dim=1).equal, watch.clues.unexplained))
+    ):
         raise CannotFollowError(
             "compares its labels with other classes than those of the largest scores, as a vote does"
         )
@@ -38,13 +42,13 @@ def without_labels(watch: Watch, module: nn.Module) -> Prediction | None:
 def _after(watch: Watch, call: ModuleCall, last: Scores, module: nn.Module) -> Prediction:
     """What the step makes of the `last` output, which came from `call`."""
     is_only_network = sum(other.is_network for other in watch.calls) == 1
-    decisions = {scores.point: scores for scores in watch.decisions if feeds(call, scores.origin.sources)}
+    decisions = {scores.point: scores for scores in watch.clues.decisions if feeds(call, scores.origin.sources)}
     if len(decisions) == 1 and is_only_network:
         return Prediction(decisions.popitem()[1], None)
-    kept = [end for end in watch.ends.values() if _is_further_work(end, last)]
-    joined = [each for each in watch.candidates if last.point in each.origin.sources]
+    kept = [end for end in watch.clues.ends.values() if _is_further_work(end, last)]
+    joined = [each for each in watch.clues.candidates if last.point in each.origin.sources]
     joined = [each for each in joined if class_count(each) == class_count(last)]
-    for scores in (*reversed(watch.decisions), *kept[-1:], last, *joined):
+    for scores in (*reversed(watch.clues.decisions), *kept[-1:], last, *joined):
         if feeds(call, scores.origin.sources) and covers(watch, scores, scores.origin.sources):
             return Prediction(whole_output(call) if scores is last else scores, None)
     has_own_output = call.module is module or is_only_network
