@@ -123,7 +123,9 @@ class StepFollower:
                 with forked_random_state((), self._silencer.generators):
                     return self._follow(batch, indices)
         except CannotFollowError as reason:
-            if reason.__cause__ is not None and plan is None and not (self._is_training or self._takes_pairs):
+            if reason.__cause__ is not None and plan is not None:  # it ran on earlier batches, so the error is its own
+                raise reason.__cause__ from None
+            if reason.__cause__ is not None and not (self._is_training or self._takes_pairs):
                 with suppress(TypeError, ValueError):
                     return self._follow_pairs(batch, indices)
             if not self._may_give_up:

@@ -34,6 +34,7 @@ _KEEP_RANGE = (
     | {"chunk", "getitem", "index_select", "narrow", "select", "slice", "split", "unbind"}
     | {"amax", "amin", "max", "mean", "median", "min"}
 )
+_WEIGHTED_SUMS = frozenset({"addmm", "bmm", "conv1d", "conv2d", "einsum", "linear", "matmul", "mm", "mv"})
 _FAR_INPUT_FACTORS = (-100.0, 100.0)
 
 
@@ -110,11 +111,11 @@ class ValueRanges(TorchFunctionMode):
             return _ANY if _ANY in known else _ARITHMETIC[name](*map(self._range_of_operand, args))
         # Any other call may keep probabilities what they are, unless it brings in free values or weights.
         floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
-        return _ANY if any(map(self._is_free, floats)) else None
-
-    def _is_free(self, tensor: Tensor) -> bool:
-        known = self._ranges.get(tensor)
-        return isinstance(tensor, nn.Parameter) or (known == _ANY if known else bool((tensor < 0).any()))
+        if any(isinstance(tensor, nn.Parameter) or self._ranges.get(tensor) == _ANY for tensor in floats):
+            return _ANY
+        # Values are read only here, since other calls may get tensors whose memory FSDP2 has freed.
+        weights = (tensor for tensor in floats if name in _WEIGHTED_SUMS and self._ranges.get(tensor) is None)
+        return _ANY if any((tensor < 0).any() for tensor in weights) else None
 
     def _range_of_operand(self, value: Any) -> Range:
         """Beside a bounded tensor, one that was made out of sight is a constant, such as a member's weight."""
