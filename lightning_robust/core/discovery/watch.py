@@ -214,11 +214,11 @@ class Watch(StepRun):
 
     def _enter(self, module: nn.Module, arguments: Arguments) -> None:
         args, kwargs = arguments
-        is_network = (
+        is_network = not self._in_network and (
             module is self._runner.module or has_parameters(module) or isinstance(module, torch.jit.ScriptModule)
         )
         is_alone = len(args) == 1 and not kwargs and args[0] is self._inputs
-        if is_network and not self._in_network:
+        if is_network:
             self._note_draws()
         self.ran_a_network |= is_network
         self.modules_run.add(module)
@@ -226,7 +226,7 @@ class Watch(StepRun):
 
     def _leave(self, module: nn.Module, arguments: Arguments, output: Any) -> None:
         (is_network, is_alone), turn = self._open_calls[-1], self.next_turn(Site(module))
-        if is_network and sum(network for network, _ in self._open_calls) == 1:
+        if is_network:
             self._note_draws()
         self._open_calls.pop()
         sources = self.flow.sources_of(arguments)
