@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lightning_robust._logits import find_logits, with_batch_axis
 from lightning_robust._sharding import is_sharded, owning_module
+from lightning_robust.core.discovery.user_code import modules_called_by_forward
 from lightning_robust.core.exported import like_ordinary_modules
 from lightning_robust.core.random_state import forked_random_state
 
@@ -114,6 +115,8 @@ def _scope(model: object, module: nn.Module) -> Iterator[None]:
         scope.cover(module, freeze=True)
         if _is_plain_function(model):
             stack.enter_context(register_module_forward_pre_hook(_cover_hidden_module))
+            for hidden in modules_called_by_forward(model):
+                _cover_hidden_module(hidden, None)
         yield
 
 

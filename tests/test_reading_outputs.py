@@ -213,3 +213,9 @@ def test_a_module_from_torch_export(form):
         assert flat(name, METRICS[name]()(model, x, y)) == flat(name, METRICS[name]()(net, x, y))
     reports = [audit(each, [(x, y)], 0.1, skip=["masking", "geometric"], progress=False) for each in (model, net)]
     assert reports[0].robust_accuracy == reports[1].robust_accuracy
+
+
+def test_a_module_whose_forward_is_called_directly_is_guarded_too():
+    norm = nn.BatchNorm1d(1)
+    assert AdversarialAccuracy(PGD(0.1))(lambda x: norm.forward(x - 0.5), X, Y) == pytest.approx(0.8)
+    assert (norm.training, norm.num_batches_tracked) == (True, 0)

@@ -1,4 +1,4 @@
-"""Reading a step's Python code for what one run of it cannot show."""
+"""Reading a user's Python code for what one run of it cannot show."""
 
 import dis
 import inspect
@@ -32,6 +32,14 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
         except ValueError:  # not assigned yet
             continue
     return values
+
+
+def modules_called_by_forward(function: object) -> list[nn.Module]:
+    """Those that a function names, if it calls a `forward` itself, which no hook sees."""
+    if not isinstance(function, FunctionType) or "forward" not in function.__code__.co_names:
+        return []
+    named = (*closure_of(function).values(), *map(function.__globals__.get, function.__code__.co_names))
+    return [value for value in (*named, *(function.__defaults__ or ())) if isinstance(value, nn.Module)]
 
 
 def has_branched(frames: Iterable[FrameType], module: nn.Module) -> bool:
