@@ -15,9 +15,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lightning_robust._logits import find_logits, with_batch_axis
 from lightning_robust._sharding import is_sharded, owning_module
-from lightning_robust.core.discovery.user_code import modules_called_by_forward
 from lightning_robust.core.exported import like_ordinary_modules
 from lightning_robust.core.random_state import forked_random_state
+from lightning_robust.core.user_code import modules_called_by_forward
 
 
 class _Scope(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust._sharding import class_names
-from lightning_robust.core.discovery.user_code import closure_of
+from lightning_robust.core.user_code import closure_of
 
 LARGEST_CONTAINER_TO_SEARCH = 64
 

@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_map_only
 from lightning_robust._shadowing import shadowed
 from lightning_robust._sharding import class_names
 from lightning_robust.core.discovery.python_state import LARGEST_CONTAINER_TO_SEARCH, attributes_of, state_restored
-from lightning_robust.core.discovery.user_code import users_functions
 from lightning_robust.core.random_state import is_generator
+from lightning_robust.core.user_code import users_functions
 
 MetricListener = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 

@@ -32,9 +32,9 @@ from lightning_robust.core.discovery.step_runner import (
     results_of,
     site_of,
 )
-from lightning_robust.core.discovery.user_code import has_branched
 from lightning_robust.core.random_state import RandomState
 from lightning_robust.core.torch_calls import Function, is_in_place, is_metadata, name_of, reads_values, tensors_in
+from lightning_robust.core.user_code import has_branched
 
 
 @dataclass(eq=False)
