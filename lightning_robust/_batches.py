@@ -63,7 +63,11 @@ def _with_item(batch: Any, path: Path, item: Tensor) -> Any:
         return {**batch, key: value}
     items = list(batch)
     items[int(key)] = value
-    return batch._make(items) if hasattr(batch, "_fields") else type(batch)(items)
+    return sequence_like(batch, items)
+
+
+def sequence_like(original: Any, items: list[Any]) -> Any:
+    return original._make(items) if hasattr(original, "_fields") else type(original)(items)
 
 
 def _locate(batch: Any, keyword: str, key: Key | None) -> Path:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_robust._errors import check_choice
 from lightning_robust._guard import evaluation_guard
-from lightning_robust._logits import class_logits, find_logits, with_batch_axis
+from lightning_robust._logits import class_logits, find_logits, with_batch_axis, within_zero_and_one
 from lightning_robust._sharding import is_sharded
 from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kind
 
@@ -86,7 +86,7 @@ def _as_logits(member: nn.Module, output: Tensor, x: Tensor, args: tuple[Any, ..
 def _kind_of(member: nn.Module, output: Tensor, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OutputKind:
     if member not in _output_kinds:
         kind = OutputKind.LOGITS
-        if is_sharded(member) or ((output >= 0) & (output <= 1)).all():
+        if is_sharded(member) or within_zero_and_one(output):
             with evaluation_guard(member, x) as (x,):
                 kind = probe_output_kind(lambda x: member(x, *args, **kwargs), x)
         _output_kinds[member] = kind

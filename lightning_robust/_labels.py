@@ -40,16 +40,26 @@ def hard_classes(y: Tensor, batch_size: int, num_classes: int) -> Tensor:
 
 def refuse_real_targets(y: Tensor) -> None:
     """One fractional number for each sample is a soft label only where training says so."""
-    if isinstance(y, Tensor) and y.is_floating_point() and y.ndim and y.numel() == len(y) and (y != y.round()).any():
+    if isinstance(y, Tensor) and are_real_targets(y):
         raise ValueError(
             "The targets are real numbers, as in regression, which attacks and accuracies do not support. Give whole "
             "class numbers. If they are soft labels of two classes in training, use attack.for_training(...)."
         )
 
 
+def are_real_targets(y: Tensor) -> bool:
+    return y.is_floating_point() and y.ndim > 0 and y.numel() == len(y) and bool((y != y.round()).any())
+
+
+def are_distributions(values: Tensor) -> bool:
+    if values.ndim != 2 or values.shape[1] < 2 or values.dtype == torch.bool:
+        return False
+    return bool((values >= 0).all() and ((values.sum(dim=1) - 1).abs() < 0.02).all())
+
+
 def _read_distributions(y: Tensor) -> Tensor:
     y = y if y.dtype == torch.float64 else y.float()
-    if not ((y >= 0).all() and ((y.sum(dim=1) - 1).abs() < 0.02).all()):
+    if not are_distributions(y):
         raise ValueError(
             "Soft labels must be at least 0 and sum to 1 for each sample. Multi-label targets are not supported."
         )

@@ -56,6 +56,10 @@ def is_correct(logits: Tensor, classes: Tensor) -> Tensor:
     return (logits.argmax(dim=1) == classes) & ~is_invalid(logits)
 
 
+def within_zero_and_one(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
 def rounding_tolerance(dtype: torch.dtype) -> float:
     """Relative to the largest logit."""
     return max(torch.finfo(dtype).eps ** 0.5, 1e-3)

@@ -18,6 +18,10 @@ def shadowed(owner: object, name: str, replacement: object) -> Iterator[None]:
             del vars(owner)[name]
 
 
+def do_nothing(*_: object, **__: object) -> None:
+    pass
+
+
 def put_back(owner: object, name: str, previous: object) -> None:
     if previous is None:
         del vars(owner)[name]

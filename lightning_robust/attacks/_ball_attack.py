@@ -18,10 +18,7 @@ from lightning_robust.attacks._noise import derive_seed, sample_keys
 from lightning_robust.attacks._norms import NORMS, norm_name
 from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space
 from lightning_robust.attacks._subject import Subject
-from lightning_robust.core.rows import (
-    PROBE_SIZE,
-    on_rows,
-)
+from lightning_robust.core.rows import PROBE_SIZE, on_rows
 
 # Input values times passes. Below this, planning and checking the tuned path takes longer than it saves.
 _TUNING_THRESHOLD = 2**17

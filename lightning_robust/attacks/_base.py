@@ -22,9 +22,7 @@ from lightning_robust._space import InputSpace
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._region import Ball, checked_space
 from lightning_robust.attacks._subject import Subject
-from lightning_robust.core.rows import (
-    together_or_one_by_one,
-)
+from lightning_robust.core.rows import together_or_one_by_one
 
 AttackFunction = Callable[[Model, Tensor, Tensor], Tensor]
 _Attack = TypeVar("_Attack", bound="Attack")

@@ -19,9 +19,7 @@ from lightning_robust.attacks._norms import NORMS, norm_name
 from lightning_robust.attacks._region import Region, check_radius_fits, checked_space
 from lightning_robust.attacks._subject import Subject, warn_if_invalid
 from lightning_robust.attacks._weibull import weibull_endpoint
-from lightning_robust.core.rows import (
-    on_rows,
-)
+from lightning_robust.core.rows import on_rows
 
 
 def clever_estimates(

@@ -17,9 +17,7 @@ from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._rewrites import NotTunable, Rewrites
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._tape import Tape
-from lightning_robust.core.rows import (
-    on_rows,
-)
+from lightning_robust.core.rows import on_rows
 from lightning_robust.nets._export import PlainStandIns
 
 _log = logging.getLogger("lightning_robust.attacks")

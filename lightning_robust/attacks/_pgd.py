@@ -15,9 +15,7 @@ from lightning_robust.attacks._hunt import Strongest
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._region import Region
 from lightning_robust.attacks._subject import Subject, warn_if_invalid
-from lightning_robust.core.rows import (
-    on_rows,
-)
+from lightning_robust.core.rows import on_rows
 
 
 class PGD(BallAttack):

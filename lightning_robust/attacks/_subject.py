@@ -23,11 +23,7 @@ from lightning_robust.attacks._tape import Tape
 from lightning_robust.core.probe.output_items import has_unnamed_items, refuse_if_another_item_fits
 from lightning_robust.core.probe.output_kind import OutputKind, ValueRanges
 from lightning_robust.core.random_state import RandomState
-from lightning_robust.core.rows import (
-    first_rows,
-    on_rows,
-    runs_whole_batch,
-)
+from lightning_robust.core.rows import first_rows, on_rows, runs_whole_batch
 
 _Result = TypeVar("_Result")
 

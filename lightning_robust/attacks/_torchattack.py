@@ -19,9 +19,7 @@ from lightning_robust.attacks._norms import NORMS, norm_name
 from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._windows import image_shape
-from lightning_robust.core.rows import (
-    together_or_one_by_one,
-)
+from lightning_robust.core.rows import together_or_one_by_one
 
 _RADIUS_NAMES = ("eps", "epsilon", "max_epsilon")
 _PEER_NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}

@@ -90,7 +90,7 @@ class Transfer(AttackWrapper):
         results = []
         with lockstep(surrogate), evaluation_guard(surrogate, x):
             for source in find_members(surrogate, x, self.members) if self.per_member else [surrogate]:
-                subject = Subject(source, x, None if self.targeted else y)
+                subject = self._subject(source, x, y)
                 if subject.num_classes != num_classes:
                     raise ValueError(
                         f"The surrogate has {subject.num_classes} classes and the model has {num_classes}. "

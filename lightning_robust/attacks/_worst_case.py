@@ -20,9 +20,7 @@ from lightning_robust.attacks._hunt import Hunt
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._subject import Subject
-from lightning_robust.core.rows import (
-    on_rows,
-)
+from lightning_robust.core.rows import on_rows
 
 _CLEAN = "clean"
 

@@ -28,10 +28,7 @@ from lightning_robust.audit._settings import Settings
 from lightning_robust.audit._symmetry_parts import Equivariance, Geometric
 from lightning_robust.core.discovery.batch_view import BatchView, Rows
 from lightning_robust.core.discovery.follower import StepFollower
-from lightning_robust.core.rows import (
-    first_rows,
-    on_rows,
-)
+from lightning_robust.core.rows import first_rows, on_rows
 
 _PARTS: dict[str, Callable[[Settings, Subject, Tensor], Part]] = {
     "attacks": Attacks,

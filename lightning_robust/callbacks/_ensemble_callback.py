@@ -21,9 +21,7 @@ from lightning_robust.callbacks._step_wrapper import StepChange
 from lightning_robust.callbacks._training import TrainingCallback, rows_to_train_on, training_callbacks
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.step_model import StepModel
-from lightning_robust.core.rows import (
-    first_rows,
-)
+from lightning_robust.core.rows import first_rows
 from lightning_robust.ensembles._input_gradients import check_twice_differentiable
 from lightning_robust.ensembles._outputs import stack_logits
 

@@ -18,7 +18,7 @@ from lightning_robust._progress import listen_to_progress
 from lightning_robust._sharding import class_names, is_sharded
 from lightning_robust.callbacks._base import RobustCallback, callbacks_of
 from lightning_robust.callbacks._sample_window import SampleWindow
-from lightning_robust.core.discovery.follower import StepFollower, skip_step
+from lightning_robust.core.discovery.follower import StepFollower, own_step, skip_step
 from lightning_robust.metrics._base import ModelMetric
 
 _SANITY_SAMPLES = 2
@@ -76,7 +76,7 @@ class RobustnessMonitor(RobustCallback):
         if stage == "fit":
             self._refuse_watchers_of_skipped_epochs(trainer)
             # Lightning skips the validation loop of a module without this step.
-            if getattr(pl_module.validation_step, "__qualname__", "") == "LightningModule.validation_step":
+            if own_step(pl_module, "validation_step") is None:
                 vars(pl_module)["validation_step"] = skip_step
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

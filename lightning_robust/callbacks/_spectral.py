@@ -15,10 +15,7 @@ from lightning_robust._sharding import copy_from_first_rank, reshard
 from lightning_robust.callbacks._training import TrainingCallback, parameters_of, training_callbacks
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.step_model import StepModel
-from lightning_robust.core.rows import (
-    PROBE_SIZE,
-    first_rows,
-)
+from lightning_robust.core.rows import PROBE_SIZE, first_rows
 from lightning_robust.ensembles._lotos import is_frozen
 from lightning_robust.spectral import (
     LayerOperator,

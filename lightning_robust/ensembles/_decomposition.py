@@ -17,9 +17,7 @@ from lightning_robust._logits import class_logits, find_logits
 from lightning_robust._space import InputSpace, along_channels
 from lightning_robust.attacks._engine import vetted_gradient
 from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kind
-from lightning_robust.core.rows import (
-    first_rows,
-)
+from lightning_robust.core.rows import first_rows
 from lightning_robust.ensembles._linearised import Ball, logits_after_step, value_and_gradient
 
 LOSSES = ("cross_entropy", "squared")

@@ -12,9 +12,7 @@ from lightning_robust._guard import evaluation_guard
 from lightning_robust._logits import find_logits
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import InputSpace, at_least_float32
-from lightning_robust.core.rows import (
-    on_rows,
-)
+from lightning_robust.core.rows import on_rows
 from lightning_robust.ensembles._inner_layers import intercepted, layer_at, weighted_layers
 from lightning_robust.ensembles._linf import linf_region
 from lightning_robust.ensembles._outputs import checked_members, read_logits, stack_logits, summed_cross_entropy

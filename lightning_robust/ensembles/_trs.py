@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from lightning_robust._errors import check_count
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._space import InputSpace
-from lightning_robust.core.rows import (
-    on_rows,
-)
+from lightning_robust.core.rows import on_rows
 from lightning_robust.ensembles._input_gradients import input_gradients, pair_cosines
 from lightning_robust.ensembles._linf import linf_region
 from lightning_robust.ensembles._outputs import checked_members

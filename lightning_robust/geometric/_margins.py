@@ -10,9 +10,7 @@ from lightning_robust._lockstep import on_any_rank
 from lightning_robust._logits import is_invalid, rounding_tolerance
 from lightning_robust._sharding import is_sharded
 from lightning_robust.attacks._subject import Subject, warn_if_invalid
-from lightning_robust.core.rows import (
-    on_rows,
-)
+from lightning_robust.core.rows import on_rows
 from lightning_robust.geometric._footprint import peak_bytes
 from lightning_robust.geometric._transform import Transform
 

@@ -14,9 +14,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_robust._discovery import Model
 from lightning_robust._logits import find_logits
 from lightning_robust._sharding import is_sharded, owning_module
-from lightning_robust.core.rows import (
-    current_rows,
-)
+from lightning_robust.core.rows import current_rows
 from lightning_robust.core.torch_calls import is_metadata
 from lightning_robust.geometric._stretch_rules import RULES, NoRule, Use
 

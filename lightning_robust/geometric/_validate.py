@@ -18,10 +18,7 @@ from lightning_robust._sharding import owning_module
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.core.probe.output_kind import OutputKind
-from lightning_robust.core.rows import (
-    current_rows,
-    on_rows,
-)
+from lightning_robust.core.rows import current_rows, on_rows
 from lightning_robust.geometric._box import Box
 from lightning_robust.geometric._box_search import BoxSearch
 from lightning_robust.geometric._driver import drive
@@ -129,7 +126,7 @@ class Validator:
             return self._result([], [], interrupted=False)
         # Two inputs that differ, even in a batch of one, show whether outputs depend on the rest of the batch.
         probe = torch.cat([x[:1], self.transform._apply(x[-1:], self.transform.upper[None])])
-        current_rows(len(x))
+        current_rows(len(x))  # refuses a part of the batch whose rows are unknown
         with on_rows([0, -1]):
             subject = Subject(model, probe, forward_only=True)
         subject.check_output_items(x, y)

@@ -11,9 +11,7 @@ from lightning_robust._logits import is_correct
 from lightning_robust.attacks._base import Attack, AttackFunction, run_attack, untargeted_attack
 from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._subject import Subject
-from lightning_robust.core.rows import (
-    on_rows,
-)
+from lightning_robust.core.rows import on_rows
 from lightning_robust.metrics._base import ModelMetric
 
 

@@ -11,9 +11,7 @@ from lightning_robust._labels import hard_classes
 from lightning_robust._logits import find_logits, is_correct
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._subject import Subject
-from lightning_robust.core.rows import (
-    first_rows,
-)
+from lightning_robust.core.rows import first_rows
 from lightning_robust.metrics._base import PerSampleMetric
 from lightning_robust.symmetry import Group, Representation, as_group, equivariance_errors
 from lightning_robust.symmetry._actions import Action, sample_elements

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_robust._batches import Path
+from lightning_robust._batches import Path, sequence_like
 from lightning_robust._sharding import class_names
 
 
@@ -24,7 +24,7 @@ def map_items(batch: Any, size: int, change: Callable[[Path, Any], Any], path: P
     if isinstance(batch, Mapping):
         return {key: visit(key, value) for key, value in batch.items()}
     if isinstance(batch, tuple | list) and not (path and _lists_samples(batch, size)):
-        return _like(batch, [visit(place, value) for place, value in enumerate(batch)])
+        return sequence_like(batch, [visit(place, value) for place, value in enumerate(batch)])
     if dataclasses.is_dataclass(batch) and hasattr(batch, "__dict__") and not isinstance(batch, type):
         record = copy.copy(batch)
         vars(record).update({name: visit(name, value) for name, value in vars(batch).items()})
@@ -53,7 +53,7 @@ def take_rows(batch: Any, size: int, rows: Tensor, replacements: Mapping[Path, A
         if not is_per_sample(item, size):
             return item.clone() if isinstance(item, Tensor) else item
         if isinstance(item, tuple | list):
-            return _like(item, [copy.deepcopy(item[row]) for row in rows.tolist()])
+            return sequence_like(item, [copy.deepcopy(item[row]) for row in rows.tolist()])
         return item[rows.to(item.device)] if isinstance(item, Tensor) else item[rows.tolist()]
 
     return map_items(batch, size, take)
@@ -63,7 +63,3 @@ def _lists_samples(values: tuple[Any, ...] | list[Any], size: int) -> bool:
     """Names and boxes do. The default collation also makes lists of fields, each of which holds all samples."""
     holds_fields = any(isinstance(value, Tensor) for value in values) and all(is_per_sample(v, size) for v in values)
     return len(values) == size and not hasattr(values, "_fields") and not holds_fields
-
-
-def _like(original: Any, values: list[Any]) -> Any:
-    return original._make(values) if hasattr(original, "_fields") else type(original)(values)

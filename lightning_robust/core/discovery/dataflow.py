@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_robust._batches import Path
+from lightning_robust._logits import within_zero_and_one
 from lightning_robust.core.discovery.step_runner import Point
+from lightning_robust.core.probe.output_kind import OutputKind
 from lightning_robust.core.torch_calls import COPIES, RESHAPES, argument, tensors_in
 
 INPUT = "the inputs"
@@ -46,8 +48,7 @@ class Scores:
             return value
         value = value[: len(value) // self.views] if self.views > 1 else value
         if self.is_probability:
-            tiny = torch.finfo(value.dtype).tiny
-            value = value.clamp(min=tiny).log() - (1 - value).clamp(min=tiny).log()
+            value = OutputKind.SEPARATE_PROBABILITIES.to_logits(value)
         return self.sign * (value - self.threshold)
 
 
@@ -204,7 +205,7 @@ class Dataflow:
 
     def with_threshold(self, scores: Scores, compared: Tensor, threshold: float) -> Scores:
         """`compared` holds the scores, or their sigmoid."""
-        if not (0 < threshold < 1 and ((compared >= 0) & (compared <= 1)).all()):
+        if not (0 < threshold < 1 and within_zero_and_one(compared)):
             return replace(scores, threshold=threshold)
         return replace(scores, threshold=logit_of(threshold), is_probability=self[compared].link != "squash")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lightning_robust._shadowing import shadowed
+from lightning_robust._shadowing import do_nothing, shadowed
 from lightning_robust._sharding import is_shard_unit
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -22,7 +22,7 @@ def around_calls(
     after: Callable[[nn.Module, Arguments, Any], None] | None = None,
 ) -> Iterator[None]:
     """Either callback may raise. This replaces `forward`, since a hook would miss a direct call of it."""
-    before, after = before or _do_nothing, after or _do_nothing
+    before, after = before or do_nothing, after or do_nothing
     if is_shard_unit(module):  # outside FSDP2's own hooks, which have to run in pairs
         with (
             module.register_forward_pre_hook(lambda m, *call: before(m, call), prepend=True, with_kwargs=True),
@@ -91,7 +91,3 @@ def arguments_of(module: nn.Module, run: Callable[[], object]) -> Arguments | No
     except _Called as call:
         return call.args[0]
     return None
-
-
-def _do_nothing(*_: Any) -> None:
-    pass

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_robust._logits import class_logits
+from lightning_robust._labels import are_distributions
+from lightning_robust._logits import class_logits, within_zero_and_one
 from lightning_robust.core.discovery.dataflow import Dataflow, Origin, Scores, logit_of
 from lightning_robust.core.discovery.step_runner import CannotFollowError
 from lightning_robust.core.torch_calls import argument
@@ -65,7 +66,7 @@ def use_in_metric(flow: Dataflow, package: str, outputs: Any, labels: Any, setti
         return None
     threshold = settings.get("threshold", 0.5)
     if ".classification." in package and outputs.numel() == labels.numel() and threshold != 0.5:
-        is_probability = bool(((outputs >= 0) & (outputs <= 1)).all())  # as torchmetrics decides it
+        is_probability = within_zero_and_one(outputs)  # as torchmetrics decides it
         scores = (
             flow.with_threshold(scores, outputs, threshold)
             if is_probability
@@ -149,9 +150,3 @@ def _written_out_loss(flow: Dataflow, name: str, args: tuple[Any, ...], kwargs: 
             origin = flow[labels] if weights is labels else replace(flow[labels], point=None)
             return Use(scores, flow[outputs].sources, weights, origin, "loss")
     return None
-
-
-def are_distributions(values: Tensor) -> bool:
-    if values.ndim != 2 or values.shape[1] < 2 or values.dtype == torch.bool:
-        return False
-    return bool((values >= 0).all() and ((values.sum(dim=1) - 1).abs() < 0.02).all())

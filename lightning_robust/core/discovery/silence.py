@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lightning_robust._shadowing import shadowed
+from lightning_robust._shadowing import do_nothing, shadowed
 from lightning_robust._sharding import class_names
 from lightning_robust.core.discovery.python_state import LARGEST_CONTAINER_TO_SEARCH, attributes_of, state_restored
 from lightning_robust.core.random_state import is_generator
@@ -118,7 +118,7 @@ class _Sink:
 
 
 def _stand_ins(module: Any) -> dict[str, Any]:
-    replacements: dict[str, Any] = dict.fromkeys(_SILENCED, _do_nothing)
+    replacements: dict[str, Any] = dict.fromkeys(_SILENCED, do_nothing)
     for name in ("optimizers", "lr_schedulers"):
         replacements[name] = partial(_idle_result_of, getattr(module, name))
     replacements["all_gather"] = lambda data, *_, **__: tree_map_only(Tensor, lambda tensor: tensor[None], data)
@@ -130,7 +130,7 @@ def _stand_ins(module: Any) -> dict[str, Any]:
 
 def _idle_result_of(getter: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def idle(original: Any) -> StandIn:
-        return StandIn(original, zero_grad=_do_nothing, step=_run_closure)
+        return StandIn(original, zero_grad=do_nothing, step=_run_closure)
 
     found = getter(*args, **kwargs)
     return list(map(idle, found)) if isinstance(found, list) else found and idle(found)
@@ -138,10 +138,6 @@ def _idle_result_of(getter: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def _run_closure(closure: Any = None, *_: Any, **__: Any) -> Any:
     return closure() if callable(closure) else None
-
-
-def _do_nothing(*_: Any, **__: Any) -> None:
-    pass
 
 
 def _skip_metric(metric: Any, listener: MetricListener | None, /, *args: Any, **kwargs: Any) -> Any:

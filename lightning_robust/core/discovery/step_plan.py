@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust._batches import BatchReader
+from lightning_robust._labels import are_real_targets
 from lightning_robust._logits import agree, find_logits
 from lightning_robust.core.discovery.batch_items import is_per_sample, items_of
 from lightning_robust.core.discovery.choice.prediction import Prediction
@@ -96,7 +97,7 @@ class StepPlan:
     def refusal_of_targets(self, labels: Tensor) -> str | None:
         use = self.prediction.use
         if use is None or use.kind == "prediction":
-            is_regression = labels.is_floating_point() and labels.numel() == len(labels) and bool((labels % 1).any())
+            is_regression = are_real_targets(labels)
         else:
             is_regression = use.kind == "regression"
         if not is_regression:

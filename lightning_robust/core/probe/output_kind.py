@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_robust._logits import find_logits
+from lightning_robust._logits import find_logits, within_zero_and_one
 from lightning_robust._sharding import is_sharded
 from lightning_robust.core.torch_calls import COPIES, RESHAPES, Function, argument, is_metadata, name_of, tensors_in
 
@@ -75,7 +75,7 @@ class ValueRanges(TorchFunctionMode):
     def kind_of(self, output: Tensor, model: Callable[[Tensor], Any], x: Tensor) -> OutputKind:
         """`output` is `model(x)`. If it was made out of sight, inputs far from the data show whether it is bounded."""
         rows = output.detach().reshape(len(x), -1)
-        if not rows.is_floating_point() or not _within_zero_and_one(rows):
+        if not rows.is_floating_point() or not within_zero_and_one(rows):
             return OutputKind.LOGITS
         tolerance = 4 * max(torch.finfo(rows.dtype).eps, 1e-6)
         if rows.shape[1] > 1 and ((rows.float().sum(dim=1) - 1).abs() <= tolerance).all():
@@ -136,13 +136,9 @@ def _stays_within_zero_and_one(model: Callable[[Tensor], Any], x: Tensor) -> boo
     # Under FSDP2, passes that depend on the outputs would put the ranks out of step.
     for factor in _FAR_INPUT_FACTORS if x.is_floating_point() and not is_sharded(model) else ():
         with suppress(Exception):  # the model may refuse such inputs
-            if not _within_zero_and_one(find_logits(model(factor * x.detach())).nan_to_num(0.5)):
+            if not within_zero_and_one(find_logits(model(factor * x.detach())).nan_to_num(0.5)):
                 return False
     return True
-
-
-def _within_zero_and_one(values: Tensor) -> bool:
-    return bool(((values >= 0) & (values <= 1)).all())
 
 
 def _sum(first: Range, second: Range) -> Range:

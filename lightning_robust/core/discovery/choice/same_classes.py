@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_robust._logits import class_logits
+from lightning_robust._logits import class_logits, within_zero_and_one
 from lightning_robust.core.discovery.dataflow import Scores
 
 _LEAST_TOLERANCE = 1e-3
@@ -16,7 +16,7 @@ def class_scores(scores: Scores) -> Tensor | None:
     values = torch.atleast_1d(scores.to_logits(scores.value)).float()
     if any(length != 1 for length in values.shape[2:]) or not values.numel():
         return None
-    if scores.are_logits and _may_be_probabilities(scores):
+    if scores.are_logits and within_zero_and_one(scores.value):
         values = values.logit() if values.numel() == len(values) else values.log()
     return class_logits(values, len(values))
 
@@ -42,14 +42,10 @@ def decide_alike(first: Scores, second: Scores) -> bool:
     return a.shape[1] > 2 or _are_proportional(torch.cat([a.diff(dim=1), b.diff(dim=1)], dim=1), (first, second))
 
 
-def _may_be_probabilities(scores: Scores) -> bool:
-    return bool(((scores.value >= 0) & (scores.value <= 1)).all())
-
-
 def _are_proportional(margins: Tensor, both: tuple[Scores, Scores]) -> bool:
     """`margins` has a column for each of `both`."""
     rounding = max(torch.finfo(scores.value.dtype).eps for scores in both)
-    if any(map(_may_be_probabilities, both)):  # near 1, they have lost their margins to rounding
+    if any(within_zero_and_one(scores.value) for scores in both):  # near 1, they have lost their margins to rounding
         margins = margins[margins.amax(dim=1) < -math.log(rounding) / 2]
     shares = (margins / margins.sum(dim=0)).nan_to_num(0)
     return shares.diff(dim=1).abs().sum().item() <= max(_LEAST_TOLERANCE, 8 * rounding)
