@@ -4,6 +4,8 @@ The class is whether the one input is above 0.5, so at eps 0.1 exactly 32 of the
 gets that right from the inputs as they are in the batch.
 """
 
+from functools import partialmethod
+
 import lightning.pytorch as pl
 import numpy as np
 import pytest
@@ -350,6 +352,18 @@ def test_tiny_batches(name, size):
             net=linear(1.0),
         )
     assert monitored(module, batches(*columns, size=size)) == (1.0, 0.8)
+
+
+def test_a_step_made_with_partialmethod():
+    class Stranger(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net()
+
+        forward = calls_net
+        validation_step = partialmethod(lambda self, batch, batch_idx, mean: self(batch[0] - mean), mean=0.5)
+
+    assert monitored(Stranger()) == (1.0, 0.8)
 
 
 def test_the_other_lightning_package():
