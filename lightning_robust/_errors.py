@@ -3,13 +3,25 @@
 import importlib
 import math
 import numbers
+import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from types import ModuleType
+from typing import Any
+
+_LIBRARIES = frozenset(
+    {"contextlib", "functools", "torch", "torchattacks", "torchmetrics", "torchvision"}
+    | {"lightning", "lightning_fabric", "lightning_robust", "lightning_utilities", "pytorch_lightning"}
+)
+
+# Each is at least a hundred times what papers use. A count past it is a slip, and would run for ever.
+MOST_STEPS = 1_000_000
+MOST_RESTARTS = 10_000
+MOST_QUERIES = 10_000_000
 
 
 class RobustnessWarning(UserWarning):
-    """A figure may be too good, or a method may not be doing its job."""
+    """The result is right, and there is something that you may want to know about it."""
 
 
 DEPENDS_ON_BATCH = (
@@ -18,9 +30,18 @@ DEPENDS_ON_BATCH = (
 )
 
 
+def is_library(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of our code or of a library that we run in, and not of the user's code."""
+    return namespace.get("__name__", "").partition(".")[0] in _LIBRARIES
+
+
 def warn(message: str) -> None:
+    """Points at the nearest line of the user's own code."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and is_library(frame.f_globals):
+        frame, level = frame.f_back, level + 1
     # Python shows a warning once per text, so messages leave out counts that change from batch to batch.
-    warnings.warn(message, RobustnessWarning, stacklevel=2)
+    warnings.warn(message, RobustnessWarning, stacklevel=level)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -46,11 +67,13 @@ def check_number(name: str, value: float, *, at_most: float = math.inf, positive
     return number
 
 
-def check_count(name: str, value: int, *, at_least: int = 1) -> int:
+def check_count(name: str, value: int, *, at_least: int = 1, at_most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
     if value < at_least:
         raise ValueError(f"{name} must be at least {at_least}, got {value}.")
+    if value > at_most:
+        raise ValueError(f"{name} must be at most {at_most:,}, which is far above real use; got {value:,}. Lower it.")
     return int(value)
 
 

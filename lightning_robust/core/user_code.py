@@ -8,16 +8,15 @@ from typing import Any
 
 from torch import nn
 
-_LIBRARIES = frozenset(
-    {"contextlib", "lightning", "lightning_robust", "pytorch_lightning", "torch", "torchmetrics", "torchvision"}
-)
+from lightning_robust._errors import is_library
+
 _DEEPEST_HELPER = 3
 
 
 def users_functions(function: Callable[..., Any], module: nn.Module, depth: int = _DEEPEST_HELPER) -> set[FunctionType]:
     """`function` and the helpers that it names, but for those of libraries."""
     own = inspect.unwrap(getattr(function, "__func__", function))
-    if not isinstance(own, FunctionType) or _is_library(own.__globals__):
+    if not isinstance(own, FunctionType) or is_library(own.__globals__):
         return set()
     names = (*own.__code__.co_names, *own.__code__.co_freevars) if depth else ()
     helpers = _named(names, {**own.__globals__, **closure_of(own)}, module)
@@ -45,7 +44,7 @@ def modules_called_by_forward(function: object) -> list[nn.Module]:
 def has_branched(frames: Iterable[FrameType], module: nn.Module) -> bool:
     """Whether the user's code passed a condition on its way here, so that another batch may take another way."""
     for frame in frames:
-        if _is_library(frame.f_globals):
+        if is_library(frame.f_globals):
             continue
         passed = [step for step in dis.get_instructions(frame.f_code) if step.offset < frame.f_lasti]
         names = (step.argval for step in passed if isinstance(step.argval, str))
@@ -68,7 +67,3 @@ def _named(names: Iterable[str], scope: Mapping[str, Any], module: nn.Module) ->
                 yield value
             elif callable(value) and not isinstance(value, nn.Module | type):
                 yield type(value).__call__
-
-
-def _is_library(namespace: Mapping[str, Any]) -> bool:
-    return namespace.get("__name__", "").partition(".")[0] in _LIBRARIES
