@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_robust import RobustnessWarning
 from lightning_robust.callbacks import LOTOS, SpectralClip
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.modules import Classifier, EnsembleClassifier
@@ -147,11 +146,20 @@ def test_with_lotos_both_limits_hold_in_either_order():
     assert_same(*results)
 
 
-def test_a_larger_input_later_on_warns():
-    module = Classifier(nn.Sequential(nn.Conv2d(1, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+@pytest.mark.parametrize("resumes", [False, True])
+def test_the_limit_holds_at_the_largest_input_so_far(resumes):
+    def fit(batches, epochs, checkpoint=None):
+        convolution = nn.Conv2d(1, 4, 3)
+        nn.init.ones_(convolution.weight)  # its norm grows by half from 4x4 to 8x8
+        module = Classifier(nn.Sequential(convolution, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+        trainer = make_trainer(SpectralClip(push_up=True), max_epochs=epochs)
+        trainer.fit(module, DataLoader(batches, None), ckpt_path=checkpoint)
+        trainer.save_checkpoint("run.ckpt")
+        return true_norm(convolution, (1, 8, 8))
+
     x, y = samples(4)
-    with pytest.warns(RobustnessWarning, match=r"first batch's input shape, \(1, 4, 4\)"):
-        make_trainer(SpectralClip()).fit(module, DataLoader([(x, y), (x.repeat(1, 1, 2, 2), y)], None))
+    norm = fit([(x, y), (x.repeat(1, 1, 2, 2), y), (x, y)], 1)
+    assert (fit([(x, y)], 2, "run.ckpt") if resumes else norm) == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """SoftEquivariance: one dial between an unconstrained network and an equivariant one."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ from torch.optim import LBFGS, Optimizer
 from lightning_robust._discovery import submodule_at
 from lightning_robust._errors import warn
 from lightning_robust._sharding import overwrite, reshard, whole
-from lightning_robust.callbacks._training import TrainingCallback, parameters_of
+from lightning_robust.callbacks._constraint import ConstraintCallback
+from lightning_robust.callbacks._training import parameters_of
 from lightning_robust.symmetry import Group, SoftenReport, as_group
 from lightning_robust.symmetry._dial import Dial, Setting
 from lightning_robust.symmetry._soften import SoftWeight, plan_weights, warn_of_lost_weights
@@ -21,7 +21,7 @@ from lightning_robust.symmetry._targets import Targets, check_targets
 _FROZEN = "It is frozen, or in no optimiser."
 
 
-class SoftEquivariance(TrainingCallback):
+class SoftEquivariance(ConstraintCallback):
     """Keeps kernels, position tables and chosen linear layers near a symmetry, with no new parameters in the model.
 
     Give one of the three dials. Each takes a number, a `Schedule`, or a dict of those by dotted path.
@@ -135,16 +135,13 @@ class SoftEquivariance(TrainingCallback):
             pl_module.log(f"train/{self._log_prefix}/layer_bound/{name}", value.float(), sync_dist=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        active, report = self._active, self._update_report()
-
-        def report_on_average() -> None:
-            if not self._has_latents:  # an average can exceed max_error
-                for weight in active.values():
-                    weight.write(weight.softened(weight.read()))
-            self.report = replace(report, layers={path: weight.report() for path, weight in active.items()})
-
-        self._after_averaging(pl_module, report_on_average)
+        self._update_report()
         super().on_train_end(trainer, pl_module)
+
+    def _constrain_average(self, pl_module: LightningModule) -> None:
+        if not self._has_latents:  # an average can exceed max_error
+            self._project(list(self._active))
+        self._update_report()
 
     def state_dict(self) -> dict[str, Any]:
         latents = {path: latent.to("cpu", copy=True) for path, latent in self._latents.items()}

@@ -5,13 +5,14 @@ from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_info
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_robust._batches import BatchReader
 from lightning_robust._errors import check_count, check_number, warn
 from lightning_robust._sharding import copy_from_first_rank, reshard
+from lightning_robust.callbacks._constraint import ConstraintCallback
 from lightning_robust.callbacks._training import TrainingCallback, parameters_of, training_callbacks
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.step_model import StepModel
@@ -27,8 +28,10 @@ from lightning_robust.spectral import (
 )
 from lightning_robust.spectral._layers import check_batch_norm
 
+_TOLERANCE = 0.005  # half of what a full clip promises, since the estimates come from below
 
-class SpectralCallback(TrainingCallback):
+
+class SpectralCallback(ConstraintCallback):
     """A subclass finds the layers in `_find_layers`, and hands them to `_clip_layers` and `_follow`."""
 
     _model_path: str | None = None
@@ -52,7 +55,7 @@ class SpectralCallback(TrainingCallback):
         self._operators: dict[str, LayerOperator] = {}
         self._clipped: list[str] = []
         self._estimates: dict[str, SingularEstimate] = {}
-        self._input_shape = torch.Size()
+        self._input_size = 0
         self._has_drifted = self._in_last_batch = False
 
     @property
@@ -76,14 +79,33 @@ class SpectralCallback(TrainingCallback):
         with view.samples(rows if view.count(rows) else slice(None)) as (x, _), first_rows(x) as example:
             self._find_layers(pl_module, view.model, example)
 
+    def _find_layers_at_largest_size(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        """Of all batches so far, on all ranks: a convolution's norm can only be higher there."""
+        sizes = [self._reader.inputs(batch).shape[1:].numel()]
+        if trainer.world_size > 1:
+            sizes = trainer.strategy.all_gather(torch.tensor(sizes, device=pl_module.device)).flatten().tolist()
+        if self._operators and max(sizes) <= self._input_size:
+            return
+        if min(sizes) < max(sizes):
+            batch = trainer.strategy.broadcast(move_data_to_device(batch, "cpu"), src=sizes.index(max(sizes)))
+            batch = move_data_to_device(batch, pl_module.device)
+        self._operators, self._input_size = {}, max(sizes)
+        with trainer.precision_plugin.forward_context():
+            self._find_layers_in_step(pl_module, batch, batch_idx)
+        self._estimates = {name: self._estimates[name] for name in self._operators}
+
     def _follow(self, name: str, operator: LayerOperator, k: int = 1) -> None:
         """Keep `k` vectors of this layer up to date. The first call for a name decides."""
         if name in self._operators:
             return
         if k > operator.input_size:
             raise ValueError(f"k={k} exceeds the {operator.input_size} values in the input of {name!r}. Lower k.")
-        self._operators[name] = operator
         saved = self._estimates.get(name)
+        if saved is not None and _is_larger(saved.vectors.shape[1:], operator):  # as before a resume
+            operator = LayerOperator(operator.layer, saved.vectors.shape[1:], batch_norm=operator.batch_norm)
+        self._operators[name] = operator
         if saved is None or saved.vectors.shape != (k, *operator.input_shape):
             self._estimates[name] = estimate_singular(operator, k)
         else:
@@ -109,17 +131,8 @@ class SpectralCallback(TrainingCallback):
                 self._estimates, self._has_drifted = {}, False
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        x = self._reader.inputs(batch)
-        if not self._operators:
-            with trainer.precision_plugin.forward_context():
-                self._find_layers_in_step(pl_module, batch, batch_idx)
-            self._estimates = {name: self._estimates[name] for name in self._operators}
-            self._input_shape = x.shape[1:]
-        if x.shape[1:].numel() > self._input_shape.numel() and self._has_convolutions():
-            warn(
-                f"{type(self).__name__} works at the first batch's input shape, {tuple(self._input_shape)}. This "
-                "batch is larger, and a convolution's norm can be higher there. Start with the largest size."
-            )
+        if not self._operators or self._has_convolutions():
+            self._find_layers_at_largest_size(trainer, pl_module, batch, batch_idx)
         self._in_last_batch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
 
@@ -137,7 +150,8 @@ class SpectralCallback(TrainingCallback):
             elif not is_frozen(operator):
                 self._estimates[name] = refine_singular(operator, vectors)
         if self._steps_taken == 1 or self._steps_taken % self.every_n_steps == 0 or self._in_last_batch:
-            self._clip(pl_module)
+            self._settle_weights(pl_module)
+            self._renew_statistics(pl_module)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -150,26 +164,6 @@ class SpectralCallback(TrainingCallback):
         if self.log_layers:
             logged |= {f"norm_estimate/layer/{name}": norm for name, norm in zip(self._estimates, norms, strict=True)}
         self._log(pl_module, 1, **logged)
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _clip_all(trainer, pl_module)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_epoch_end(trainer, pl_module)
-        _clip_all(trainer, pl_module)  # for a run that stops within an epoch
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        operators = {name: self._operators[name] for name in self._clippable(pl_module)}
-
-        def scale_to_limit() -> None:
-            """An average carries the drift of its steps."""
-            for name, operator in operators.items():
-                factor = self._factor_to_limit(name, operator, trainer)
-                with operator.snapshot() as snapshot:
-                    operator.assign(snapshot.weight * factor)
-
-        self._after_averaging(pl_module, scale_to_limit)
-        super().on_train_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         estimates = {name: [part.cpu() for part in estimate] for name, estimate in self._estimates.items()}
@@ -192,21 +186,43 @@ class SpectralCallback(TrainingCallback):
         parameters = {name: self._operators[name].parameter for name in self._clipped}
         return {name: p for name, p in parameters.items() if p is not None and p in owned and p.requires_grad}
 
-    def _clip(self, pl_module: LightningModule) -> None:
+    def _settle_weights(self, pl_module: LightningModule) -> None:
         if self.max_norm is None or not self._has_drifted or not self._operators:
             return
         self._has_drifted = False
         for name, parameter in self._clippable(pl_module).items():
-            start = self._estimates[name].vectors
-            self._estimates[name] = clip_norm(
-                self._operators[name], self.max_norm, start=start, push_up=self.push_up, seed=self._steps_taken
-            )
-            if pl_module.trainer.world_size > 1:  # rounding may differ between devices
-                copy_from_first_rank(parameter)
-            for keeper in _keepers(pl_module.trainer, parameter):
-                keeper._absorb_change(parameter)
-                factor = self._factor_to_limit(name, self._operators[name], pl_module.trainer)
-                keeper._rescale(parameter, factor)
+            self._clip(name, parameter, pl_module.trainer)
+        self._note_change()
+
+    def _follow_statistics(self, pl_module: LightningModule) -> bool:
+        has_changed = False
+        for name, parameter in self._clippable(pl_module).items():
+            operator = self._operators[name]
+            if operator.norm_layer is None:
+                continue
+            if abs(self._factor_to_limit(name, operator, pl_module.trainer) - 1) > _TOLERANCE:
+                self._clip(name, parameter, pl_module.trainer)
+                has_changed = True
+        return has_changed
+
+    def _constrain_average(self, pl_module: LightningModule) -> None:
+        """An average carries the drift of its steps."""
+        for name in self._clippable(pl_module):
+            operator = self._operators[name]
+            factor = self._factor_to_limit(name, operator, pl_module.trainer)
+            with operator.snapshot() as snapshot:
+                operator.assign(snapshot.weight * factor)
+
+    def _clip(self, name: str, parameter: nn.Parameter, trainer: Trainer) -> None:
+        operator, start = self._operators[name], self._estimates[name].vectors
+        self._estimates[name] = clip_norm(
+            operator, cast(float, self.max_norm), start=start, push_up=self.push_up, seed=self._steps_taken
+        )
+        if trainer.world_size > 1:  # rounding may differ between devices
+            copy_from_first_rank(parameter)
+        for keeper in _keepers(trainer, parameter):
+            keeper._absorb_change(parameter)
+            keeper._rescale(parameter, self._factor_to_limit(name, operator, trainer))
 
     def _factor_to_limit(self, name: str, operator: LayerOperator, trainer: Trainer) -> Tensor:
         """Unlike deflation, scaling keeps what other callbacks ask of a weight."""
@@ -225,11 +241,10 @@ class SpectralCallback(TrainingCallback):
         self._operators, self._clipped = {}, []
 
 
+def _is_larger(shape: torch.Size, operator: LayerOperator) -> bool:
+    fits = len(shape) == len(operator.input_shape) and shape[0] == operator.input_shape[0]
+    return fits and shape.numel() > operator.input_size
+
+
 def _keepers(trainer: Trainer, parameter: nn.Parameter) -> list[TrainingCallback]:
     return [callback for callback in training_callbacks(trainer) if callback._constrains(parameter)]
-
-
-def _clip_all(trainer: Trainer, pl_module: LightningModule) -> None:
-    for callback in training_callbacks(trainer):
-        if isinstance(callback, SpectralCallback):
-            callback._clip(pl_module)

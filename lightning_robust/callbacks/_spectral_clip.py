@@ -17,7 +17,7 @@ class SpectralClip(SpectralCallback):
     """Clips the spectral norm of each linear layer and convolution, as the operator that it is at its input size.
 
     After each optimiser step it deflates the top direction. It clips in full after the first step, every
-    `every_n_steps`, before each validation and at each epoch's end.
+    `every_n_steps`, before each validation and at each epoch's end, and then measures batch norm's statistics anew.
 
     Args:
         max_norm: The limit.

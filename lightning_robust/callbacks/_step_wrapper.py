@@ -28,6 +28,8 @@ class StepChange:
     """A factor on the user's loss."""
     observe: Callable[[Tensor], None] | None = None
     """Gets the user's loss, detached and unweighted."""
+    see_batch: Callable[[Any], None] | None = None
+    """Gets the batch that the user's step is about to get."""
 
 
 Planner = Callable[[Any], StepChange]
@@ -60,6 +62,9 @@ class _WrappedStep:
         # By name, so that the order of the Trainer's callbacks cannot change the result.
         changes = [self.planners[name](batch) for name in sorted(self.planners)]
         batch = next((change.batch for change in changes if change.batch is not None), batch)
+        for change in changes:
+            if change.see_batch is not None:
+                change.see_batch(batch)
         if not self._module.automatic_optimization:
             with self._changing_manual_backward(changes):
                 return self.own_step(batch, *args, **kwargs)
@@ -74,13 +79,14 @@ class _WrappedStep:
     def _changing_manual_backward(self, changes: list[StepChange]) -> Iterator[None]:
         backward = self._module.manual_backward
         calls = 0
+        adders = [name for name, change in zip(sorted(self.planners), changes, strict=True) if change.term is not None]
 
         def manual_backward(loss: Tensor, *args: Any, **kwargs: Any) -> None:
             nonlocal calls
             calls += 1
-            if calls > 1 and any(change.term is not None for change in changes):
+            if calls > 1 and adders:
                 raise ValueError(
-                    f"training_step calls manual_backward more than once, so {', '.join(self.planners)} cannot tell "
+                    f"training_step calls manual_backward more than once, so {', '.join(adders)} cannot tell "
                     "which loss to add to. Sum the losses into one call, or use automatic optimisation."
                 )
             backward(_changed_loss(loss, changes), *args, **kwargs)

@@ -1,6 +1,6 @@
 """The base of the training callbacks, which joins them to the step wrapper and to the optimiser's real steps."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -8,8 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_robust._shadowing import put_back
-from lightning_robust._sharding import class_names, is_sharded
+from lightning_robust._sharding import is_sharded
 from lightning_robust.callbacks._base import RobustCallback, callbacks_of
 from lightning_robust.callbacks._optimizer_steps import OptimizerSteps
 from lightning_robust.callbacks._step_wrapper import StepChange, join_step, restore_step
@@ -50,20 +49,6 @@ class TrainingCallback(RobustCallback):
 
     def _rescale(self, parameter: nn.Parameter, factor: Tensor) -> None:
         """Multiply the parameter by a number, which stays within the set."""
-
-    def _after_averaging(self, pl_module: LightningModule, action: Callable[[], None]) -> None:
-        """Call this in `on_train_end`. If the Trainer averages weights, `action` runs once the average is in place."""
-        averagers = {"WeightAveraging", "StochasticWeightAveraging"}
-        if not any(class_names(callback) & averagers for callback in callbacks_of(pl_module.trainer)):
-            return
-        previous = vars(pl_module).get("on_train_end")
-
-        def on_train_end() -> None:  # only the module's hook is sure to come after those of all callbacks
-            put_back(pl_module, "on_train_end", previous)
-            action()
-            pl_module.on_train_end()
-
-        vars(pl_module)["on_train_end"] = on_train_end
 
     def _log(self, pl_module: LightningModule, batch_size: int, **values: Tensor | float) -> None:
         for name, value in values.items():

@@ -164,6 +164,7 @@ def soften(
     """Project a model's weights once, in place. The settings are those of the `SoftEquivariance` callback.
 
     Frozen weights are projected too, and a schedule counts with its end. A second call damps a smooth cut again.
+    Batch norm keeps the statistics of the old weights, until `torch.optim.swa_utils.update_bn` or training renews them.
 
     Example:
         >>> report = soften(nn.Sequential(nn.Conv2d(1, 4, 3), nn.Conv2d(4, 4, 1)), "C4", max_error=0.1)

@@ -8,7 +8,8 @@ import torch
 from lightning.pytorch.callbacks import WeightAveraging
 
 from lightning_robust import Ensemble, InputSpace
-from lightning_robust._sharding import overwrite, whole
+from lightning_robust._guard import evaluation_guard, is_guarded
+from lightning_robust._sharding import overwrite, reshard, whole
 from lightning_robust.attacks import (
     APGD,
     BPDA,
@@ -106,7 +107,60 @@ class ClampByHand:
         return optimizer
 
 
-class SpectralClipByHand:
+class FreshStatisticsByHand:
+    """Batch norm's statistics become their mean over the epoch's batches, as the step's own loss got them."""
+
+    stale = False
+
+    def on_train_epoch_start(self):
+        self.batches = []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.batches.append(None)
+
+    def forward(self, x):
+        if self.training and not is_guarded():
+            self.batches[-1] = x.detach().clone()
+        return super().forward(x)
+
+    def renew(self):
+        self.stale = False
+        norms = [net[1] for net in self.nets]
+        sums = [torch.zeros(3, 4, dtype=torch.float64) for _ in norms]
+        with evaluation_guard(self), torch.no_grad(), self.trainer.precision_plugin.forward_context():
+            for net, norm, total in zip(self.nets, norms, sums, strict=True):
+                net.train()
+                norm.momentum = 1.0
+                for x in [x for x in self.batches[-10:] if x is not None]:
+                    net(x)
+                    total += 16 * len(x) * torch.stack([torch.ones(4), norm.running_mean, norm.running_var]).double()
+                norm.momentum = 0.1
+        reshard(self)
+        for norm, total in zip(norms, sums, strict=True):
+            if self.trainer.world_size > 1:
+                torch.distributed.all_reduce(total)
+            norm.running_mean.data.copy_(total[1] / total[0])
+            norm.running_var.data.copy_(total[2] / total[0])
+
+    def settle(self):
+        if self.stale:
+            self.renew()
+
+    def on_validation_start(self):
+        self.settle()
+
+    on_train_epoch_end = on_validation_start
+
+    def on_train_end(self):
+        if any(isinstance(callback, WeightAveraging) for callback in self.trainer.callbacks):
+            self.constrain_average()
+            self.renew()
+
+    def constrain_average(self):
+        pass
+
+
+class SpectralClipByHand(FreshStatisticsByHand):
     max_norm, k = 0.5, 1
 
     def on_train_start(self):
@@ -124,20 +178,18 @@ class SpectralClipByHand:
         self.update(lambda operator, vectors: deflate_top(operator, vectors, self.max_norm))
         is_last = self.trainer.fit_loop.epoch_loop.batch_idx + 1 == self.trainer.num_training_batches
         if self.steps == 1 or self.steps % 3 == 0 or is_last:
-            self.clip()
+            self.settle()
 
-    def clip(self):
+    def settle(self):
         if getattr(self, "drifted", False):
             self.drifted = False
             self.update(lambda operator, start: clip_norm(operator, self.max_norm, start=start, seed=self.steps))
+            self.renew()
 
-    on_validation_start = on_train_epoch_end = clip
-
-    def on_train_end(self):
-        if any(isinstance(callback, WeightAveraging) for callback in self.trainer.callbacks):
-            for operator, start in zip(self.operators, self.vectors, strict=True):
-                norm = estimate_singular(operator, self.k, start=start, seed=self.steps).values[0]
-                operator.layer.weight.data *= (self.max_norm / norm).clamp(max=1)
+    def constrain_average(self):
+        for operator, start in zip(self.operators, self.vectors, strict=True):
+            norm = estimate_singular(operator, self.k, start=start, seed=self.steps).values[0]
+            operator.layer.weight.data *= (self.max_norm / norm).clamp(max=1)
 
     def update(self, function):
         for index, operator in enumerate(self.operators):
@@ -153,18 +205,20 @@ class LOTOSByHand(SpectralClipByHand):
         return super().loss(batch, batch_idx) + 0.3 * lotos_penalty(layers, vectors, mal=0.02)
 
 
-class MaxErrorByHand:
+class MaxErrorByHand(FreshStatisticsByHand):
     def on_train_start(self):
         self.limit_error()
+        self.stale = False
         self.trainer.optimizers[0].register_step_post_hook(lambda *_: self.limit_error())
 
     def limit_error(self):
         soften(self, "D4", max_error=0.2)
+        self.stale = True
 
-    on_train_end = limit_error  # for averaged weights
+    constrain_average = limit_error
 
 
-class LatentByHand:
+class LatentByHand(FreshStatisticsByHand):
     """The latent rule in the module's hooks. test_soft_equivariance.py has the filter in the forward pass instead."""
 
     def on_train_start(self):
@@ -179,7 +233,7 @@ class LatentByHand:
     def on_before_optimizer_step(self, optimizer):
         gradients = [parameter.grad for parameter in self.parameters()]
         if all(gradient is not None and whole(gradient).isfinite().all() for gradient in gradients):
-            self.swapped = True
+            self.swapped = self.stale = True
             for kernel, latent in zip(self.kernels, self.latents, strict=True):
                 overwrite(kernel.grad, self.filtered(whole(kernel.grad)))
                 overwrite(kernel, latent)

@@ -166,7 +166,7 @@ def test_strategies_that_cannot_be_right_are_refused_before_the_first_step(name,
     assert trainer.global_step == 0
 
 
-@pytest.mark.parametrize("name", [name for name in CALLBACKS if not name.startswith("SoftEquivariance")])
+@pytest.mark.parametrize("name", CALLBACKS)
 def test_steps_that_fetch_their_own_batches_are_refused(name):
     class Fetches(Plain):
         def training_step(self, dataloader_iter):

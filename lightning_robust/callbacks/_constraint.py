@@ -1,0 +1,153 @@
+"""The base of the callbacks that move the weights themselves, and so have to keep batch norm in step with them."""
+
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
+
+from lightning_robust._shadowing import put_back
+from lightning_robust._sharding import class_names
+from lightning_robust.callbacks._base import callbacks_of
+from lightning_robust.callbacks._batch_norm import BatchNormStatistics, tracking_layers
+from lightning_robust.callbacks._step_wrapper import join_step
+from lightning_robust.callbacks._training import TrainingCallback, training_callbacks
+
+
+class ConstraintCallback(TrainingCallback):
+    """Validation, an epoch's end and averaged weights get statistics that were measured with those very weights.
+
+    The callbacks of one Trainer share the kept batches. Those are of the present epoch only, so that a run which is
+    resumed from an epoch's end needs none of them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._statistics: BatchNormStatistics | None = None
+        self._average_is_measured = False
+
+    def _settle_weights(self, pl_module: LightningModule) -> None:
+        """Runs before each validation and at each epoch's end, and is followed by new statistics."""
+
+    def _follow_statistics(self, pl_module: LightningModule) -> bool:
+        """For a constraint that involves the statistics, which are new. Returns whether it changed weights."""
+        return False
+
+    def _constrain_average(self, pl_module: LightningModule) -> None:
+        """Runs at the end of training, once averaged weights are in the module."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if tracking_layers(pl_module):
+            self._refuse_iterator_step(pl_module, "training_step")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        shared = (callback._statistics for callback in _constraints(trainer) if callback._statistics is not None)
+        self._statistics = next(shared, None) or BatchNormStatistics()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._statistics is not None:
+            self._statistics.forget_batches()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self._statistics is not None and any(layer.training for layer in tracking_layers(pl_module)):
+            join_step(pl_module, "batch norm", partial(self._statistics.plan_step, pl_module, batch_idx))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+        if self._statistics is not None:
+            self._statistics.end_step()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._settle_all(pl_module)
+        self._average_is_measured = False
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        """The first hook that is sure to come after averaged weights were swapped in."""
+        if self._is_first(trainer) and _averagers(trainer, "WeightAveraging") and not self._average_is_measured:
+            self._average_is_measured = True
+            self._measure(pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        self._settle_all(pl_module)  # for a run that stops within an epoch
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """The checkpoint refers to the average's own buffers, so it gets their new values in any order of hooks."""
+        for averager in _averagers(trainer, "WeightAveraging") if self._is_first(trainer) else ():
+            averager.on_validation_epoch_start(trainer, pl_module)  # swaps the average in
+            try:
+                self._measure(pl_module)
+            finally:
+                averager.on_validation_epoch_end(trainer, pl_module)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not _averagers(trainer, "WeightAveraging", "StochasticWeightAveraging"):
+            super().on_train_end(trainer, pl_module)
+        elif self._is_first(trainer):
+            previous = vars(pl_module).get("on_train_end")
+
+            def on_train_end() -> None:  # only the module's hook is sure to come after those of all callbacks
+                put_back(pl_module, "on_train_end", previous)
+                self._finish_average(pl_module)
+                pl_module.on_train_end()
+
+            vars(pl_module)["on_train_end"] = on_train_end
+
+    def _on_real_step(self, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self._note_change()
+        super()._on_real_step(pl_module, optimizer)
+
+    def _note_change(self) -> None:
+        if self._statistics is not None:
+            self._statistics.are_stale = True
+
+    def _renew_statistics(self, pl_module: LightningModule) -> None:
+        if self._statistics is None or not self._statistics.are_stale:
+            return
+        self._statistics.are_stale = False
+        # A change to one batch norm's weight moves the statistics of the next, so each round settles one more.
+        for _ in tracking_layers(pl_module):
+            self._measure(pl_module)
+            changes = [callback._follow_statistics(pl_module) for callback in _constraints(pl_module.trainer)]
+            if not any(changes):
+                break
+
+    def _measure(self, pl_module: LightningModule) -> None:
+        if self._statistics is not None:
+            self._statistics.measure(pl_module)
+
+    def _settle_all(self, pl_module: LightningModule) -> None:
+        for callback in _constraints(pl_module.trainer):
+            callback._settle_weights(pl_module)
+        self._renew_statistics(pl_module)
+
+    def _finish_average(self, pl_module: LightningModule) -> None:
+        callbacks = _constraints(pl_module.trainer)
+        for callback in callbacks:
+            callback._constrain_average(pl_module)
+        self._note_change()
+        self._renew_statistics(pl_module)
+        for callback in callbacks:
+            callback._detach(pl_module)
+
+    def _is_first(self, trainer: Trainer) -> bool:
+        """Whether this one does what the Trainer's constraints need only once in a run of `fit`."""
+        return self._statistics is not None and _constraints(trainer)[0] is self
+
+    def _detach(self, pl_module: LightningModule) -> None:
+        super()._detach(pl_module)
+        self._statistics = None
+
+
+def _constraints(trainer: Trainer) -> list[ConstraintCallback]:
+    return [callback for callback in training_callbacks(trainer) if isinstance(callback, ConstraintCallback)]
+
+
+def _averagers(trainer: Trainer, *names: str) -> list[Any]:
+    return [callback for callback in callbacks_of(trainer) if class_names(callback) & set(names)]
