@@ -319,5 +319,5 @@ def test_no_pass_keeps_a_graph_unless_the_outputs_may_be_probabilities(digits):
 
 def test_channels_that_come_last_give_a_warning(digits):
     net, x, y = digits
-    with pytest.warns(RobustnessWarning, match="channels came last"):
+    with pytest.raises(ValueError, match="channels came last"):
         validate(lambda x: net(x.movedim(-1, 1)), x[:1].movedim(1, -1), y[:1], TURN)

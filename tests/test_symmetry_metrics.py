@@ -79,9 +79,10 @@ def test_eta_with_many_outputs_is_close_to_the_exact_one():
 
 def test_inputs_that_could_be_read_in_two_ways():
     assert equivariance_errors(lambda x: {"out": 2 * x}, torch.rand(2, 3, 5, 2), "SO(2)", outputs="V").max() < 1e-6
-    with pytest.warns(RobustnessWarning, match="flattened images"):
+    with pytest.raises(ValueError, match="flattened images"):
         equivariance_errors(lambda x: x.sum(dim=1), torch.rand(2, 16), "C4")
     assert equivariance_errors(lambda x: x.sum(dim=1), torch.rand(2, 16), "C4", inputs="grid(4, 4)").max() < 1e-6
+    assert equivariance_errors(lambda x: x.norm(dim=1), torch.rand(2, 16), "C4", inputs="V").max() < 1e-6
 
 
 def test_reflections_are_tested_for_o_n_only():

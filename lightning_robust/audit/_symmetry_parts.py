@@ -2,6 +2,7 @@
 
 import statistics
 
+import torch
 from torch import Tensor
 
 from lightning_robust._discovery import Model
@@ -11,9 +12,11 @@ from lightning_robust.audit._intervals import finite, mean, share
 from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
 from lightning_robust.audit._pictures import Gallery, before_and_after
 from lightning_robust.audit._settings import Settings
+from lightning_robust.core.image_layout import looks_channels_last
 from lightning_robust.geometric import Verdict
 from lightning_robust.geometric._validate import Validator
 from lightning_robust.metrics import EquivarianceError, TransformedAccuracy
+from lightning_robust.symmetry._actions import FixedShapeError
 
 _MEGABYTES = 1024
 
@@ -26,6 +29,11 @@ class Equivariance(Part):
         group, inputs = settings.group or "C4", "image" if x.ndim == 4 else None
         self._error = EquivarianceError(group, "relative", inputs=inputs, space=settings.space, seed=settings.seed)
         self._accuracy = TransformedAccuracy(group, inputs=inputs, space=settings.space, seed=settings.seed)
+        if x.ndim == 4 and x.shape[2] != x.shape[3]:
+            try:
+                self._accuracy._outcomes(subject.model, x, torch.zeros(len(x), dtype=torch.long, device=x.device))
+            except FixedShapeError as error:
+                raise DoesNotApply(str(error)) from error
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
         moved = self._accuracy._outcomes(model, x, classes)
@@ -81,7 +89,7 @@ class Geometric(Part):
 
 
 def _require_channels_first(settings: Settings, x: Tensor) -> None:
-    if settings.space._has_channels_last(x):
+    if settings.space._has_channels_last(x) or looks_channels_last(x):
         raise DoesNotApply("The inputs have their channels last, and images have (channels, height, width).")
 
 

@@ -4,10 +4,10 @@ import random
 from collections.abc import Sequence
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_robust._errors import check_count, check_number
+from lightning_robust._errors import MOST_STEPS, check_count, check_number
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import Attack, AttackFunction, untargeted_attack
 from lightning_robust.attacks._noise import derive_seed
@@ -23,7 +23,7 @@ class DVERGE(EnsembleCallback):
 
     Args:
         eps: The linf radius of those inputs, in pixel units.
-        steps: Of the search for them.
+        steps: Of the search for them, up to 1,000,000.
         step_size: By default `eps / steps`.
         layers: Dotted paths within a member, of which each epoch draws one. By default `dverge_layers`.
         attack: Also adds each member's cross-entropy under its own attack.
@@ -56,7 +56,8 @@ class DVERGE(EnsembleCallback):
     ) -> None:
         super().__init__(task_weight, start_epoch, members, input_key, target_key)
         self.eps, self.space = checked_radius("eps", eps, space), space
-        self.steps, self.seed = check_count("steps", steps), check_count("seed", seed, at_least=0)
+        self.steps = check_count("steps", steps, at_most=MOST_STEPS)
+        self.seed = check_count("seed", seed, at_least=0)
         self.step_size = None if step_size is None else check_number("step_size", step_size, positive=True)
         if layers is not None and not (isinstance(layers, Sequence) and layers):
             raise TypeError(
@@ -65,6 +66,11 @@ class DVERGE(EnsembleCallback):
         self.layers = None if layers is None else [layers] if isinstance(layers, str) else list(layers)
         self.attack = None if attack is None else untargeted_attack(attack, type(self).__name__)
         self._choices: list[list[str]] = []
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        if getattr(trainer.train_dataloader, "batch_size", None) == 1:
+            raise ValueError("DVERGE moves each image towards another of its batch. Use a batch_size above 1.")
 
     def _inspect_members(self, example: Tensor) -> None:
         if len(self._members) == 1 and self.task_weight == 0 and self.attack is None:

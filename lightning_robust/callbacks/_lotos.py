@@ -17,6 +17,8 @@ from lightning_robust.core.discovery.step_model import StepModel
 from lightning_robust.ensembles._lotos import REDUCTIONS, is_frozen, lotos_penalty, normalised_weights, pair_layers
 from lightning_robust.spectral._layers import FoundLayer, LayerChoice, check_layers, choose_operators, trace_layers
 
+_MOST_VECTORS = 100_000
+
 
 class LOTOS(SpectralCallback):
     """Clips each member's layers as `SpectralClip` does, and adds `weight * lotos_penalty` to the module's loss.
@@ -26,7 +28,7 @@ class LOTOS(SpectralCallback):
     Args:
         weight: The factor on the penalty.
         mal: The gain that a layer may have on another member's top vectors without a penalty.
-        k: The number of top singular vectors of each layer. Linear layers need many.
+        k: The number of top singular vectors of each layer, up to 100,000. Linear layers need many.
         max_norm: The limit on each layer's norm, or `None` for no clipping.
         vector_weights: `k` weights for those vectors. By default 1, 0.99, 0.98 and so on.
         reduction: `"sum"` over all ordered pairs of layers, or their `"mean"`.
@@ -68,7 +70,7 @@ class LOTOS(SpectralCallback):
         super().__init__(max_norm, every_n_steps, batch_norm, push_up, log_layers, input_key)
         self.weight = check_number("weight", weight)
         self.mal = check_number("mal", mal)
-        self.k = check_count("k", k)
+        self.k = check_count("k", k, at_most=_MOST_VECTORS)
         normalised_weights(self.k, vector_weights)  # a wrong setting fails here rather than in fit
         self.vector_weights = None if vector_weights is None else [float(value) for value in vector_weights]
         self.reduction = check_choice("reduction", reduction, REDUCTIONS)

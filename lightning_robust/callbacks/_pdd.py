@@ -7,7 +7,7 @@ from lightning_robust._errors import check_count, check_number
 from lightning_robust.callbacks._ensemble_callback import EnsembleCallback, Term
 from lightning_robust.ensembles import pdd_terms
 from lightning_robust.ensembles._inner_layers import layer_at
-from lightning_robust.ensembles._pdd import pdd_layer
+from lightning_robust.ensembles._pdd import MOST_BINS, pdd_layer
 
 
 class PDD(EnsembleCallback):
@@ -17,7 +17,7 @@ class PDD(EnsembleCallback):
         alignment_weight: On the cosines between the members' input gradients, which the paper calls DEG.
         layer: The dotted path, within a member, of the layer whose input is dropped. By default its last linear layer
             or convolution.
-        bins: Of each sample's histogram. By default 10 up to three members, and 4 for each member beyond that.
+        bins: Of each sample's histogram, up to 10,000. By default 10 for up to three members, and else 4 for each.
         seed: Of the dropout.
         task_weight: A factor on the module's own loss. 0 gives the paper's objective.
         start_epoch: Before this epoch, counted from 0, the module trains as it would alone.
@@ -43,7 +43,7 @@ class PDD(EnsembleCallback):
     ) -> None:
         super().__init__(task_weight, start_epoch, members, input_key, target_key)
         self.alignment_weight = check_number("alignment_weight", alignment_weight)
-        self.layer, self.bins = layer, None if bins is None else check_count("bins", bins)
+        self.layer, self.bins = layer, None if bins is None else check_count("bins", bins, at_most=MOST_BINS)
         self.seed = check_count("seed", seed, at_least=0)
         self._needs_second_derivative = self.alignment_weight > 0
         self._heads: list[str] = []

@@ -3,7 +3,7 @@
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lightning_robust._errors import check_count, check_number
+from lightning_robust._errors import MOST_STEPS, check_count, check_number
 from lightning_robust._space import InputSpace
 from lightning_robust.callbacks._ensemble_callback import EnsembleCallback, Term
 from lightning_robust.ensembles import trs_inputs, trs_terms
@@ -17,7 +17,7 @@ class TRS(EnsembleCallback):
         similarity_weight: On the absolute cosine between the members' input gradients.
         smoothness_weight: On their squared length. The default equals the published setting at a batch of 128.
         eps: Above 0, the smoothness of half of each batch is taken where it is worst within this linf radius.
-        steps: Of the search for those inputs.
+        steps: Of the search for those inputs, up to 1,000,000.
         start_eps: With `warmup_epochs`, the radius at `start_epoch`.
         warmup_epochs: The radius rises linearly to `eps` over this many epochs.
         space: The input bounds and normalisation, for that search.
@@ -55,7 +55,8 @@ class TRS(EnsembleCallback):
         self.eps, self.space = checked_radius("eps", eps, space), space
         self.start_eps = check_number("start_eps", start_eps, at_most=self.eps)
         self.warmup_epochs = check_count("warmup_epochs", warmup_epochs, at_least=0)
-        self.steps, self.seed = check_count("steps", steps), check_count("seed", seed, at_least=0)
+        self.steps = check_count("steps", steps, at_most=MOST_STEPS)
+        self.seed = check_count("seed", seed, at_least=0)
         check_number("task_weight", task_weight, positive=True)
         if (start_eps and not warmup_epochs) or (warmup_epochs and not eps):
             raise ValueError("The radius rises from start_eps to eps over warmup_epochs. Give both of the last two.")

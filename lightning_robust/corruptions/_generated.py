@@ -9,6 +9,7 @@ from lightning_robust._errors import check_choice, check_count
 from lightning_robust._space import InputSpace, at_least_float32
 from lightning_robust.attacks._noise import derive_seed, uniform_per_sample
 from lightning_robust.attacks._region import checked_space
+from lightning_robust.core.image_layout import refuse_channels_last
 
 STRENGTHS = {
     "noise": (0.04, 0.08, 0.12, 0.18, 0.26),  # the standard deviation, as a share of the input range
@@ -45,7 +46,7 @@ def corrupt(x: Tensor, kind: str, severity: int, *, space: InputSpace | None = N
     if kind != "noise" and x.ndim < 3:
         raise ValueError(f'{kind} needs images, and the inputs have shape {tuple(x.shape)}. Use only "noise".')
     if kind != "noise":
-        space._refuse_channels_last(x, kind)
+        refuse_channels_last(x, space, kind)
     if not x.numel():
         return x.clone()
     pixels = space.to_pixels(at_least_float32(x))

@@ -13,12 +13,12 @@ from lightning_robust._discovery import Model
 from lightning_robust._errors import check_choice, check_number
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import hard_classes
-from lightning_robust._logits import class_logits, find_logits
+from lightning_robust._logits import find_logits
 from lightning_robust._space import InputSpace, along_channels
-from lightning_robust.attacks._engine import vetted_gradient
+from lightning_robust.attacks._subject import Subject
 from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kind
 from lightning_robust.core.rows import first_rows
-from lightning_robust.ensembles._linearised import Ball, logits_after_step, value_and_gradient
+from lightning_robust.ensembles._linearised import Ball, check_gradient, logits_after_step, value_and_gradient
 
 LOSSES = ("cross_entropy", "squared")
 
@@ -63,11 +63,13 @@ def diversity_decomposition(
     space = space or InputSpace()
     std = along_channels(space.std or 1.0, x.double(), space.channel_axis)
     ball = Ball(check_number("eps", eps), norm_order(norm), 1 / std)
-    decompose = _squared if check_choice("loss", loss, LOSSES) == "squared" else _cross_entropy
+    loss = check_choice("loss", loss, LOSSES)
+    decompose = _squared if loss == "squared" else _cross_entropy
     if not isinstance(members, Sized) or not len(members):
         raise ValueError("members must be a list of one or more networks. For an Ensemble, pass its .members.")
     with evaluation_guard(nn.ModuleList(members), x, y.to(x.device)) as (x, y):
-        return decompose(members, x, y, ball)
+        # Their gradients are those that attacks get, which rounding, detach() and no_grad do not hide.
+        return decompose([probed_member(member, x, loss).forward for member in members], x, y, ball)
 
 
 def norm_order(norm: str | float) -> float:
@@ -82,22 +84,33 @@ def norm_order(norm: str | float) -> float:
     return order
 
 
-def refuse_probabilities(kind: OutputKind) -> None:
-    if kind is not OutputKind.LOGITS:
+def probed_member(member: nn.Module, x: Tensor, loss: str) -> Subject:
+    """Refuses a member that the decomposition does not hold for."""
+    with first_rows(x) as probe:
+        if loss == "squared":
+            with torch.no_grad():
+                output = find_logits(member(probe.clone()))
+            if output.numel() != len(probe):
+                raise ValueError(
+                    f"The squared loss needs one output for each sample, but the model returned {tuple(output.shape)}. "
+                    'For a classifier, use loss="cross_entropy".'
+                )
+        elif probe_output_kind(member, probe) is not OutputKind.LOGITS:
+            raise ValueError(
+                "The decomposition holds only for the mean of logits, but the members return probabilities. "
+                "Remove their final softmax or sigmoid."
+            )
+    subject = Subject(member, x, is_classifier=False)
+    if not subject.repeatable:
         raise ValueError(
-            "The decomposition holds only for the mean of logits, but the members return probabilities. "
-            "Remove their final softmax or sigmoid."
+            "The decomposition linearises each member, and one's outputs are random or depend on the rest of the "
+            "batch. Switch that off in eval mode."
         )
+    return subject
 
 
 def _scalar_output(model: Model, x: Tensor) -> Tensor:
-    output = find_logits(model(x.clone()))
-    if output.numel() != len(x):
-        raise ValueError(
-            f"The squared loss needs one output for each sample, but the model returned {tuple(output.shape)}. "
-            'For a classifier, use loss="cross_entropy".'
-        )
-    return output.reshape(len(x))
+    return model(x)[:, 1]  # a single output comes as the second of two logits
 
 
 def scalar_targets(y: Tensor, batch_size: int) -> Tensor:
@@ -106,11 +119,12 @@ def scalar_targets(y: Tensor, batch_size: int) -> Tensor:
     return y.reshape(batch_size).double()
 
 
-def _squared(members: Sequence[nn.Module], x: Tensor, y: Tensor, ball: Ball) -> Decomposition:
+def _squared(members: Sequence[Model], x: Tensor, y: Tensor, ball: Ball) -> Decomposition:
     linearised = [value_and_gradient(partial(_scalar_output, member), x) for member in members]
     outputs, gradients = (torch.stack(part) for part in zip(*linearised, strict=True))
     if ball.eps > 0:
-        gradients = torch.stack([vetted_gradient(gradient) for gradient in gradients])
+        for output, gradient in linearised:
+            check_gradient(output, gradient)
     targets = scalar_targets(y, len(x))
     errors, error = (outputs - targets).abs(), (outputs.mean(dim=0) - targets).abs()
     reaches, reach = torch.stack([ball.reach(gradient) for gradient in gradients]), ball.reach(gradients.mean(dim=0))
@@ -123,13 +137,10 @@ def _squared(members: Sequence[nn.Module], x: Tensor, y: Tensor, ball: Ball) -> 
     )
 
 
-def _cross_entropy(members: Sequence[nn.Module], x: Tensor, y: Tensor, ball: Ball) -> Decomposition:
+def _cross_entropy(members: Sequence[Model], x: Tensor, y: Tensor, ball: Ball) -> Decomposition:
     def mean_logits(x: Tensor) -> Tensor:
-        return torch.stack([class_logits(member(x.clone()), len(x)) for member in members]).mean(dim=0)
+        return torch.stack([member(x) for member in members]).mean(dim=0)
 
-    with first_rows(x) as probe:
-        for member in members:
-            refuse_probabilities(probe_output_kind(member, probe))
     with torch.no_grad():
         classes = hard_classes(y, len(x), mean_logits(x).shape[1])
     each = torch.stack([logits_after_step(member, x, classes, ball) for member in members])

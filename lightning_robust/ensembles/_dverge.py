@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_robust._errors import check_count, check_number
+from lightning_robust._errors import MOST_STEPS, check_count, check_number
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._logits import find_logits
 from lightning_robust._sharding import is_sharded
@@ -55,7 +55,7 @@ def dverge_inputs(
         targets: As many other inputs.
         layer: The dotted path of the layer whose outputs are matched.
         eps: In pixel units.
-        steps: Sign steps, with a momentum of 1.
+        steps: Up to 1,000,000 sign steps, with a momentum of 1.
         step_size: By default `eps / steps`.
         space: The input bounds and normalisation.
     """
@@ -77,7 +77,7 @@ def distil(
     space: InputSpace | None,
 ) -> Tensor:
     """`dverge_inputs`, for targets that are the samples `x[target_rows]`."""
-    check_count("steps", steps)
+    check_count("steps", steps, at_most=MOST_STEPS)
     features = _Features(member, layer)
     with evaluation_guard(member, x, targets) as (x, targets):
         region = linf_region(x, eps, space)

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from lightning_robust._discovery import Model
+from lightning_robust._lockstep import on_any_rank
 from lightning_robust._logits import class_logits
 from lightning_robust._space import at_least_float32
-from lightning_robust.attacks._engine import vetted_gradient
 from lightning_robust.attacks._goal import Goal
 
 # Stands in for the minus infinity of a masked class, which would give 0 * inf.
 _LOWEST_LOGIT = -1e30
+_AGREEMENT = 0.02  # relative, with room for half precision
 
 
 class Ball(NamedTuple):
@@ -59,22 +60,45 @@ def logits_after_step(model: Model, x: Tensor, classes: Tensor, ball: Ball) -> T
     inputs = x.detach().requires_grad_()
     logits = logits_of(inputs)
     gradient = _gradient(Goal(classes).loss(logits), inputs)
+    loss_slopes = value_and_gradient(Goal(classes).loss, logits)[1]
     if ball.eps > 0:
-        gradient = vetted_gradient(gradient)
+        check_gradient(logits.detach(), gradient)
     logits = logits.detach().double().clamp(min=_LOWEST_LOGIT)
     if logits.shape[1] == 2:  # only the margin matters, and its gradient is at hand
         return logits.scatter_add(1, 1 - classes.unsqueeze(1), ball.reach(gradient).unsqueeze(1))
-    return logits + _directional_derivative(logits_of, x, ball.step(gradient), logits.shape[1])
+    step = ball.step(gradient)
+    change = _forward_derivative(logits_of, x, step)
+    # Forward mode can miss what the backward pass is led through, so the two have to agree on the loss.
+    gain = _dot(gradient, step)
+    if change is None or on_any_rank(bool(((_dot(loss_slopes, change) - gain).abs() > _AGREEMENT * gain + 1e-6).any())):
+        change = _backward_derivative(logits_of, x, step, logits.shape[1])
+    return logits + change
 
 
-def _directional_derivative(logits_of: Callable[[Tensor], Tensor], x: Tensor, step: Tensor, classes: int) -> Tensor:
+def check_gradient(outputs: Tensor, gradient: Tensor) -> None:
+    """Linearised, a model without a usable gradient would look constant, and so robust."""
+    has_output, has_gradient = (part.reshape(len(part), -1).isfinite().all(dim=1) for part in (outputs, gradient))
+    if (has_output & ~has_gradient).any():
+        raise ValueError(
+            "A member's input gradients contain NaN or infinity. Look for a sqrt, log or division at zero."
+        )
+    if not gradient.any() and (outputs != outputs[:1]).any():
+        raise ValueError(
+            "A member's outputs differ between samples while its input gradients are all zero, as in a quantised "
+            "model, so it cannot be linearised. Measure the members in floating point."
+        )
+
+
+def _forward_derivative(logits_of: Callable[[Tensor], Tensor], x: Tensor, step: Tensor) -> Tensor | None:
     try:
         with torch.no_grad(), forward_ad.dual_level():
             tangent = forward_ad.unpack_dual(logits_of(forward_ad.make_dual(x, step.to(x.dtype)))).tangent
-        if tangent is not None:
-            return tangent.double()
     except RuntimeError:
-        pass  # some operations have no forward-mode rule
+        return None  # some operations have no forward-mode rule
+    return None if tangent is None else tangent.double()
+
+
+def _backward_derivative(logits_of: Callable[[Tensor], Tensor], x: Tensor, step: Tensor, classes: int) -> Tensor:
     rows = (value_and_gradient(lambda x, c=c: logits_of(x)[:, c], x)[1] for c in range(classes))  # type: ignore[misc]
     return torch.stack([_dot(row, step) for row in rows], dim=1)
 

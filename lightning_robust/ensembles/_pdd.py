@@ -16,6 +16,7 @@ from lightning_robust.ensembles._inner_layers import intercepted, layer_at, weig
 from lightning_robust.ensembles._input_gradients import loss_and_gradient, pair_cosines, sample_losses
 from lightning_robust.ensembles._outputs import checked_members
 
+MOST_BINS = 10_000
 _KEPT_IN_OWN_BIN, _KEPT_ELSEWHERE = 0.9, 0.1
 
 
@@ -44,14 +45,15 @@ def pdd_keep_probabilities(features: Sequence[Tensor], bins: int | None = None) 
 
     Args:
         features: One tensor for each member. Their widths may differ.
-        bins: Of each sample's histogram. By default 10 up to three members, and 4 for each member beyond that.
+        bins: Of each sample's histogram, up to 10,000. By default 10 for up to three members, and else 4 for each.
 
     Example:
         >>> pdd_keep_probabilities([torch.tensor([[0.0, 0.0]]), torch.tensor([[0.0, 1.0]])])
         [tensor([[0.9000, 0.9000]]), tensor([[0.0500, 0.9000]])]
     """
     count = len(features)
-    bins = (10 if count <= 3 else 4 * count) if bins is None else check_count("bins", bins, at_least=count)
+    usual = 10 if count <= 3 else 4 * count
+    bins = usual if bins is None else check_count("bins", bins, at_least=count, at_most=MOST_BINS)
     rows = [at_least_float32(each.detach()).reshape(len(each), -1) for each in features]
     values = torch.cat(rows, dim=1)
     lowest, highest = values.aminmax(dim=1, keepdim=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_robust._errors import check_count
+from lightning_robust._errors import MOST_STEPS, check_count
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._space import InputSpace
 from lightning_robust.core.rows import on_rows
@@ -56,13 +56,13 @@ def trs_inputs(
 ) -> Tensor:
     """`x`, with its second half moved within the linf radius `eps` to where the members' gradients are longest.
 
-    It takes sign steps of `eps / 3` from a random start, in eval mode, and leaves no trace on the members.
+    It takes up to 1,000,000 sign steps of `eps / 3` from a random start, in eval mode and without a trace.
     """
     ensemble, half = nn.ModuleList(checked_members(members)), len(x) // 2
     with evaluation_guard(ensemble, x[half:], y[half:]) as (moving, labels), on_rows(slice(half, None)):
         region = linf_region(moving, eps, space)
         delta = region.random_start(seed)
-        for _ in range(check_count("steps", steps)):
+        for _ in range(check_count("steps", steps, at_most=MOST_STEPS)):
             inputs = region.rough_inputs(delta).requires_grad_()
             (gradient,) = torch.autograd.grad(_smoothness(input_gradients(ensemble, inputs, labels)), inputs)
             delta = region.step(delta, gradient.nan_to_num(), eps / 3)

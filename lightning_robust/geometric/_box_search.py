@@ -21,7 +21,7 @@ class BoxSearch(Search):
     that the search looked. A narrow pit in a flat function can escape it.
 
     Args:
-        max_queries: For each image or function. Past it, the verdict is unknown.
+        max_queries: For each image or function, up to 10,000,000. Past it, the verdict is unknown.
         max_seconds: Likewise. Images that share a pass share its time.
         reliability: Higher is more careful, and leaves more unknown. Sound mode ignores it.
 

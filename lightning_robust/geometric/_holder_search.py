@@ -22,7 +22,7 @@ class HolderSearch(Search):
     With several parameters it needs more queries than `BoxSearch`, and misses more. See docs/geometric.md.
 
     Args:
-        max_queries: For each image or function. Past it, the verdict is unknown.
+        max_queries: For each image or function, up to 10,000,000. Past it, the verdict is unknown.
         max_seconds: Likewise. Images that share a pass share its time.
         reliability: The paper's r, a factor on the estimated Hölder constants. Sound mode ignores it.
         resolution: The paper's m: the curve has `2**resolution` cells on each axis. By default the most that fits in

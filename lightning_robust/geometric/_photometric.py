@@ -13,6 +13,9 @@ from lightning_robust._space import InputSpace
 from lightning_robust.geometric._affine import centres
 from lightning_robust.geometric._transform import Range, Transform, symmetric
 
+_HIGHEST_ORDER = 100
+_WIDEST_BLUR = 1000
+
 
 class _Photometric(Transform):
     """`x + sum(a_j * direction_j(x))`."""
@@ -83,11 +86,14 @@ class Contrast(_Photometric):
 
 
 class Blur(_Photometric):
-    """`x + a (blurred - x)`, for `a` from 0 to `amount`. The Gaussian has `sigma` pixels, and mirrors the borders."""
+    """`x + a (blurred - x)`, for `a` from 0 to `amount`.
+
+    The Gaussian has `sigma` pixels, up to 1,000, and mirrors the borders.
+    """
 
     def __init__(self, amount: float = 1.0, sigma: float = 1.0, *, space: InputSpace | None = None) -> None:
         super().__init__(amount, space)
-        self.sigma = check_number("sigma", sigma, positive=True)
+        self.sigma = check_number("sigma", sigma, at_most=_WIDEST_BLUR, positive=True)
 
     @property
     def _ranges(self) -> list[Range]:
@@ -109,13 +115,13 @@ class BiasField(_Photometric):
 
     Args:
         amount: Each `a_ij` runs from `-amount` to `amount`.
-        order: The largest `i + j`. Order 1 has 2 parameters, order 2 has 5 and order 3 has 9.
+        order: The largest `i + j`, up to 100. Order 1 has 2 parameters, order 2 has 5 and order 3 has 9.
         space: The bounds of the pixels, and the normalisation that batches arrive with.
     """
 
     def __init__(self, amount: float, order: int = 1, *, space: InputSpace | None = None) -> None:
         super().__init__(amount, space)
-        self.order = check_count("order", order)
+        self.order = check_count("order", order, at_most=_HIGHEST_ORDER)
 
     @property
     def _powers(self) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust._errors import check_count, check_number, warn
+from lightning_robust._errors import MOST_QUERIES, check_count, check_number, warn
 from lightning_robust.geometric._box import Box, Numbers
 from lightning_robust.geometric._driver import drive
 from lightning_robust.geometric._inquiry import Inquiry, Steps, Verdict
@@ -46,7 +46,7 @@ class Search(ABC):
     """The base of the searches. A search holds settings only."""
 
     def __init__(self, max_queries: int, max_seconds: float | None, reliability: float) -> None:
-        self.max_queries = check_count("max_queries", max_queries)
+        self.max_queries = check_count("max_queries", max_queries, at_most=MOST_QUERIES)
         self.max_seconds = None if max_seconds is None else check_number("max_seconds", max_seconds, positive=True)
         self.reliability = check_number("reliability", reliability)
         if self.reliability <= 1:

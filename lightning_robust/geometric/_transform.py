@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_robust._errors import warn
 from lightning_robust._space import InputSpace, at_least_float32
 from lightning_robust.attacks._region import checked_space
+from lightning_robust.core.image_layout import refuse_channels_last
 
 
 class Range(NamedTuple):
@@ -125,12 +125,7 @@ class Transform(ABC):
                 f"{type(self).__name__} takes images (batch, channels, height, width), or videos with a time axis "
                 f"before or after the channels; got the shape {tuple(x.shape)}. Add the missing axes with unsqueeze."
             )
-        self.space._refuse_channels_last(x, type(self).__name__)
-        if x.shape[-1] in (1, 3) and x.shape[-3] > 4:
-            warn(
-                "The inputs look as if their channels came last, and a transform would take those for the width, so "
-                "the figure may be too good. Move the channels before the height, and permute inside the model."
-            )
+        refuse_channels_last(x, self.space, type(self).__name__)
         self.space.check(x, holder="transform")
 
     def __repr__(self) -> str:

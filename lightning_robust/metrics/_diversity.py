@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_robust._discovery import Model
 from lightning_robust._ensemble import Ensemble
-from lightning_robust._errors import check_choice, check_count, check_number, warn
+from lightning_robust._errors import MOST_STEPS, check_choice, check_count, check_number, warn
 from lightning_robust._labels import hard_classes
 from lightning_robust._logits import class_logits
 from lightning_robust._members import bare_member, find_members
@@ -22,7 +22,7 @@ from lightning_robust.ensembles._decomposition import (
     Decomposition,
     diversity_decomposition,
     norm_order,
-    refuse_probabilities,
+    probed_member,
     scalar_targets,
 )
 from lightning_robust.metrics._base import PerSampleMetric
@@ -40,7 +40,7 @@ class DiversityDecomposition(PerSampleMetric):
         loss: `"cross_entropy"` of one logit or several, for which `prediction` is 0 and part of `cross`; or
             `"squared"`, for members with one output.
         pgd_steps: Also attack the real ensemble with this many steps of PGD in the same ball, and report `pgd_loss`
-            and `gap = pgd_loss - ensemble_loss`. For linf, l2 and l1.
+            and `gap = pgd_loss - ensemble_loss`. For linf, l2 and l1, and up to 1,000,000.
         space: The normalisation that batches arrive with.
         members: The dotted path of the `Ensemble` or `ModuleList` in the model, if there are several.
         kwargs: For `torchmetrics.Metric`.
@@ -81,7 +81,7 @@ class DiversityDecomposition(PerSampleMetric):
             if self.norm not in ("linf", "l2", "l1"):
                 raise ValueError(f"PGD works in linf, l2 and l1, not in {self.norm}. Leave out pgd_steps.")
             unbounded = dataclasses.replace(space or InputSpace(), bounds=None)
-            steps = check_count("pgd_steps", pgd_steps)
+            steps = check_count("pgd_steps", pgd_steps, at_most=MOST_STEPS)
             self._attack = PGD(eps, steps, norm=self.norm, early_stop=False, space=unbounded)
 
     def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
@@ -101,12 +101,9 @@ class DiversityDecomposition(PerSampleMetric):
 
     def _checked_members(self, model: Model, x: Tensor) -> list[nn.Module]:
         members = find_members(cast(nn.Module, model), x, self._members_path)
-        subjects = [Subject(member, x, is_classifier=self.loss == "cross_entropy") for member in members]
-        for subject in subjects:
-            self._check_member(subject)
-        # Random members have had their warning, and no two passes of them would agree.
-        is_random = not all(subject.repeatable for subject in subjects)
-        self._refuse_other_combinations(cast(nn.Module, model), members, x, is_random)
+        for member in members:
+            probed_member(member, x, self.loss)
+        self._refuse_other_combinations(cast(nn.Module, model), members, x)
         return members
 
     def _check_inputs(self, x: Tensor) -> None:
@@ -120,9 +117,7 @@ class DiversityDecomposition(PerSampleMetric):
             )
 
     @torch.no_grad()
-    def _refuse_other_combinations(
-        self, model: nn.Module, members: list[nn.Module], x: Tensor, is_random: bool
-    ) -> None:
+    def _refuse_other_combinations(self, model: nn.Module, members: list[nn.Module], x: Tensor) -> None:
         own = {bare_member(member) for member in members}
         ensembles = [part for part in model.modules() if isinstance(part, Ensemble) and set(part.members) == own]
         outputs = torch.stack([class_logits(member(x.clone()), len(x)) for member in members])
@@ -135,15 +130,11 @@ class DiversityDecomposition(PerSampleMetric):
         differs = actual.shape != mean.shape or bool(((actual - mean).abs() > rounding).any())
         if self.loss == "cross_entropy" and not differs:  # in low precision, rounding alone could hide this one
             differs = bool((actual - mean).norm() > 1.25 * (actual - rival).norm() + rounding / 8)
-        if (differs and not is_random) or any(ensemble.combine != "logits" for ensemble in ensembles):
+        if differs or any(ensemble.combine != "logits" for ensemble in ensembles):
             raise ValueError(
                 "The decomposition holds only for the mean of the members' logits, and this model combines them in "
                 'another way. Use combine="logits", or measure Ensemble(members) to study the same members.'
             )
-
-    def _check_member(self, member: Subject) -> None:
-        refuse_probabilities(member.output_kind)
-        member.warn_if_gradient_is_hidden()
 
     def _loss_under(self, attack: PGD, model: Model, x: Tensor, y: Tensor) -> Tensor:
         subject = Subject(model, x, is_classifier=self.loss == "cross_entropy")

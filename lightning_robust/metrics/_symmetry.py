@@ -14,7 +14,7 @@ from lightning_robust.attacks._subject import Subject
 from lightning_robust.core.rows import first_rows
 from lightning_robust.metrics._base import PerSampleMetric
 from lightning_robust.symmetry import Group, Representation, as_group, equivariance_errors
-from lightning_robust.symmetry._actions import Action, sample_elements
+from lightning_robust.symmetry._actions import Action, explaining_new_shape, sample_elements
 from lightning_robust.symmetry._measure import black, check_kind
 
 
@@ -26,12 +26,12 @@ class EquivarianceError(PerSampleMetric):
         kind: `"eta"` divides the distance by `|J|_F |x|`, and `"relative"` by the output's length. `"kl"` is the
             divergence between the two predictions.
         inputs: `"image"`, or the representation on their last axis. By default images for a group of the plane and
-            4-D batches, and otherwise `"V"`.
+            4-D batches, and otherwise `"V"`. A quarter turn swaps an image's height and width, and crops nothing.
         outputs: `"invariant"`; `"map"` for dense outputs, of which only pixels in the frame count; or the
             representation on their last axis, such as `"V"`.
         over_group: `"max"` takes each sample's largest error among the tested elements.
         degrees: For `"SO(2)"` and `"O(2)"`, the widest angle. By default the whole circle.
-        samples: How many elements of a larger group are tested.
+        samples: How many elements of a larger group are tested, up to 10,000.
         seed: Chooses them.
         space: The normalisation that batches arrive with, so that turned images are filled with black.
         kwargs: For `torchmetrics.Metric`.
@@ -136,7 +136,12 @@ class TransformedAccuracy(PerSampleMetric):
         classes = hard_classes(y, len(x), subject.num_classes)
         clean = is_correct(subject.logits(x), classes)
         fill = black(self._space, x)
-        moved = torch.stack([is_correct(subject.logits(act(element, x, fill)), classes) for element in self._elements])
+        verdicts = []
+        for element in self._elements:
+            inputs = act(element, x, fill)
+            with explaining_new_shape(x, inputs):
+                verdicts.append(is_correct(subject.logits(inputs), classes))
+        moved = torch.stack(verdicts)
         return {"clean": clean, "transformed": moved.sum(dim=0), "always": clean & moved.all(dim=0)}
 
     def compute(self) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from lightning_robust._sharding import whole
 from lightning_robust.nets._basis import kernel_basis, plane_group
 from lightning_robust.symmetry import Group
 
+_LARGEST_KERNEL = 101
 _POOLS = ("max", "mean")
 
 
@@ -20,7 +21,7 @@ class GroupConv(nn.Conv2d):
     Args:
         in_fields: The input has `in_fields * N` channels.
         out_fields: The output has `out_fields * N` channels.
-        kernel_size: An odd number.
+        kernel_size: An odd number, up to 101.
         group: C_n or D_n, with `N` elements.
         padding: With zeros. By default it keeps the size. There is no stride: follow it with a `SymmetricPool`.
         bias: Add one number to each field.
@@ -48,7 +49,7 @@ class GroupConv(nn.Conv2d):
         bias: bool = True,
     ) -> None:
         plane = plane_group(group)
-        if check_count("kernel_size", kernel_size) % 2 == 0:
+        if check_count("kernel_size", kernel_size, at_most=_LARGEST_KERNEL) % 2 == 0:
             raise ValueError(f"kernel_size must be odd, so that a kernel turns about a pixel; got {kernel_size}.")
         basis = kernel_basis(plane, kernel_size, self._lifts)
         super().__init__(

@@ -8,6 +8,8 @@ from torch import Tensor
 from lightning_robust._errors import check_count
 from lightning_robust.spectral._operator import LayerOperator, Snapshot
 
+_MOST_ITERATIONS = 4000
+
 
 class SingularEstimate(NamedTuple):
     values: Tensor
@@ -25,7 +27,7 @@ def estimate_singular(
         operator: The layer.
         k: At most the size of its input.
         start: The vectors of an earlier estimate, with which fewer iterations are enough.
-        iterations: Each applies the layer and its transpose to `k` vectors, and keeps them in memory.
+        iterations: Up to 4,000. Each applies the layer and its transpose to `k` vectors, and keeps them in memory.
         seed: Of a private generator.
 
     Example:
@@ -36,7 +38,7 @@ def estimate_singular(
     """
     if check_count("k", k) > operator.input_size:
         raise ValueError(f"k={k} exceeds the {operator.input_size} values in the layer's input. Lower k.")
-    check_count("iterations", iterations)
+    check_count("iterations", iterations, at_most=_MOST_ITERATIONS)
     with operator.snapshot() as snapshot:
         shape = (k, *operator.input_shape)
         start = torch.zeros(shape) if start is None else checked_vectors(operator, start, k)

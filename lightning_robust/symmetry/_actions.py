@@ -1,18 +1,26 @@
 """Choosing elements of a group to test with, and applying them to batches."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_robust._errors import check_count, check_number, warn
+from lightning_robust._errors import check_count, check_number
 from lightning_robust._space import at_least_float32
+from lightning_robust.core.image_layout import looks_channels_last
 from lightning_robust.symmetry._grid import in_array_axes, source_places
 from lightning_robust.symmetry._group import Element, Group, as_group
 from lightning_robust.symmetry._representation import Representation, as_representation
 
 _ALWAYS_ENUMERATED = 16
+_MOST_SAMPLES = 10_000
+
+
+class FixedShapeError(ValueError):
+    """The model does not take an image whose height and width a rotation has swapped."""
 
 
 class Sample(NamedTuple):
@@ -23,7 +31,7 @@ class Sample(NamedTuple):
 
 def sample_elements(group: Group, count: int, degrees: float | None, seed: int) -> Sample:
     """All elements of a small group. Otherwise `count` of them, evenly spread for rotations of the plane."""
-    check_count("samples", count)
+    check_count("samples", count, at_most=_MOST_SAMPLES)
     generator = torch.Generator().manual_seed(check_count("seed", seed, at_least=0))
     is_plane_rotation = group in (as_group("SO(2)"), as_group("O(2)"))
     if degrees is not None:
@@ -67,9 +75,14 @@ class Action:
         if kind is None:
             kind = "map" if group.shift_sizes or (group.dimension == 2 and x.ndim == 4 and x.shape[3] != 2) else "V"
             if kind == "V" and x.ndim == group.dimension == 2 and x.shape[1] > 2:
-                warn(
-                    'Each row of the inputs is read as a list of 2-vectors. If that is right, say inputs="V". For '
-                    'flattened images, give their size, as in inputs="grid(8, 8)".'
+                raise ValueError(
+                    f"Cannot tell how {group} acts on rows of {x.shape[1]} numbers. For flattened images, give their "
+                    'size, as in inputs="grid(8, 8)". For lists of 2-vectors, say inputs="V".'
+                )
+            if kind == "map" and not group.shift_sizes and looks_channels_last(x):
+                raise ValueError(
+                    f"In the shape {tuple(x.shape)} the channels came last, and {group} would take them for the width. "
+                    'Move them before the height. If the images really are that narrow, say inputs="image".'
                 )
             if kind == "V" and x.ndim > 2 and x.shape[-1] != group.dimension:
                 raise ValueError(
@@ -79,7 +92,7 @@ class Action:
         return cls(group, kind)
 
     def __call__(self, element: Element, batch: Tensor, fill: Tensor | float = 0.0) -> Tensor:
-        """`fill` is for pixels that come from outside the frame."""
+        """`fill` is for pixels that come from outside the frame. A map may come back with height and width swapped."""
         if self.is_trivial:
             return batch
         if not self.is_map:
@@ -113,16 +126,34 @@ class Action:
         return (features @ self._representation.matrix(element).T.to(features)).flatten(-2).to(batch.dtype)
 
 
+@contextmanager
+def explaining_new_shape(x: Tensor, moved: Tensor) -> Iterator[None]:
+    """Around a call of the model on `moved`, once it has run on `x`."""
+    try:
+        yield
+    except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+        if moved.shape == x.shape or isinstance(error, torch.OutOfMemoryError):
+            raise
+        (height, width), before = moved.shape[-2:], "x".join(map(str, x.shape[-2:]))
+        raise FixedShapeError(
+            f"A quarter turn makes these {before} images {height}x{width}, and the model fails on that shape. Use "
+            'square images, a group that keeps the frame such as "flips" or "C2", or "SO(2)" with degrees up to 45.'
+        ) from error
+
+
 def _resampled(images: Tensor, inverse: Tensor, fill: Tensor | float) -> Tensor:
-    """Bilinear, and exact wherever pixels land on pixels."""
+    """Bilinear, and exact wherever pixels land on pixels. The frame turns along, to the nearest quarter turn."""
     shape = tuple(images.shape[-2:])
-    places = source_places(inverse, shape)
+    lies_across = inverse.flip(1).diag().abs().sum() > inverse.diag().abs().sum() + 1e-9
+    frame = shape[::-1] if lies_across else shape
+    places = source_places(inverse, shape, frame)
     planes = at_least_float32(images).reshape(len(images), -1, *shape)
-    grid = ((2 * places + 1) / torch.tensor(shape) - 1).flip(1).view(1, *shape, 2).to(planes)
+    grid = ((2 * places + 1) / torch.tensor(shape) - 1).flip(1).view(1, *frame, 2).to(planes)
     mode = "nearest" if torch.equal(places, places.round()) else "bilinear"
 
     def sample(planes: Tensor) -> Tensor:
         return nn.functional.grid_sample(planes, grid.expand(len(planes), -1, -1, -1), mode, align_corners=False)
 
     outside = 1 - sample(planes.new_ones(1, 1, *shape))[0, 0]
-    return (sample(planes).view(images.shape) + outside * fill).to(images.dtype)
+    colour = fill[..., :1, :1] if isinstance(fill, Tensor) else fill
+    return (sample(planes).view(*images.shape[:-2], *frame) + outside * colour).to(images.dtype)

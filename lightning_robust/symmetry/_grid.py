@@ -40,11 +40,11 @@ def in_array_axes(matrix: Tensor) -> Tensor:
     return (signs[:, None] * matrix * signs).flip(0, 1)
 
 
-def source_places(inverse: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`(pixels, axes)`: where each output pixel reads the input. A place within rounding of a pixel is put on it."""
-    centre = (torch.tensor(shape, dtype=torch.float64) - 1) / 2
-    pixels = torch.cartesian_prod(*(torch.arange(size, dtype=torch.float64) for size in shape)).reshape(-1, len(shape))
-    places = (pixels - centre) @ inverse.T + centre
+def source_places(inverse: Tensor, shape: tuple[int, ...], frame: tuple[int, ...]) -> Tensor:
+    """`(pixels, axes)`: where each pixel of `frame` reads the input. A place that rounds to a pixel is put on it."""
+    centre, frame_centre = (torch.tensor([shape, frame], dtype=torch.float64) - 1) / 2
+    pixels = torch.cartesian_prod(*(torch.arange(size, dtype=torch.float64) for size in frame)).reshape(-1, len(frame))
+    places = (pixels - frame_centre) @ inverse.T + centre
     return torch.where((places - places.round()).abs() < 1e-9, places.round(), places)
 
 
@@ -52,7 +52,7 @@ def _resampling(inverse: Tensor, shape: tuple[int, ...], group: Group) -> Tensor
     """Linear interpolation that wraps around the edges. Quarter turns and flips come out as permutations."""
     if len(set(shape)) > 1 and (inverse - inverse.diag().diag()).abs().max() > 1e-9:
         raise ValueError(f"{group} turns the grid, which therefore has to be square.")
-    places, sizes = source_places(inverse, shape), torch.tensor(shape)
+    places, sizes = source_places(inverse, shape, shape), torch.tensor(shape)
     strides = torch.tensor([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
     matrix = places.new_zeros(len(places), len(places))
     for offset in itertools.product((0, 1), repeat=len(shape)):

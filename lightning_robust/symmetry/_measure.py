@@ -1,15 +1,16 @@
 """Measuring how far a whole model is from equivariant."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_robust._discovery import Model
 from lightning_robust._errors import check_choice, warn
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._logits import class_logits, find_logits, with_batch_axis
-from lightning_robust._sharding import is_sharded
+from lightning_robust._sharding import is_sharded, owning_module
 from lightning_robust._space import InputSpace, at_least_float32
-from lightning_robust.symmetry._actions import Action, sample_elements
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.symmetry._actions import Action, explaining_new_shape, sample_elements
 from lightning_robust.symmetry._group import Group, as_group
 from lightning_robust.symmetry._representation import Representation
 
@@ -53,12 +54,20 @@ def equivariance_errors(
 
     errors = []
     with evaluation_guard(model, x) as (x,):
-        scale = _jacobian_norm(run, x, is_sharded(model), seed) * _lengths(x) if kind == "eta" else None
+        scale = _jacobian_norm(_Flattened(model, run), x, seed) * _lengths(x) if kind == "eta" else None
         with torch.no_grad():
             original = run(x).double()
             for element in elements:
-                actual = run(on_inputs(element, x, black(space, x))).double()
+                moved = on_inputs(element, x, black(space, x))
+                with explaining_new_shape(x, moved):
+                    actual = run(moved).double()
                 expected, in_frame = on_outputs(element, original), on_outputs.in_frame(element, original)
+                if actual.shape != expected.shape:
+                    raise ValueError(
+                        f"On a transformed input the outputs have the shape {tuple(actual.shape)}, where "
+                        f'{tuple(expected.shape)} is due. Say outputs="map" if they move with the image, and use '
+                        "square images if their size is fixed."
+                    )
                 if kind == "kl":
                     errors.append(_divergence(expected, actual, in_frame, on_outputs.is_map))
                 else:
@@ -102,10 +111,25 @@ def _divergence(expected: Tensor, actual: Tensor, in_frame: Tensor, is_map: bool
     return (each.reshape(len(each), -1) * weights).sum(dim=1) / weights.sum(dim=1)
 
 
-def _jacobian_norm(run: Model, x: Tensor, fresh_passes: bool, seed: int) -> Tensor:
+class _Flattened(nn.Module):
+    """Outputs of any shape as one row for each sample. It holds the model's module, so that sharding shows."""
+
+    def __init__(self, model: Model, run: Model) -> None:
+        super().__init__()
+        self.owner, self.run = owning_module(model), run
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.run(x).reshape(len(x), -1)
+
+
+def _jacobian_norm(model: _Flattened, x: Tensor, seed: int) -> Tensor:
     """Exact for few outputs. Otherwise the mean of `|J^T v|^2` over random signs `v`, the same for every sample."""
+    # The gradients that attacks get, which rounding, detach() and no_grad do not hide.
+    run, fresh_passes = Subject(model, x, is_classifier=False).forward, is_sharded(model)
     x = x.detach().requires_grad_()
     output = run(x)
+    if not output.requires_grad:
+        raise ValueError('The outputs have no gradient, and eta divides by its length. Use kind="relative".')
     size = output[0].numel()
     if size <= _JACOBIAN_PASSES:
         probes = torch.eye(size)
@@ -113,7 +137,7 @@ def _jacobian_norm(run: Model, x: Tensor, fresh_passes: bool, seed: int) -> Tens
         signs = torch.randint(2, (_JACOBIAN_PASSES, size), generator=torch.Generator().manual_seed(seed))
         probes = (2 * signs.double() - 1) / _JACOBIAN_PASSES**0.5
     squares = torch.zeros(len(x), dtype=torch.float64, device=x.device)
-    for index, probe in enumerate(probes.to(output) if output.requires_grad else ()):
+    for index, probe in enumerate(probes.to(output)):
         if fresh_passes and index:  # a sharded model frees its weights after each backward pass
             output = run(x)
         total = (output.reshape(len(x), -1) * probe).sum()

@@ -10,9 +10,9 @@ from lightning_robust._discovery import Model, find_model
 from lightning_robust._errors import warn
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import hard_classes
-from lightning_robust._logits import class_logits
 from lightning_robust._space import InputSpace, at_least_float32
-from lightning_robust.symmetry._actions import Action, sample_elements
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.symmetry._actions import Action, explaining_new_shape, sample_elements
 from lightning_robust.symmetry._group import Element, Group, as_group
 from lightning_robust.symmetry._measure import black
 from lightning_robust.symmetry._representation import Representation
@@ -43,7 +43,8 @@ def orbit_gradient(
         group: A `Group` or its name, or `None` for `scales` alone.
         classes: Whose logit, for each sample. By default the class that is predicted for `x`.
         aligned: Carry each gradient back to `x` by the transpose of `g`. Where an invariant model is differentiable,
-            this gives the plain gradient, while the raw mean gives its symmetric part.
+            this gives the plain gradient, while the raw mean gives its symmetric part. Quarter turns of
+            images that are not square need it.
         scales: Each image is also resized by these factors. Raw gradients are resized back to the grid of `x`.
         inputs: As for `metrics.EquivarianceError`, like `degrees`, `samples`, `seed` and `space`.
 
@@ -63,19 +64,26 @@ def orbit_gradient(
     if not len(x):
         return torch.zeros_like(x)
     with evaluation_guard(model, x) as (x,):
+        subject = Subject(model, x)
         with torch.no_grad():
-            logits = class_logits(model(x.clone()), len(x))
+            logits = subject.forward(x)
         classes = logits.argmax(dim=1) if classes is None else hard_classes(classes, len(x), logits.shape[1])
         index, total = classes.to(x.device).clone()[:, None], at_least_float32(torch.zeros_like(x))
         x.requires_grad_()
         for element, scale in product(elements, scales):
             moved = x if element is None else act(element, x, black(space, x))
-            moved = moved if scale == 1 else zoomed(moved, scale)
-            chosen = class_logits(model(moved.clone()), len(x)).gather(1, index).sum()
-            if chosen.requires_grad:
-                (gradient,) = torch.autograd.grad(chosen, x if aligned else moved, materialize_grads=True)
-                total += resized(gradient, x.shape[2:])
-                is_flat = gradient.reshape(len(x), -1).eq(0).all(dim=1).any()
-            if not chosen.requires_grad or is_flat:
-                warn("The input gradients are all zero for some samples. Look for rounding, detach() or no_grad.")
+            if moved.shape != x.shape and not aligned:
+                raise ValueError(
+                    "A quarter turn swaps the height and width of these images, so the raw gradients have no mean. "
+                    "Pass aligned=True, or use square images."
+                )
+            with explaining_new_shape(x, moved):
+                moved = moved if scale == 1 else zoomed(moved, scale)
+                chosen = subject.forward(moved).gather(1, index).sum()
+            if not chosen.requires_grad:
+                raise ValueError("The logits have no gradient. Give a model in floating point that stays in torch.")
+            (gradient,) = torch.autograd.grad(chosen, x if aligned else moved, materialize_grads=True)
+            total += resized(gradient, x.shape[2:])
+            if gradient.reshape(len(x), -1).eq(0).all(dim=1).any():
+                warn("The input gradients are all zero for some samples: the model is flat there.")
     return (total / (len(elements) * len(scales))).to(x.dtype)
