@@ -39,8 +39,7 @@ def find_members(module: nn.Module, x: Tensor, path: str | None = None, *, as_lo
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"Members can only be found in an nn.Module, got {module!r}. Pass the module itself.")
-    scope = module.scope if isinstance(module, StepModel) else module
-    candidates = {path: submodule_at(module, path, "members")} if path is not None else _member_containers(scope)
+    candidates = {path: submodule_at(module, path, "members")} if path is not None else member_containers(module)
     accepted: dict[str, list[nn.Module]] = {}
     rejected = ""
     for name, container in candidates.items():
@@ -53,8 +52,9 @@ def find_members(module: nn.Module, x: Tensor, path: str | None = None, *, as_lo
         raise ValueError(f"Found several ensembles, {list(accepted)}. Choose one with members=.")
     if not accepted:
         raise NoEnsembleError(
-            f"Found no ensemble in {type(scope).__name__}. Keep its classifiers in a lightning_robust.Ensemble or an "
-            f'nn.ModuleList, and if need be name that with members="dotted.path".{rejected}'
+            f"Found no ensemble in {type(_scope_of(module)).__name__}. Keep its classifiers in a "
+            "lightning_robust.Ensemble or an nn.ModuleList, and if need be name that with "
+            f'members="dotted.path".{rejected}'
         )
     return next(iter(accepted.values()))
 
@@ -70,10 +70,15 @@ def logits_in_output(member: nn.Module, output: Any) -> Tensor:
     return find_logits(output) if item is None else list(tensors_in(output))[item]
 
 
-def _member_containers(module: nn.Module) -> dict[str, nn.Module]:
+def _scope_of(module: nn.Module) -> nn.Module:
+    return module.scope if isinstance(module, StepModel) else module
+
+
+def member_containers(module: nn.Module) -> dict[str, nn.Module]:
+    """The outermost `Ensemble`s, or else the outermost `ModuleList`s, by path."""
     for kind in (Ensemble, nn.ModuleList):
         found: dict[str, nn.Module] = {}
-        for name, child in module.named_modules():
+        for name, child in _scope_of(module).named_modules():
             nested = any(outer == "" or name.startswith(f"{outer}.") for outer in found)
             if isinstance(child, kind) and has_parameters(child) and not nested:
                 found[name] = child

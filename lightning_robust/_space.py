@@ -9,6 +9,9 @@ from torch import Tensor
 
 PerChannel = float | Sequence[float]
 
+_FEWEST_VALUES_TO_JUDGE = 64
+_FEWEST_LEVELS = 8
+
 
 @dataclass(frozen=True)
 class InputSpace:
@@ -87,6 +90,7 @@ class InputSpace:
         lowest, highest = (value.item() for value in torch.aminmax(pixels))
         if not (math.isfinite(lowest) and math.isfinite(highest)):
             raise ValueError("The inputs contain NaN or infinity. Replace or drop those samples.")
+        self._refuse_plain_pixels(x, pixels, holder)
         if self.bounds is None:
             return
         low, high = self.bounds
@@ -99,6 +103,26 @@ class InputSpace:
                 "that the data loader uses. For another range, give it space=InputSpace(bounds=...), where None "
                 "means unbounded."
             )
+
+    def _refuse_plain_pixels(self, x: Tensor, pixels: Tensor, holder: str) -> None:
+        """Normalised pixels can lie in [0, 1] too, but not on the levels of a byte, nor with many at exactly 0."""
+        if self.std is None or x.numel() < _FEWEST_VALUES_TO_JUDGE or x.min() < 0 or not 0 < x.max() <= 1:
+            return
+        black = self.from_pixels(torch.full_like(pixels[:1], (self.bounds or (0.0,))[0]))
+        if black.min() > -0.1 or are_whole(255 * pixels):
+            return
+        has_levels = are_whole(255 * x.double()) and len(x.unique()) >= _FEWEST_LEVELS
+        if has_levels or ((x == 0).float().mean() >= 0.01 and x.max() > 0.9):
+            raise ValueError(
+                f"The inputs are plain pixels in [0, 1], but mean={self.mean} and std={self.std} say that they arrive "
+                f"normalised, which would change what eps means. If the model or its step normalises them, give the "
+                f"{holder} no mean and std."
+            )
+
+
+def are_whole(values: Tensor) -> bool:
+    """Up to the rounding of a normalisation and its inverse."""
+    return bool(((values - values.round()).abs() < 0.01).all())
 
 
 def check_statistics(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_robust._errors import check_choice, check_count
+from lightning_robust._errors import MOST_RESTARTS, MOST_STEPS, check_choice, check_count
 from lightning_robust._progress import report_progress
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._ball_attack import HuntingAttack
@@ -13,7 +13,6 @@ from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._hunt import Hunt, Rows
 from lightning_robust.attacks._losses import logit_ratio, margin, rival_likelihood
 from lightning_robust.attacks._region import Region
-from lightning_robust.attacks._subject import Subject
 
 _LOSS_NAMES = {"ce": "ce", "cross_entropy": "ce", "cross-entropy": "ce", "dlr": "dlr", "margin": "margin"}
 _LEAST_SHARE_OF_GAINS = 0.75
@@ -58,29 +57,27 @@ class APGD(HuntingAttack):
         precision: str = "float32",
     ) -> None:
         super().__init__(eps, norm, targeted, space, seed, tuned, precision)
-        self.steps = check_count("steps", steps)
+        self.steps = check_count("steps", steps, at_most=MOST_STEPS)
         self.targets = check_count("targets", targets, at_least=0)
         self.loss = _LOSS_NAMES[check_choice("loss", loss or ("dlr" if targets else "ce"), _LOSS_NAMES)]
-        self.restarts = check_count("restarts", restarts)
+        self.restarts = check_count("restarts", restarts, at_most=MOST_RESTARTS)
         self.early_stop = early_stop
         if targets and targeted:
             raise ValueError("targets= picks wrong classes itself, and targeted=True reads them from y. Give one.")
 
-    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
-        fewest = 4 if self.targets else 3
-        if self.loss == "dlr" and subject.num_classes < fewest:
-            raise ValueError(
-                f'This DLR loss needs {fewest} classes, and the model has {subject.num_classes}. Use loss="margin".'
-            )
+    def _search(self, engine: Engine, region: Region, goal: Goal) -> Outcome:
+        fewest, classes = 4 if self.targets else 3, engine.subject.num_classes
+        if self.loss == "dlr" and classes < fewest:
+            raise ValueError(f'This DLR loss needs {fewest} classes, and the model has {classes}. Use loss="margin".')
         objective = {"ce": rival_likelihood, "dlr": logit_ratio, "margin": margin}[self.loss]
 
         def plan(clean_logits: Tensor) -> list[Goal]:
             if not self.targets:
                 return [goal if self.loss == "ce" else goal.by_way_of(objective)] * self.restarts
             rivals = goal.likeliest_rivals(clean_logits, self.targets)
-            return [goal.by_way_of(objective, classes) for classes in rivals] * self.restarts
+            return [goal.by_way_of(objective, rival) for rival in rivals] * self.restarts
 
-        return self._hunt(subject, region, goal, plan, self.steps)
+        return self._hunt(engine, region, goal, plan, self.steps)
 
     def _run(self, hunt: Hunt, engine: Engine, rows: Rows, seed: int) -> None:
         rows.delta, rows.previous = rows.region.random_start(seed), None

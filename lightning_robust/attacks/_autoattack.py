@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_robust._errors import check_count, check_number, warn
+from lightning_robust._errors import MOST_QUERIES, MOST_STEPS, check_count, check_number, warn
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._apgd import APGD
 from lightning_robust.attacks._base import Attack
@@ -12,6 +12,7 @@ from lightning_robust.attacks._fab import FAB
 from lightning_robust.attacks._norms import norm_name
 from lightning_robust.attacks._region import Ball, checked_space
 from lightning_robust.attacks._square import Square
+from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._worst_case import AttackSeries
 
 _CLASSES_FOR_DLR = 4
@@ -20,8 +21,9 @@ _CLASSES_FOR_DLR = 4
 class AutoAttack(AttackSeries):
     """The worst case of APGD on the cross-entropy, targeted APGD on DLR, targeted FAB and Square.
 
-    The defaults are the published settings. `run(model, x, y)` also says which part broke each sample. Where a part
-    does not apply as published, a warning names those that run.
+    The defaults are the published settings. A random model gets the published version for those: APGD on the
+    cross-entropy and on DLR, with averaged gradients. `run(model, x, y)` also says which part broke each sample. Where
+    a part does not apply as published, a warning names those that run.
 
     Args:
         eps: The radius of the ball, in pixel units.
@@ -49,9 +51,9 @@ class AutoAttack(AttackSeries):
     ) -> None:
         self.eps = check_number("eps", eps)
         self.norm = norm_name(norm)
-        self.steps = check_count("steps", steps)
+        self.steps = check_count("steps", steps, at_most=MOST_STEPS)
         self.targets = check_count("targets", targets)
-        self.queries = check_count("queries", queries)
+        self.queries = check_count("queries", queries, at_most=MOST_QUERIES)
         self.space = checked_space(space)
         self.seed = check_count("seed", seed, at_least=0)
         self.tuned = tuned
@@ -63,7 +65,14 @@ class AutoAttack(AttackSeries):
     def _first_part(self) -> APGD:
         return APGD(steps=self.steps, **self._shared())
 
-    def _parts(self, num_classes: int, x: Tensor) -> dict[str, Attack]:
+    def _leaves(self) -> list[Attack]:
+        return [self._first_part(), Square(queries=self.queries, **self._shared())]
+
+    def _parts(self, subject: Subject, x: Tensor) -> dict[str, Attack]:
+        num_classes = subject.num_classes
+        if subject.is_random:
+            name, loss = ("APGD-DLR", "dlr") if num_classes > 2 else ("APGD (margin)", "margin")
+            return {"APGD-CE": self._first_part(), name: APGD(steps=self.steps, loss=loss, **self._shared())}
         shared, has_dlr, are_images = self._shared(), num_classes >= _CLASSES_FOR_DLR, x.ndim == 4
         aimed = {"steps": self.steps, "targets": self.targets, **shared}
         parts: dict[str, Attack] = {

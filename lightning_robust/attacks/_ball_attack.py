@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_robust._errors import check_choice, check_count, check_number, warn
+from lightning_robust._errors import check_choice, check_count, check_number
 from lightning_robust._labels import read_labels
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import Attack, Outcome
@@ -27,7 +27,6 @@ _DTYPE_NAMES = {"float32": "float32", "fp32": "float32", "bfloat16": "bfloat16",
 
 class BallAttack(Attack):
     _follows_steering = True
-    _needs_gradients = True
     _norms: tuple[str, ...] = tuple(NORMS)
 
     def __init__(
@@ -46,7 +45,7 @@ class BallAttack(Attack):
             self._check_eps_fits(dimensions=1)
 
     @abstractmethod
-    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
+    def _search(self, engine: Engine, region: Region, goal: Goal) -> Outcome:
         """Adversarial inputs from `region.inputs`."""
 
     def _check_inputs(self, x: Tensor) -> None:
@@ -58,22 +57,20 @@ class BallAttack(Attack):
         goal = Goal(read_labels(y, len(x), subject.num_classes), self.targeted, keys=keys)
         if self.eps == 0:
             return Outcome(x)
-        if self._needs_gradients:
-            subject.warn_if_gradient_is_hidden()
         region = Region.around(x, self.eps, NORMS[self.norm], self.space)
-        if region.is_coarse():
-            warn(
-                f"eps is close to the rounding step of {x.dtype} inputs, so the attack cannot use its whole budget "
-                "and the figure may be too good. Keep inputs in float32, as mixed precision does, or in float64."
-            )
-        outcome = self._search(subject, region, goal)
-        region.check(outcome.inputs)
-        return outcome
-
-    def _fastest_engine(self, subject: Subject, region: Region, goal: Goal, passes: int) -> Engine:
         engine = Engine(subject)
+        outcome = self._search(engine, region, goal)
+        region.check(outcome.inputs)
+        if not self._needs_gradients:
+            return outcome
+        stuck = torch.full((len(x),), subject.is_partly_opaque, device=x.device)
+        for rows in engine.dead_rows:
+            stuck[rows] = True
+        return outcome._replace(stuck=stuck)
+
+    def _speed_up(self, engine: Engine, region: Region, goal: Goal, passes: int) -> None:
         tune = self.tuned and region.x.numel() * passes >= _TUNING_THRESHOLD
-        if subject.tunable and (tune or self.precision == "bfloat16"):
+        if engine.subject.tunable and (tune or self.precision == "bfloat16"):
             first = torch.arange(min(PROBE_SIZE, len(region.x)), device=region.x.device)
             # Noise breaks the ties that flat backgrounds cause in max-pooling, where either gradient is right.
             probe = region[first].inputs(region[first].random_start(self.seed))
@@ -82,7 +79,6 @@ class BallAttack(Attack):
                     engine.tune(probe, goal[first], winograd=self.precision == "float32")
                 if self.precision == "bfloat16":
                     engine.use_bfloat16(probe, goal[first])
-        return engine
 
     def _prepare_for_training(self, strength: float) -> None:
         self.eps *= strength
@@ -100,7 +96,7 @@ class BallAttack(Attack):
 class HuntingAttack(BallAttack):
     """An attack made of runs, each on the samples that the earlier ones left standing."""
 
-    _norms = ("linf", "l2")
+    _norms: tuple[str, ...] = ("linf", "l2")
     early_stop: bool
 
     @abstractmethod
@@ -108,12 +104,12 @@ class HuntingAttack(BallAttack):
         """One run. `rows` comes with `index`, `region` and `goal`."""
 
     def _hunt(
-        self, subject: Subject, region: Region, goal: Goal, plan: Callable[[Tensor], list[Goal]], steps: int
+        self, engine: Engine, region: Region, goal: Goal, plan: Callable[[Tensor], list[Goal]], steps: int
     ) -> Outcome:
         """`plan` gives, from the clean logits, the goal of each run. A run has about `steps` passes."""
-        hunt = Hunt(subject, region.x, goal, self.early_stop)
+        hunt = Hunt(engine.subject, region.x, goal, self.early_stop)
         goals = plan(hunt.clean_logits)
-        engine = self._fastest_engine(subject, region, goal, passes=steps * len(goals))
+        self._speed_up(engine, region, goal, passes=steps * len(goals))
 
         def run(number: int, index: Tensor) -> None:
             rows = Rows(index=index, region=region[index], goal=goals[number][index])

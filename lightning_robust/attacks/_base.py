@@ -4,36 +4,44 @@ import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_robust._batches import check_batch
 from lightning_robust._discovery import Model, find_model
-from lightning_robust._errors import check_count, check_number
+from lightning_robust._errors import check_count, check_number, warn
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import refuse_real_targets
 from lightning_robust._lockstep import lockstep
+from lightning_robust._shadowing import shadowed
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._region import Ball, checked_space
-from lightning_robust.attacks._subject import Subject
+from lightning_robust.attacks._subject import Steering, Subject
 from lightning_robust.core.rows import together_or_one_by_one
 
 AttackFunction = Callable[[Model, Tensor, Tensor], Tensor]
+_Value = TypeVar("_Value")
 _Attack = TypeVar("_Attack", bound="Attack")
 
 _runs_every_step: ContextVar[bool] = ContextVar("runs_every_step", default=False)
+_runner: "ContextVar[AttackRunner | None]" = ContextVar("runner", default=None)
 
 
 class Outcome(NamedTuple):
     inputs: Tensor
     logits: Tensor | None = None
     """The user's own model's logits on `inputs`, if the attack needed them anyway."""
+    stuck: Tensor | None = None
+    """If it follows the model's gradient: for each sample, whether that was dead or left out a part of the model."""
+
+
+AttackRunner = Callable[["Attack", Subject, Tensor, Tensor], Outcome]
 
 
 class Attack(ABC):
@@ -44,6 +52,8 @@ class Attack(ABC):
     _is_for_training = False
     _follows_steering = False
     """Whether it takes its gradients from an `Engine`, where wrappers such as `EOT` can change them."""
+    _needs_gradients = True
+    """Those of the model under attack."""
 
     @torch.compiler.disable
     def __call__(self, model: Model, x: Tensor, y: Tensor) -> Tensor:
@@ -58,7 +68,12 @@ class Attack(ABC):
             A new tensor with the shape, dtype and device of `x`.
         """
         with self._guarded(model, x, y) as (attack, model, x, y):
-            return attack._perturb(self._subject(model, x, y), x, y).inputs if len(x) else x
+            if not len(x):
+                return x
+            subject, runner = self._subject(model, x, y), _runner.get()
+            outcome = attack._perturb(subject, x, y) if runner is None else runner(attack, subject, x, y)
+            warn_if_stuck(outcome.stuck)
+            return outcome.inputs
 
     @contextmanager
     def _guarded(self: _Attack, model: Model, x: Tensor, y: Tensor) -> Iterator[tuple[_Attack, Model, Tensor, Tensor]]:
@@ -67,13 +82,31 @@ class Attack(ABC):
         with lockstep(model):
             check_batch(x, y)
             self._check_inputs(x)
-            if not (self._is_for_training or _runs_every_step.get()):
+            if not self._is_in_training:
                 refuse_real_targets(y)
+            for ball in filter(None, {leaf._ball() for leaf in self._leaves()}):
+                if not self._is_in_training:
+                    ball.refuse_if_lost_in_rounding(x)
+                elif ball.is_lost_in_rounding(x):
+                    warn(f"eps is close to the rounding step of {x.dtype} inputs, so training uses a part of it.")
             with evaluation_guard(model, x, y.to(x.device)) as (x, y):
                 yield self.without_early_stop() if _runs_every_step.get() else self, model, x, y
 
     def _subject(self, model: Model, x: Tensor, y: Tensor) -> Subject:
-        return Subject(model, x, None if self.targeted else y)
+        subject = Subject(model, x, None if self.targeted else y)
+        # Training is an average over draws already.
+        return subject.steered(Steering()) if self._is_in_training else subject
+
+    @property
+    def _is_in_training(self) -> bool:
+        return self._is_for_training or _runs_every_step.get()
+
+    def _leaves(self) -> "list[Attack]":
+        """The attacks that do the searching, behind any wrappers and series."""
+        return [self]
+
+    def _check_reach(self, dimensions: float) -> None:  # noqa: B027  # optional for subclasses
+        """Raise if its steps cannot get as far as eps, in inputs with this many entries."""
 
     def _check_inputs(self, x: Tensor) -> None:  # noqa: B027  # optional for subclasses
         """Raise if the attack cannot work on this batch. Runs before the model sees it."""
@@ -155,25 +188,61 @@ class _FunctionAttack(Attack):
         self.early_stop = False
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
-        return Outcome(together_or_one_by_one(partial(self._run, subject), x, y))
+        with early_stop_inside(self.early_stop):
+            return Outcome(together_or_one_by_one(partial(self._run, subject), x, y))
 
     def _run(self, subject: Subject, x: Tensor, y: Tensor) -> Tensor:
         # A guard of its own, so that nothing it does to the model or the batch reaches the verdict.
-        with early_stop_inside(self.early_stop), evaluation_guard(subject.model, x, y) as copies:
-            result = self.function(subject.model, *copies)
+        with evaluation_guard(subject.model, x, y) as copies, _with_passing_gradients(subject) as model:
+            result = self.function(model, *copies)
         if not isinstance(result, Tensor) or result.shape != x.shape:
             raise ValueError(f"The attack {self.function!r} must return a tensor shaped like x, {tuple(x.shape)}.")
         return result.detach().to(x.device, x.dtype)
 
 
 @contextmanager
-def early_stop_inside(allowed: bool) -> Iterator[None]:
+def _with_passing_gradients(subject: Subject) -> Iterator[Model]:
+    """A module stays the same object, since a function may reach into it."""
+
+    def passing(forward: Model, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with subject.passing_gradients():
+            return forward(x.clone(), *args, **kwargs)
+
+    if subject.passing_gradients is nullcontext:
+        yield subject.model
+    elif isinstance(subject.model, nn.Module):
+        with shadowed(subject.model, "forward", partial(passing, subject.model.forward)):
+            yield subject.model
+    else:
+        yield partial(passing, subject.model)
+
+
+def early_stop_inside(allowed: bool) -> AbstractContextManager[None]:
     """For the attacks of this library that a user's function calls."""
-    token = _runs_every_step.set(_runs_every_step.get() or not allowed)
+    return _set_inside(_runs_every_step, _runs_every_step.get() or not allowed)
+
+
+def inner_attacks_run_by(runner: AttackRunner) -> AbstractContextManager[None]:
+    """For the same. The runner gets each of them inside its guard."""
+    return _set_inside(_runner, runner)
+
+
+@contextmanager
+def _set_inside(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _runs_every_step.reset(token)
+        variable.reset(token)
+
+
+def warn_if_stuck(stuck: Tensor | None) -> None:
+    """For callers that get an attack's inputs, and no result of ours."""
+    if stuck is not None and stuck.any():
+        warn(
+            "For some samples the input gradients are all zero, not finite, or leave out a part of the model. "
+            "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square."
+        )
 
 
 def as_attack(attack: Attack | AttackFunction, user: str) -> Attack:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from lightning_robust._discovery import submodule_at
 from lightning_robust._errors import warn
@@ -18,29 +17,25 @@ from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, is_s
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._wrapper import AttackWrapper
 
-_NAMES = ("round", "floor", "ceil", "trunc", "sign")
-_ROUNDINGS = frozenset(getattr(owner, name) for name in _NAMES for owner in (torch, Tensor))
-_IN_PLACE_ROUNDINGS = {
-    getattr(owner, f"{name}_", None): getattr(torch, name) for name in _NAMES for owner in (torch, Tensor)
-}
-_DIFFERENCES = (torch.sub, Tensor.sub, Tensor.__sub__)
-
 
 class BPDA(AttackWrapper):
-    """Runs `attack` with gradients passing straight through steps that block them. Outputs stay exactly the same.
+    """Runs `attack` with gradients passing straight through the submodules that you name. Outputs stay the same.
+
+    Every attack passes through rounding, casts to integers, `detach` and `no_grad` by itself. This is for other steps,
+    such as a codec, and for `MaskingChecks`, which otherwise take the model's gradients as they are.
 
     Args:
         attack: An attack, or a function `(model, x, y)`.
         through: The dotted paths of submodules to treat as the identity in the backward pass. Each must return a
-            tensor shaped like its input, and may leave torch to do so. By default, every call of `round`, `floor`,
-            `ceil`, `trunc` and `sign` is treated that way.
+            tensor shaped like its input, and may leave torch to do so.
         space: Replaces that of `attack`.
         seed: Replaces that of `attack`.
 
     Example:
         >>> from lightning_robust.attacks import FGSM
         >>> x, y = torch.full((1, 2), 0.5), torch.tensor([0])
-        >>> BPDA(FGSM(eps=0.25))(lambda x: (8 * x).round(), x, y)
+        >>> model = torch.nn.Sequential(torch.nn.Threshold(0.6, -1.0))  # flat at these inputs
+        >>> BPDA(FGSM(eps=0.25), through="0")(model, x, y)
         tensor([[0.2500, 0.7500]])
     """
 
@@ -64,15 +59,13 @@ class BPDA(AttackWrapper):
     def _bypassed(self, subject: Subject, x: Tensor) -> Iterator[Subject]:
         module, bypass = owning_module(subject.model), _Bypass()
         with ExitStack() as stack:
-            if not self.through:
-                stack.enter_context(bypass)
             for path in self.through:
                 if module is None:
                     raise TypeError("through= names submodules, and the model is a plain function. Pass the module.")
                 step = submodule_at(module, path, "through")  # type: ignore[arg-type]
                 stack.enter_context(shadowed(step, "forward", partial(bypass.around, step.forward)))
             smoothed = Subject(subject.model, x).steered(subject.steering)
-            if not bypass.was_used:
+            if not bypass.was_used and (self.through or smoothed.passing_gradients is nullcontext):
                 warn(
                     "BPDA met no step to pass through, so it changes nothing. Name a submodule that the model calls, "
                     'with through="dotted.path".'
@@ -89,32 +82,8 @@ def as_seen_by(attack: Attack, subject: Subject, x: Tensor) -> AbstractContextMa
     return nullcontext(subject)
 
 
-def meets_rounding(subject: Subject, x: Tensor) -> bool:
-    """Whether the input's gradient runs into a step that `BPDA` passes through by default."""
-    bypass = _Bypass()
-    with bypass:
-        subject.forward(x.detach().requires_grad_())
-    return bypass.was_used
-
-
-class _Bypass(TorchFunctionMode):
+class _Bypass:
     was_used = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if args and isinstance(args[0], Tensor) and args[0].requires_grad:
-            if func in _ROUNDINGS:
-                rounded = self.around(func, *args, **kwargs)
-                vars(rounded)["_rounded_from"] = args[0]
-                return rounded
-            # The fraction x - floor(x), as in interpolation, has a true gradient that passing through would cancel.
-            if func in _DIFFERENCES and len(args) == 2 and getattr(args[1], "_rounded_from", None) is args[0]:
-                return func(args[0], args[1].detach(), **kwargs)
-            if func in _IN_PLACE_ROUNDINGS:
-                return args[0].copy_(self.around(_IN_PLACE_ROUNDINGS[func], *args, **kwargs))
-        return func(*args, **kwargs)
 
     def around(self, step: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self.was_used = True

@@ -7,19 +7,26 @@ from torch import Tensor
 
 from lightning_robust._batches import check_batch
 from lightning_robust._discovery import Model, find_model
-from lightning_robust._errors import check_count, check_number
+from lightning_robust._errors import MOST_QUERIES, check_count, check_number
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import hard_classes
+from lightning_robust._lockstep import lockstep, on_any_rank
 from lightning_robust._logits import is_correct, other_logits
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._engine import vetted_gradient
+from lightning_robust.attacks._base import run_attack
+from lightning_robust.attacks._evaluation_checks import refuse_radius_within_one_level
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._norms import NORMS, norm_name
-from lightning_robust.attacks._region import Region, check_radius_fits, checked_space
+from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space
+from lightning_robust.attacks._square import black_box_search
 from lightning_robust.attacks._subject import Subject, warn_if_invalid
 from lightning_robust.attacks._weibull import weibull_endpoint
 from lightning_robust.core.rows import on_rows
+
+_MOST_BATCHES = 10_000  # the paper has 500
+_MOST_SLOPES_AT_ONCE = 2**25
+_BISECTION_STEPS = 16
 
 
 def clever_estimates(
@@ -46,7 +53,7 @@ def clever_estimates(
     check_batch(x, x if y is None else y)
     if not len(x):
         return x.new_empty(0, dtype=torch.float64)
-    with evaluation_guard(model, x) as (x,):
+    with lockstep(model), evaluation_guard(model, x) as (x,):
         return estimator(model, x, None if y is None else y.to(x.device))
 
 
@@ -55,7 +62,8 @@ class CleverEstimator:
         self, radius: float, norm: str, batches: int, points: int, space: InputSpace | None, seed: int
     ) -> None:
         self.radius, self.norm = check_number("radius", radius, positive=True), norm_name(norm)
-        self.batches, self.points = check_count("batches", batches), check_count("points", points)
+        self.batches = check_count("batches", batches, at_most=_MOST_BATCHES)
+        self.points = check_count("points", points, at_most=MOST_QUERIES // self.batches)
         self.space, self.seed = checked_space(space), check_count("seed", seed, at_least=0)
         if self.norm == "linf":
             check_radius_fits("radius", self.radius, self.norm, self.space, 1)
@@ -64,21 +72,50 @@ class CleverEstimator:
         """Runs inside the guard, on a batch that is not empty."""
         self.space.check(x)
         check_radius_fits("radius", self.radius, self.norm, self.space, x.shape[1:].numel())
+        ball = Ball(self.radius, self.norm, self.space)
+        refuse_radius_within_one_level(ball, x, "radius")
         subject = Subject(model, x, y)
-        subject.warn_if_gradient_is_hidden()
-        logits = subject.as_logits(subject.logits(x))
+        if subject.is_random:
+            raise ValueError(
+                "CLEVER estimates the distance to a fixed boundary, and this model's outputs are random in eval mode. "
+                "Switch the randomness off, or use AdversarialAccuracy, which averages over it."
+            )
+        logits = subject.logits(x)
         classes = logits.argmax(dim=1) if y is None else hard_classes(y, len(x), subject.num_classes)
         correct = is_correct(logits, classes)
         region = Region.around(x, self.radius, NORMS[self.norm], self.space)
         estimates = x.new_zeros(len(x), dtype=torch.float64)
         # A model that is not divisible gets the same passes on every rank.
         chosen = correct.nonzero().squeeze(1) if subject.divisible else torch.arange(len(x), device=x.device)
-        for part in chosen.split(subject.chunk_size) if len(chosen) else ():
+        fitting = max(_MOST_SLOPES_AT_ONCE // (self.batches * subject.num_classes), 1)
+        stuck = torch.full_like(correct, subject.is_partly_opaque)
+        for part in (
+            chosen.split(min(subject.chunk_size, fitting) if subject.divisible else len(x)) if len(chosen) else ()
+        ):
             with on_rows(part):
                 slopes, nearest_error = self._sample(subject, region[part], classes[part])
             distances = _margins(logits[part].double(), classes[part]) / weibull_endpoint(slopes)
             estimates[part] = torch.minimum(distances.amin(dim=1), nearest_error).clamp(0, self.radius)
+            stuck[part] |= (slopes == 0).flatten(1).all(dim=1)
+        stuck &= correct
+        if stuck.any() if subject.divisible else on_any_rank(bool(stuck.any())):
+            rows = stuck.nonzero().squeeze(1) if subject.divisible else chosen
+            with on_rows(rows):
+                found = self._black_box_distances(subject, region[rows], classes[rows])
+            estimates[rows] = torch.where(stuck[rows], torch.minimum(estimates[rows], found), estimates[rows])
         return estimates.where(correct, 0).nan_to_num(0)
+
+    def _black_box_distances(self, subject: Subject, region: Region, classes: Tensor) -> Tensor:
+        """Where slopes say nothing: to the first error on the way to the strongest input that Square finds."""
+        search = black_box_search(Ball(self.radius, self.norm, self.space), region.x, self.seed, early_stop=False)
+        delta = region.offset_of(run_attack(search, subject, region.x, classes).inputs)
+        right, wrong = torch.zeros_like(delta[:, :1]), torch.ones_like(delta[:, :1])
+        is_error = ~is_correct(subject.logits(region.inputs(delta)), classes)
+        for _ in range(_BISECTION_STEPS):
+            middle = (right + wrong) / 2
+            holds = is_correct(subject.logits(region.inputs(middle * delta)), classes).unsqueeze(1)
+            right, wrong = torch.where(holds, middle, right), torch.where(holds, wrong, middle)
+        return region.size(wrong * delta).squeeze(1).double().where(is_error, math.inf)
 
     def _sample(self, subject: Subject, region: Region, classes: Tensor) -> tuple[Tensor, Tensor]:
         """Each batch's steepest slope as `(B, rivals, batches)`, and the distance of the nearest error seen."""
@@ -103,10 +140,11 @@ def _slopes_at(subject: Subject, region: Region, delta: Tensor, classes: Tensor)
     """The slope of each margin at `x + delta`, and whether the model is right there."""
     inputs = region.inputs(delta).requires_grad_()
     needs_fresh_passes = is_sharded(subject.model)  # it frees its weights after each backward pass
-    slopes, strongest = [], torch.zeros_like(inputs)
+    slopes = []
     for rival in range(subject.num_classes - 1):
         if rival == 0 or needs_fresh_passes:
-            logits = subject.as_logits(subject.padded(subject.forward, inputs))
+            with subject.passing_gradients():
+                logits = subject.padded(subject.forward, inputs)
             margins = _margins(logits, classes)
         gradient = torch.zeros_like(inputs)
         if margins.requires_grad:
@@ -114,8 +152,6 @@ def _slopes_at(subject: Subject, region: Region, delta: Tensor, classes: Tensor)
                 margins[:, rival].sum(), inputs, retain_graph=not needs_fresh_passes, materialize_grads=True
             )
         slopes.append(region.slope(gradient))
-        strongest = torch.maximum(strongest, gradient.abs())
-    vetted_gradient(strongest)
     warn_if_invalid(logits)
     return torch.stack(slopes, dim=1), is_correct(logits, classes)
 

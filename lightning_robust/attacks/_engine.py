@@ -35,13 +35,15 @@ class Engine:
     """
 
     def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+        self.subject = subject
         self._rewrites: Rewrites | None = None
         self._stand_ins = PlainStandIns(None)
         self._bfloat16 = False
         self._draws = 0
         self.was_sped_up = False
         """If so, its logits only steer the search, and the user's model has to confirm them."""
+        self.dead_rows: list[Tensor] = []
+        """The samples that had a gradient of all zeros, or one that was not finite."""
 
     def tune(self, probe: Tensor, goal: Goal, winograd: bool) -> None:
         """Take the tuned path if it gives the model's own logits and gradients on `probe`."""
@@ -49,13 +51,13 @@ class Engine:
 
         def taped(x: Tensor) -> Tensor:
             with self._stand_ins.in_use(), tape:
-                return self._subject.forward(x)
+                return self.subject.forward(x)
 
         try:
-            self._stand_ins = PlainStandIns(owning_module(self._subject.model))
+            self._stand_ins = PlainStandIns(owning_module(self.subject.model))
             logits, gradient = self._differentiate(taped, probe, goal)
             if self._stand_ins.layers:
-                logits, gradient = self._differentiate(self._subject.forward, probe, goal)
+                logits, gradient = self._differentiate(self.subject.forward, probe, goal)
             self._rewrites = Rewrites(tape, winograd)
             tuned_logits, tuned_gradient = self._differentiate(self._forward, probe, goal)
             if not (agree(tuned_logits, logits) and _relative_error(tuned_gradient, gradient) <= _GRADIENT_TOLERANCE):
@@ -78,7 +80,7 @@ class Engine:
     @torch.no_grad()
     def logits(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
         def one_pass(draw: int, chunk: slice) -> tuple[Tensor]:
-            return (self._subject.as_logits(self._drawn(draw, x[chunk])),)
+            return (self._drawn(draw, x[chunk]),)
 
         with on_rows(rows):
             return self._averaged(one_pass, len(x))[0]
@@ -91,18 +93,22 @@ class Engine:
 
         with on_rows(rows):
             logits, gradient = self._averaged(one_pass, len(x))
-        return logits, vetted_gradient(gradient)
+        dead = has_no_gradient(gradient)
+        if not dead.any():
+            return logits, gradient
+        self.dead_rows.append(dead.nonzero().squeeze(1) if rows is None else rows[dead])
+        return logits, gradient.nan_to_num()
 
     def _averaged(self, one_pass: Callable[[int, slice], tuple[Tensor, ...]], count: int) -> list[Tensor]:
         """The results for all chunks, as a mean over the draws that the steering asks for."""
 
         def next_draw() -> list[Tensor]:
             self._draws += 1
-            parts = self._or_plain(lambda: self._subject.chunk_by_chunk(partial(one_pass, self._draws), count))
+            parts = self._or_plain(lambda: self.subject.chunk_by_chunk(partial(one_pass, self._draws), count))
             return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
 
         means = next_draw()
-        for done in range(1, self._subject.steering.samples):
+        for done in range(1, self.subject.steering.samples):
             means = [
                 at_least_float32(mean) * (done / (done + 1)) + at_least_float32(new) / (done + 1)
                 for mean, new in zip(means, next_draw(), strict=True)
@@ -110,23 +116,24 @@ class Engine:
         return means
 
     def _drawn(self, draw: int, x: Tensor) -> Tensor:
-        transform = self._subject.steering.transform
+        transform = self.subject.steering.transform
         return self._padded(x if transform is None else transform(x, draw))
 
     def _padded(self, x: Tensor) -> Tensor:
-        return self._subject.padded(self._forward, x)
+        return self.subject.padded(self._forward, x)
 
     def _forward(self, x: Tensor) -> Tensor:
         precision = torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False) if self._bfloat16 else None
         with self._stand_ins.in_use(), precision or nullcontext(), self._rewrites or nullcontext():
-            return self._subject.forward(x)
+            return self.subject.forward(x)
 
     def _differentiate(
         self, forward: Callable[[Tensor], Tensor], x: Tensor, goal: Goal, draw: int = 0
     ) -> tuple[Tensor, Tensor]:
         x = x.detach().requires_grad_()
-        logits = self._subject.as_logits(forward(x))
-        scores = self._subject.steering.scores
+        with self.subject.passing_gradients():
+            logits = forward(x)
+        scores = self.subject.steering.scores
         loss = goal.loss(logits if scores is None or goal.keys is None else scores(goal.keys, draw))
         if not loss.requires_grad:
             return logits.detach(), torch.zeros_like(x)
@@ -144,6 +151,12 @@ class Engine:
     def _fall_back(self, reason: Exception) -> None:
         self._rewrites, self._stand_ins, self._bfloat16 = None, PlainStandIns(None), False
         _log.debug("The attack takes the plain path: %s.", str(reason))
+
+
+def has_no_gradient(gradient: Tensor) -> Tensor:
+    """For each sample: whether its gradient is all zero, or is not finite."""
+    largest = gradient.reshape(len(gradient), -1).abs().amax(dim=1)
+    return (largest == 0) | ~largest.isfinite()
 
 
 def vetted_gradient(gradient: Tensor) -> Tensor:

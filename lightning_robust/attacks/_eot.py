@@ -16,6 +16,8 @@ from lightning_robust.attacks._wrapper import AttackWrapper
 from lightning_robust.symmetry._actions import Action
 from lightning_robust.symmetry._group import Element, as_group
 
+_MOST_SAMPLES = 10_000
+
 
 class EOT(AttackWrapper):
     """Runs `attack` on the mean of many passes: of a random model, or of randomly transformed inputs.
@@ -24,7 +26,7 @@ class EOT(AttackWrapper):
 
     Args:
         attack: An attack of this library, such as `PGD` or `APGD`.
-        samples: Passes at each step.
+        samples: Passes at each step, up to 10,000. Without this wrapper, a random model gets 20.
         degrees: Turn images by an angle that is uniform within this many degrees either way.
         transform: A differentiable function of a batch of pixels that draws from the global random state, such as
             torchvision's `RandomAffine`. It comes after the turn.
@@ -54,7 +56,7 @@ class EOT(AttackWrapper):
         if transform is not None and (isinstance(transform, type) or not callable(transform)):
             raise TypeError(f"transform must be a function of a batch of pixels, got {transform!r}.")
         self.attack = self.attack.without_early_stop()
-        self.samples = check_count("samples", samples)
+        self.samples = check_count("samples", samples, at_most=_MOST_SAMPLES)
         self.degrees = check_number("degrees", degrees, at_most=180)
         self.transform = transform
         if self._transforms and self._ball() is None:
@@ -74,11 +76,11 @@ class EOT(AttackWrapper):
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
         if subject.steering.transform is not None:
             raise ValueError("One EOT is inside another. Give a single one both degrees= and transform=.")
-        if subject.repeatable and not self._transforms:
+        if not subject.is_random and not self._transforms:
             warn("EOT has nothing to average: the model is not random in eval mode. Give it degrees= or transform=.")
         steering = subject.steering._replace(samples=self.samples, transform=self._draw)
         with evaluation_guard(None, x):  # the verdict then gets random numbers that the attack has not seen
-            return Outcome(run_attack(self._seeded(), subject.steered(steering), x, y).inputs)
+            return run_attack(self._seeded(), subject.steered(steering), x, y)._replace(logits=None)
 
     def _draw(self, x: Tensor, draw: int) -> Tensor:
         # Every chunk and batch gets the same numbers at a given draw, so a draw for the whole batch repeats.

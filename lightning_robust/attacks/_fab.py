@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_robust._errors import check_count
+from lightning_robust._errors import MOST_STEPS, check_count
 from lightning_robust._progress import report_progress
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._ball_attack import HuntingAttack
@@ -15,7 +15,6 @@ from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._hunt import Hunt, Rows
 from lightning_robust.attacks._losses import margin
 from lightning_robust.attacks._region import Region
-from lightning_robust.attacks._subject import Subject
 
 _OVERSHOOT = 1.05
 _MOST_PULL_TO_INPUT = 0.1
@@ -55,15 +54,15 @@ class FAB(HuntingAttack):
         tuned: bool = True,
     ) -> None:
         super().__init__(eps, norm, False, space, seed, tuned, "float32")
-        self.steps = check_count("steps", steps)
+        self.steps = check_count("steps", steps, at_most=MOST_STEPS)
         self.targets = check_count("targets", targets)
         self.early_stop = early_stop
 
-    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
+    def _search(self, engine: Engine, region: Region, goal: Goal) -> Outcome:
         def plan(clean_logits: Tensor) -> list[Goal]:
             return [goal.by_way_of(margin, rivals) for rivals in goal.likeliest_rivals(clean_logits, self.targets)]
 
-        return self._hunt(subject, region, goal, plan, self.steps)
+        return self._hunt(engine, region, goal, plan, self.steps)
 
     def _run(self, hunt: Hunt, engine: Engine, rows: Rows, seed: int) -> None:
         rows.delta = rows.nearest = rows.region.centre()

@@ -3,9 +3,10 @@
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._ball_attack import BallAttack
 from lightning_robust.attacks._base import Outcome
+from lightning_robust.attacks._engine import Engine
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._region import Region
-from lightning_robust.attacks._subject import Subject, warn_if_invalid
+from lightning_robust.attacks._subject import warn_if_invalid
 
 
 class FGSM(BallAttack):
@@ -33,7 +34,8 @@ class FGSM(BallAttack):
     ) -> None:
         super().__init__(eps, norm, targeted, space, seed, tuned, precision)
 
-    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
-        logits, gradient = self._fastest_engine(subject, region, goal, passes=1).logits_and_gradient(region.x, goal)
+    def _search(self, engine: Engine, region: Region, goal: Goal) -> Outcome:
+        self._speed_up(engine, region, goal, passes=1)
+        logits, gradient = engine.logits_and_gradient(region.x, goal)
         warn_if_invalid(logits)
         return Outcome(region.inputs(region.steepest(gradient)))

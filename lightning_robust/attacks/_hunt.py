@@ -60,7 +60,7 @@ class Hunt:
     A sharded model keeps one sample in play to the end, so that every rank makes the same passes.
 
     Attributes:
-        clean_logits: The model's own.
+        clean_logits: The model's own, or their mean over draws.
         reached: Whether the goal was reached on each of `inputs`.
         found_in: The number of the run that found each of `inputs`, or -1 for the clean input.
     """
@@ -73,7 +73,7 @@ class Hunt:
         self.inputs = self._strongest.inputs
         self.reached = torch.zeros_like(self._strongest.final)
         self.found_in = torch.full_like(self._strongest.everyone, -1)
-        self.clean_logits = subject.as_logits(subject.logits(x))
+        self.clean_logits = logits_to_choose_by(subject, x)
         if self._stops:
             wrong = goal.reached(self.clean_logits)
             self._offer(self._strongest.everyone[wrong], x[wrong], self.clean_logits[wrong])
@@ -95,7 +95,7 @@ class Hunt:
         Where `logits` come from a sped-up model and claim a win, they are overwritten with the model's own.
         """
         if sped_up and self._stops and (wins := self._goal[index].reached(logits)).any():
-            logits[wins] = self._subject.as_logits(self._subject.logits(inputs[wins], index[wins])).to(logits)
+            logits[wins] = self._subject.logits(inputs[wins], index[wins]).to(logits)
         warn_if_invalid(logits)
         if self._latest is None:
             self._offer(index, inputs, logits)
@@ -116,6 +116,11 @@ class Hunt:
         if not self._subject.divisible and not standing.any():
             standing[:1] = True
         return standing
+
+
+def logits_to_choose_by(subject: Subject, inputs: Tensor) -> Tensor:
+    """Choosing by the verdict of a random model would count its chance errors as the attack's work."""
+    return _mean_logits(subject, inputs) if subject.is_random else subject.logits(inputs)
 
 
 def _mean_logits(subject: Subject, inputs: Tensor) -> Tensor:

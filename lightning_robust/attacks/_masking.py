@@ -50,8 +50,8 @@ def direct_signs(subject: Subject, x: Tensor, classes: Tensor) -> dict[str, Tens
 
     def signs(chunk: slice) -> tuple[Tensor, Tensor, Tensor]:
         inputs = x[chunk].detach().requires_grad_()
-        scores = subject.padded(subject.forward, inputs)
-        logits = subject.as_logits(scores)
+        with subject.passing_gradients():
+            logits = subject.padded(subject.forward, inputs)
         margins, gradient = Goal(classes[chunk]).loss(logits), torch.zeros_like(inputs)
         if margins.requires_grad:
             (gradient,) = torch.autograd.grad(margins.sum(), inputs, materialize_grads=True)
@@ -59,9 +59,10 @@ def direct_signs(subject: Subject, x: Tensor, classes: Tensor) -> dict[str, Tens
         zero = steepest == 0
         # The cross-entropy's gradient is the margin's times the sigmoid of the margin.
         saturated = (margins.detach().float().sigmoid() == 0) & ~zero
-        again = subject.as_logits(subject.logits(x[chunk]))
+        with torch.no_grad():
+            again = subject.padded(subject.forward, x[chunk])
         before, after = (z.detach().nan_to_num(0, 0, 0) for z in (logits, again))
-        allowed = rounding_tolerance(scores.dtype) * before.abs().amax(dim=1).clamp(min=1e-3)
+        allowed = rounding_tolerance(subject.dtype) * before.abs().amax(dim=1).clamp(min=1e-3)
         differs = ((before - after).abs().amax(dim=1) > allowed) | (is_invalid(logits) != is_invalid(again))
         return zero, saturated, differs
 

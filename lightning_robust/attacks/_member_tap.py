@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +12,17 @@ from torch import Tensor, nn
 from lightning_robust._ensemble import COMBINATIONS, Ensemble
 from lightning_robust._errors import check_choice
 from lightning_robust._logits import class_logits
-from lightning_robust._members import NoEnsembleError, bare_member, find_members, logits_in_output
-from lightning_robust._sharding import owning_module
+from lightning_robust._members import NoEnsembleError, bare_member, find_members, logits_in_output, member_containers
+from lightning_robust._sharding import is_sharded, owning_module
 from lightning_robust._space import at_least_float32
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.core.discovery.module_calls import Arguments, around_calls
 from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kind
 from lightning_robust.core.rows import first_rows, own_rows
 from lightning_robust.core.torch_calls import tensors_in
+
+# Looking for members takes trial passes, which an ordinary model should pay only once.
+_without_members: WeakSet[nn.Module] = WeakSet()
 
 
 class MemberTap:
@@ -29,6 +33,10 @@ class MemberTap:
         self._members = members
         self._outputs: dict[int, Tensor] = {}
         self._kinds = [OutputKind.LOGITS] * self.count
+
+    @property
+    def num_classes(self) -> int:
+        return self.logits(1).shape[2]
 
     def logits(self, batch_size: int) -> Tensor:
         """`(members, B, K)`, from the model's latest pass, less any padding."""
@@ -46,7 +54,8 @@ class MemberTap:
         """Learn what the members return, and guess how the model combines it."""
         self._kinds = [probe_output_kind(member, x) for member in self._members]
         self._outputs.clear()
-        own = subject.as_logits(subject.forward(x.detach().requires_grad_()))
+        with subject.passing_gradients():
+            own = subject.forward(x.detach().requires_grad_())
         if len(self._outputs) < self.count:
             raise NoEnsembleError(
                 "This attack needs a model whose forward() calls every member. Try EOT, or name members=."
@@ -86,3 +95,27 @@ def is_ensemble(subject: Subject, x: Tensor) -> bool:
             return tap.count > 1
     except NoEnsembleError:
         return False
+
+
+def ensembles_that_hide_members(subject: Subject, x: Tensor) -> list[str]:
+    """The paths of those that vote or average probabilities, so that the output's gradient barely sees some members."""
+    owner = owning_module(subject.model)
+    if owner is None or owner in _without_members:
+        return []
+    combinations = {}
+    for path, container in member_containers(owner).items():
+        if getattr(container, "combine", None) == "logits":
+            combinations[path] = "logits"
+            continue
+        try:
+            with tap_members(subject, x, path) as tap:
+                if tap.count > 1 and tap.num_classes == subject.num_classes:
+                    combinations[path] = tap.combine
+        except NoEnsembleError as reason:
+            if isinstance(container, Ensemble) and len(container.members) > 1 and is_sharded(owner):
+                raise ValueError(
+                    f"An ensemble that votes or averages probabilities is attacked through its members. {reason}"
+                ) from reason
+    if not combinations:
+        _without_members.add(owner)
+    return [path for path, combine in combinations.items() if combine != "logits"]

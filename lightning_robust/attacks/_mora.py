@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust._ensemble import log_mean_softmax
-from lightning_robust._errors import check_count
+from lightning_robust._errors import MOST_STEPS, check_count
 from lightning_robust._labels import main_classes
 from lightning_robust._progress import report_progress
 from lightning_robust._space import InputSpace
@@ -66,13 +66,14 @@ class MORA(HuntingAttack):
         precision: str = "float32",
     ) -> None:
         super().__init__(eps, norm, False, space, seed, tuned, precision)
-        self.steps = check_count("steps", steps)
+        self.steps = check_count("steps", steps, at_most=MOST_STEPS)
         self.targets = check_count("targets", targets, at_least=0)
         self.combine = checked_combination(combine)
         self.members = members
         self.early_stop = early_stop
 
-    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
+    def _search(self, engine: Engine, region: Region, goal: Goal) -> Outcome:
+        subject = engine.subject
         with tap_members(subject, region.x, self.members, self.combine) as tap:
 
             def plan(clean_logits: Tensor) -> list[Goal]:
@@ -82,7 +83,7 @@ class MORA(HuntingAttack):
                 rivals = goal.likeliest_rivals(scores, self.targets)
                 return reweighed + [goal.by_way_of(partial(_rival_loss, tap), classes) for classes in rivals]
 
-            return self._hunt(subject, region, goal, plan, self.steps)
+            return self._hunt(engine, region, goal, plan, self.steps)
 
     def _run(self, hunt: Hunt, engine: Engine, rows: Rows, seed: int) -> None:
         rows.delta, rows.previous = rows.region.random_start(seed), None

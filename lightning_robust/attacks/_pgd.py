@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from lightning_robust._errors import check_count, check_number
+from lightning_robust._errors import MOST_RESTARTS, MOST_STEPS, check_count, check_number
 from lightning_robust._progress import report_progress
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._ball_attack import BallAttack
@@ -13,8 +13,8 @@ from lightning_robust.attacks._engine import Engine
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._hunt import Strongest
 from lightning_robust.attacks._noise import derive_seed
-from lightning_robust.attacks._region import Region
-from lightning_robust.attacks._subject import Subject, warn_if_invalid
+from lightning_robust.attacks._region import Region, refuse_short_steps
+from lightning_robust.attacks._subject import warn_if_invalid
 from lightning_robust.core.rows import on_rows
 
 
@@ -23,11 +23,11 @@ class PGD(BallAttack):
 
     Args:
         eps: The radius of the ball, in pixel units.
-        steps: Steps in each run.
+        steps: Steps in each run, up to a million.
         step_size: How far each pixel moves in a step for linf, and a step's Euclidean length for l2 and l1. By default
             `eps * max(1 / 4, 2.5 / steps)`; for l1 it falls geometrically from `eps` to `eps / 30`.
         norm: `"linf"`, `"l2"` or `"l1"`.
-        restarts: Runs from different random starts. Each sample gets the strongest result.
+        restarts: Runs from different random starts, up to 10,000. Each sample gets the strongest result.
         early_stop: Give each sample its first misclassified input, which may be the clean one, and spend no more on
             it. Otherwise every step is run and the last one counts.
         random_start: Start anywhere in the ball. Otherwise the first run starts at the input.
@@ -63,9 +63,9 @@ class PGD(BallAttack):
         precision: str = "float32",
     ) -> None:
         super().__init__(eps, norm, targeted, space, seed, tuned, precision)
-        self.steps = check_count("steps", steps)
+        self.steps = check_count("steps", steps, at_most=MOST_STEPS)
         self.step_size = None if step_size is None else check_number("step_size", step_size, positive=self.eps > 0)
-        self.restarts = check_count("restarts", restarts)
+        self.restarts = check_count("restarts", restarts, at_most=MOST_RESTARTS)
         self.early_stop = early_stop
         self.random_start = random_start
 
@@ -80,8 +80,15 @@ class PGD(BallAttack):
             self.step_size = self.step_size * eps / self.eps if self.eps else None
         super()._set_radius(eps)
 
-    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
-        engine = self._fastest_engine(subject, region, goal, passes=self.steps * self.restarts)
+    def _check_reach(self, dimensions: float) -> None:
+        if self.step_size is not None:
+            # In l1 a step has a Euclidean length, which goes furthest when all entries share it.
+            stretch = math.sqrt(dimensions) if self.norm == "l1" else 1
+            refuse_short_steps(type(self).__name__, "step_size", self.step_size, self.steps, self.eps, stretch)
+
+    def _search(self, engine: Engine, region: Region, goal: Goal) -> Outcome:
+        subject = engine.subject
+        self._speed_up(engine, region, goal, passes=self.steps * self.restarts)
         # A model that is not repeatable may be wrong once by luck, which is no reason to stop.
         if not (self.early_stop and subject.repeatable):
             return Outcome(self._run_every_step(engine, region, goal))

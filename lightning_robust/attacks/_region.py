@@ -21,6 +21,24 @@ class Ball(NamedTuple):
     norm: str
     space: InputSpace
 
+    def refuse_if_lost_in_rounding(self, x: Tensor) -> None:
+        if self.is_lost_in_rounding(x):
+            raise ValueError(
+                f"eps={self.eps:.4g} is close to the rounding step of {x.dtype} inputs, so an attack cannot use its "
+                "whole budget. Keep the inputs in float32, as mixed precision does, or in float64."
+            )
+
+    def is_lost_in_rounding(self, x: Tensor) -> bool:
+        """Whether rounding to the dtype of `x` would take a noticeable share of a typical pixel's move."""
+        if not self.eps or not x.numel():
+            return False
+        # An l2 budget is spread over all pixels, while an l1 budget goes to a few.
+        move = self.eps / math.sqrt(x[0].numel()) if self.norm == "l2" else self.eps
+        sizes = at_least_float32(x).abs()
+        if self.space.std is not None:
+            sizes = sizes * along_channels(self.space.std, sizes, self.space.channel_axis)
+        return move < _FEWEST_ROUNDING_STEPS * torch.finfo(x.dtype).eps * sizes.mean().item()
+
 
 def checked_space(space: InputSpace | None) -> InputSpace:
     if space is not None and not isinstance(space, InputSpace):
@@ -36,6 +54,14 @@ def check_radius_fits(name: str, radius: float, norm: str, space: InputSpace, di
         raise ValueError(
             f"{name}={radius:g} exceeds the {norm} distance between any two inputs in [{low:g}, {high:g}]. "
             f"Did you mean {radius:g}/255? For inputs in another range, pass space=InputSpace(bounds=...)."
+        )
+
+
+def refuse_short_steps(attack: str, name: str, size: float, steps: int, eps: float, stretch: float = 1) -> None:
+    if size * steps * stretch < 0.99 * eps:
+        raise ValueError(
+            f"{attack}'s {steps} steps of {name}={size:.4g} cannot reach eps={eps:.4g}, so its result would be that of "
+            f"a smaller radius. Give {name}={2.5 * eps / steps:.4g}, which suits this eps, or more steps."
         )
 
 
@@ -64,14 +90,6 @@ class Region:
 
     def __getitem__(self, index: Tensor) -> "Region":
         return replace(self, x=self.x[index], lower=self.lower[index], upper=self.upper[index])
-
-    def is_coarse(self) -> bool:
-        """Whether rounding to the dtype of `x` would take a noticeable share of a typical pixel's move."""
-        # An l2 budget is spread over all pixels, while an l1 budget goes to a few.
-        move = self.eps / math.sqrt(self.lower.shape[1]) if self.norm.order == 2 else self.eps
-        sizes = at_least_float32(self.x).abs().reshape(self.lower.shape)
-        spacing = torch.finfo(self.x.dtype).eps * (sizes if self.std is None else sizes * self.std).mean().item()
-        return move < _FEWEST_ROUNDING_STEPS * spacing
 
     def centre(self) -> Tensor:
         return torch.zeros_like(self.lower)
@@ -126,12 +144,13 @@ class Region:
         too_far = (moved.to(wanted.dtype) - self.x).abs_() > wanted.abs()
         return torch.where(too_far, torch.nextafter(moved, self.x), moved)
 
+    def offset_of(self, inputs: Tensor) -> Tensor:
+        delta = (at_least_float32(inputs) - self.x).reshape(self.lower.shape)
+        return delta if self.std is None else delta * self.std
+
     def check(self, inputs: Tensor) -> None:
         """Raise if `inputs` left the region: a figure measured on them would mean nothing."""
-        delta = (at_least_float32(inputs) - self.x).reshape(self.lower.shape)
-        if self.std is not None:
-            delta = delta * self.std
-        slack = 1e-4 * self.eps
+        delta, slack = self.offset_of(inputs), 1e-4 * self.eps
         in_ball = torch.linalg.vector_norm(delta, self.norm.order, dim=1) <= self.eps + slack
         if not (in_ball.all() and (delta >= self.lower - slack).all() and (delta <= self.upper + slack).all()):
             raise RuntimeError("An attack left its eps-ball or the input bounds. This is a bug: please report it.")

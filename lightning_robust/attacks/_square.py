@@ -3,8 +3,9 @@
 import bisect
 
 import torch
+from torch import Tensor
 
-from lightning_robust._errors import check_count, check_number
+from lightning_robust._errors import MOST_QUERIES, MOST_RESTARTS, check_count, check_number
 from lightning_robust._progress import report_progress
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._ball_attack import HuntingAttack
@@ -14,12 +15,12 @@ from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._hunt import Hunt, Rows
 from lightning_robust.attacks._losses import margin
 from lightning_robust.attacks._noise import derive_seed, sample_keys
-from lightning_robust.attacks._region import Region
-from lightning_robust.attacks._subject import Subject
-from lightning_robust.attacks._windows import L2Windows, LinfWindows
+from lightning_robust.attacks._region import Ball, Region
+from lightning_robust.attacks._windows import WINDOWS
 
 # The window's area halves after each of these queries, counted as if there were 10,000.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+_QUERIES_FOR_AN_ENTRY, _FEWEST_QUERIES, _PUBLISHED_QUERIES = 50, 100, 5000
 
 
 class Square(HuntingAttack):
@@ -29,7 +30,7 @@ class Square(HuntingAttack):
 
     Args:
         eps: The radius of the ball, in pixel units.
-        queries: Forward passes for each sample in a run.
+        queries: Forward passes for each sample in a run, up to ten million.
         norm: `"linf"` or `"l2"`.
         first_area: The share of the image that the first windows cover.
 
@@ -59,16 +60,16 @@ class Square(HuntingAttack):
         tuned: bool = True,
     ) -> None:
         super().__init__(eps, norm, targeted, space, seed, tuned, "float32")
-        self.queries = check_count("queries", queries)
+        self.queries = check_count("queries", queries, at_most=MOST_QUERIES)
         self.first_area = check_number("first_area", first_area, at_most=1, positive=True)
-        self.restarts = check_count("restarts", restarts)
+        self.restarts = check_count("restarts", restarts, at_most=MOST_RESTARTS)
         self.early_stop = early_stop
 
-    def _search(self, subject: Subject, region: Region, goal: Goal) -> Outcome:
-        return self._hunt(subject, region, goal, lambda _: [goal.by_way_of(margin)] * self.restarts, self.queries)
+    def _search(self, engine: Engine, region: Region, goal: Goal) -> Outcome:
+        return self._hunt(engine, region, goal, lambda _: [goal.by_way_of(margin)] * self.restarts, self.queries)
 
     def _run(self, hunt: Hunt, engine: Engine, rows: Rows, seed: int) -> None:
-        windows = (LinfWindows if self.norm == "linf" else L2Windows)(rows.region.x.shape)
+        windows = WINDOWS[self.norm](rows.region.x.shape)
         rows.keys = sample_keys(rows.region.x)
         proposal = rows.delta = windows.start(rows.region, rows.keys, seed)
         rows.loss = torch.full_like(proposal[:, 0], -torch.inf)
@@ -85,3 +86,13 @@ class Square(HuntingAttack):
             if not rows.keep(in_play):
                 return
             report_progress((query + 1) / self.queries)
+
+
+class _SquareInAnyNorm(Square):
+    _norms = tuple(WINDOWS)
+
+
+def black_box_search(ball: Ball, x: Tensor, seed: int, early_stop: bool) -> Square:
+    """For samples that have no gradient. Inputs with few entries need fewer queries than images."""
+    queries = min(max(_QUERIES_FOR_AN_ENTRY * x.shape[1:].numel(), _FEWEST_QUERIES), _PUBLISHED_QUERIES)
+    return _SquareInAnyNorm(ball.eps, queries, ball.norm, early_stop=early_stop, space=ball.space, seed=seed)

@@ -1,11 +1,11 @@
 """The user's own model under attack, and what a few probing passes reveal about it."""
 
 import copy
-import functools
 import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -14,15 +14,17 @@ from torch import Tensor
 
 from lightning_robust._discovery import Model
 from lightning_robust._errors import DEPENDS_ON_BATCH, warn
-from lightning_robust._guard import refuse_bound_inputs
+from lightning_robust._guard import refuse_bound_inputs, seed_global_generators
 from lightning_robust._logits import agree, class_logits, find_logits, is_invalid
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import at_least_float32
-from lightning_robust.attacks._outputs import hides_part_of_gradient
 from lightning_robust.attacks._tape import Tape
+from lightning_robust.core.probe.exact_logits import ExactLogits, may_saturate
+from lightning_robust.core.probe.gradient_cuts import Cut, GradientCuts
 from lightning_robust.core.probe.output_items import has_unnamed_items, refuse_if_another_item_fits
 from lightning_robust.core.probe.output_kind import OutputKind, ValueRanges
-from lightning_robust.core.random_state import RandomState
+from lightning_robust.core.probe.straight_through import Passage, with_gradient_of, working_passage
+from lightning_robust.core.random_state import RandomState, forked_random_state, generators_of
 from lightning_robust.core.rows import first_rows, on_rows, runs_whole_batch
 
 _Result = TypeVar("_Result")
@@ -36,7 +38,8 @@ _SMALLEST_CHUNK = 4
 _SIZES_OF_CHUNK = 10
 # A size that a long attack stays at is worth a kernel of its own.
 _PASSES_BEFORE_EXACT_SIZE = 100
-_REPEATS_WHEN_DRAWING = 8
+_REPEATS_WHEN_DRAWING = 16
+_DRAWS_FOR_A_GRADIENT = 20  # as in the published AutoAttack for random models
 
 
 class Steering(NamedTuple):
@@ -51,18 +54,21 @@ class Steering(NamedTuple):
 
 
 class Subject:
-    """Use it inside the evaluation guard. Building it warns about outputs that make attacks unreliable.
+    """Use it inside the evaluation guard. Building it finds out what would mislead an attack, and adapts to that.
 
-    With `forward_only` it keeps no activations, and so cannot warn of hidden gradients or size chunks. With the true
+    With `forward_only` it keeps no activations, and so cannot look for hidden gradients or size chunks. With the true
     labels `y`, it refuses a model whose first output is plainly not its logits.
 
     Attributes:
         num_classes: 2 for a model with one logit.
-        dtype: Of the outputs.
+        dtype: Of the model's own outputs.
+        is_random: Its outputs vary by chance. Gradients are then averaged over draws.
         repeatable: A sample's output depends on that sample alone, not on chance or on the rest of the batch.
         divisible: Batches may be split and thinned. Otherwise every pass takes the whole batch and none is skipped.
         tunable: Passes may be rewritten for speed.
         output_kind: Logits or probabilities. The outputs of a model that is no classifier stay as they are.
+        passing_gradients: Makes the context for a pass that is to be differentiated.
+        is_partly_opaque: Even there, the gradient leaves out a part of the model.
     """
 
     def __init__(
@@ -74,27 +80,32 @@ class Subject:
         is_classifier: bool = True,
         forward_only: bool = False,
     ) -> None:
-        self.model, self.steering = model, Steering()
+        self.model = model
         sharded, tape, before = is_sharded(model), Tape(), RandomState({x.device})
         with first_rows(x) as probe:
             with (
                 nullcontext() if sharded or forward_only else tape,
                 torch.no_grad() if forward_only and not sharded else nullcontext(),
                 ValueRanges(probe) as ranges,
+                GradientCuts(len(probe)) as cuts,
             ):
                 first, self._takes_gradients = _first_call(model, probe)
                 output = find_logits(first)
             draws = before.has_advanced()
             reference = class_logits(output, len(probe)).detach()
+            self.num_classes, self.dtype = reference.shape[1], reference.dtype
             self.output_kind = ranges.kind_of(output, model, probe) if is_classifier else OutputKind.LOGITS
             self._has_one_output = output.numel() == len(probe)
-            self._warn_of_probabilities()
-            self.repeatable = self._check_repeatable(probe, reference, draws)
+            self._may_saturate = is_classifier and may_saturate(self.output_kind, cuts.called)
+            self._find_passage(probe, Cut.NONE if forward_only else cuts.before(output))
+            self.is_random = self._varies(probe, reference, draws)
+            self._depends_on_batch = self._check_batch_dependence(probe, reference)
         self._has_unnamed_items = has_unnamed_items(first)
         if y is not None:
             self.check_output_items(x, y)
-        self.num_classes, self.dtype = reference.shape[1], reference.dtype
-        self._hides_gradient = hides_part_of_gradient(tape, output)
+        self.steering = Steering(samples=_DRAWS_FOR_A_GRADIENT if self.is_random else 1)
+        self._verdict_draws = self._reserved_draws(x) if self.is_random else None
+        self.repeatable = not (self.is_random or self._depends_on_batch)
         self.tunable = self.repeatable and not sharded
         self.divisible = self.tunable and not runs_whole_batch()
         self.chunk_size, self._granule = len(x), 1
@@ -109,32 +120,42 @@ class Subject:
         if self._has_unnamed_items:
             refuse_if_another_item_fits(self.model, x, y)
 
-    def _warn_of_probabilities(self) -> None:
-        if self.output_kind is not OutputKind.LOGITS:
-            warn(
-                "The model's outputs are probabilities, not logits. Saturated probabilities hide gradients, so the "
-                "figure may be too good. Remove the final softmax or sigmoid."
-            )
+    def _find_passage(self, probe: Tensor, cut: Cut) -> None:
+        is_needed = Cut.PASSABLE in cut or not self._takes_gradients
+        passage = working_passage(self.model, probe) if is_needed else None
+        self.passing_gradients: Passage = passage or nullcontext
+        self.is_partly_opaque = Cut.OPAQUE in cut or not self._takes_gradients or (is_needed and passage is None)
 
     @torch.no_grad()
-    def _check_repeatable(self, probe: Tensor, reference: Tensor, draws: bool) -> bool:
+    def _varies(self, probe: Tensor, reference: Tensor, draws: bool) -> bool:
         # All passes run whatever the earlier ones showed, which keeps the ranks of a sharded model in step.
-        again = [self._outputs(probe) for _ in range(_REPEATS_WHEN_DRAWING if draws else 1)]
-        alone = reference[-1:]
-        if not runs_whole_batch():
-            with on_rows([-1]):
-                alone = self._outputs(probe[-1:].expand_as(probe).contiguous())[:1]
-        if not all(agree(logits, reference) for logits in again):
-            warn(
-                "The model's outputs are random in eval mode. Noise misleads gradient attacks, so the figure may be "
-                "too good. Switch the randomness off in eval mode, or attack the average of many passes with EOT."
-            )
+        if not draws:
+            return not agree(self._outputs(probe), reference)
+        first, *others = (self.forward(probe).to(self.dtype) for _ in range(_REPEATS_WHEN_DRAWING))
+        return not all(agree(logits, first) for logits in others)
+
+    @torch.no_grad()
+    def _check_batch_dependence(self, probe: Tensor, reference: Tensor) -> bool:
+        if runs_whole_batch():
             return False
-        if not agree(alone, reference[-1:]):
+        same_draws = partial(forked_random_state, {probe.device}, generators_of(self.model) if self.is_random else ())
+        if self.is_random or is_sharded(self.model):  # one rank alone may have seen it vary
+            with same_draws():
+                reference = self._outputs(probe)
+        with on_rows([-1]):
+            alone = self._outputs(probe[-1:].expand_as(probe).contiguous())[-1:]
+        if agree(alone, reference[-1:]):
+            return False
+        if not self.is_random:
             refuse_bound_inputs(self.model, probe)
             warn(DEPENDS_ON_BATCH)
-            return False
         return True
+
+    def _reserved_draws(self, x: Tensor) -> RandomState:
+        """Random numbers for the verdicts, which no search gets to see."""
+        state = RandomState({x.device}, generators_of(self.model))
+        seed_global_generators(int(torch.randint(2**62, ())), x.device)
+        return state
 
     def steered(self, steering: Steering) -> "Subject":
         twin = copy.copy(self)
@@ -146,28 +167,38 @@ class Subject:
         twin.divisible = twin.tunable = False
         return twin
 
-    def warn_if_gradient_is_hidden(self) -> None:
-        if self._hides_gradient:
-            warn(
-                "Part of the model runs under no_grad or is detached, so the attack is blind to it and the figure "
-                "may be too good. Freeze that part with requires_grad_(False) instead."
-            )
+    def unadapted(self) -> "Subject":
+        """With the gradients that the model itself gives, one draw at a time."""
+        twin = self.steered(self.steering._replace(samples=1))
+        twin.passing_gradients, twin._may_saturate = nullcontext, False
+        return twin
 
     def forward(self, x: Tensor) -> Tensor:
-        """`(B, K)` scores, of which the largest is the model's answer."""
-        outputs = self._outputs(x)
-        if self._has_one_output and self.output_kind is not OutputKind.LOGITS:
-            return class_logits(self.output_kind.to_logits(outputs[:, 1]), len(x))
-        return outputs
+        """`(B, K)` logits in float32 or wider, of which the largest is the model's own answer."""
+        if not self._may_saturate:
+            return self._as_logits(self._outputs(x))
+        with ExactLogits() as logarithms:
+            output = find_logits(self._call(x))
+        own, exact = self._as_logits(class_logits(output, len(x))), logarithms.behind(output, self.output_kind)
+        if exact is None:
+            return own
+        exact = class_logits(exact, len(x)).to(own)
+        # Probabilities that round to the same number are a tie for the model, whatever their logits say.
+        same_answer = (exact.argmax(dim=1) == own.argmax(dim=1)) & ~is_invalid(exact) & ~is_invalid(own)
+        return torch.where(same_answer.unsqueeze(1), exact, with_gradient_of(own, exact))
 
-    def as_logits(self, scores: Tensor) -> Tensor:
-        """The result of `forward` on the scale that losses expect, in float32 or wider."""
-        scores = at_least_float32(scores)
-        return scores if self._has_one_output else self.output_kind.to_logits(scores)
+    def _as_logits(self, outputs: Tensor) -> Tensor:
+        outputs = at_least_float32(outputs)
+        if self._has_one_output and self.output_kind is not OutputKind.LOGITS:
+            return class_logits(self.output_kind.to_logits(outputs[:, 1]), len(outputs))
+        return self.output_kind.to_logits(outputs)
 
     def _outputs(self, x: Tensor) -> Tensor:
+        return class_logits(self._call(x), len(x))
+
+    def _call(self, x: Tensor) -> object:
         # The copy protects x from models that work in place.
-        return class_logits(self.model((x if self._takes_gradients else x.detach()).clone()), len(x))
+        return self.model((x if self._takes_gradients else x.detach()).clone())
 
     def chunks(self, count: int) -> list[slice]:
         """Slices of about the chunk size that cover `count` samples. Only the last may need padding."""
@@ -192,14 +223,32 @@ class Subject:
 
     @torch.no_grad()
     def logits(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
-        """The model's own verdict on inputs, at least one, that stand for these of the samples, or for all."""
+        """The model's own verdict on inputs, at least one, that stand for these of the samples, or for all.
+
+        A random model gives each verdict on a sample the same draw, so that its chance errors do not add up.
+        """
         with on_rows(rows):
-            logits = torch.cat(self.chunk_by_chunk(lambda chunk: self.padded(self.forward, x[chunk]), len(x)))
+            if self._verdict_draws is None:
+                logits = torch.cat(self.chunk_by_chunk(lambda chunk: self.padded(self.forward, x[chunk]), len(x)))
+            else:
+                with forked_random_state({x.device}, generators_of(self.model)):
+                    self._verdict_draws.restore()
+                    logits = self._with_a_draw_for_each(x)
         warn_if_invalid(logits)
         return logits
 
+    def _with_a_draw_for_each(self, x: Tensor) -> Tensor:
+        """A model may draw once for a whole pass, as when it picks one of its members."""
+        if self._depends_on_batch or is_sharded(self.model) or runs_whole_batch():
+            return self.forward(x)
+        logits = []
+        for row in range(len(x)):
+            with on_rows([row]):
+                logits.append(self.forward(x[row : row + 1]))
+        return torch.cat(logits)
 
-@functools.cache
+
+@cache
 def _encourage_memory_reuse() -> None:
     """glibc returns freed memory to the system past twice the largest block it has seen, up to a limit of 32 MiB.
 

@@ -3,25 +3,28 @@
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_robust._errors import check_count, check_number, import_extra, warn
+from lightning_robust._errors import MOST_QUERIES, MOST_RESTARTS, MOST_STEPS, check_count, check_number, import_extra
 from lightning_robust._guard import evaluation_guard, seed_global_generators
 from lightning_robust._labels import main_classes, read_labels
 from lightning_robust._logits import is_correct
 from lightning_robust._space import InputSpace, at_least_float32
 from lightning_robust.attacks._base import Attack, Outcome, early_stop_inside
+from lightning_robust.attacks._engine import has_no_gradient
 from lightning_robust.attacks._norms import NORMS, norm_name
-from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space
+from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space, refuse_short_steps
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._windows import image_shape
 from lightning_robust.core.rows import together_or_one_by_one
 
 _RADIUS_NAMES = ("eps", "epsilon", "max_epsilon")
+_PEER_LIMITS = {"steps": MOST_STEPS, "n_restarts": MOST_RESTARTS, "n_queries": MOST_QUERIES}
 _PEER_NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
 
 
@@ -122,6 +125,8 @@ class TorchAttack(Attack):
             signature.bind_partial(*range(1 if self._is_factory else 3), **self.settings)
         except TypeError as error:
             raise TypeError(f"{self.name} does not take these settings: {error}. It takes {signature}.") from error
+        for name in _PEER_LIMITS.keys() & self.settings if self._is_peer else ():
+            check_count(name, self.settings[name], at_least=0, at_most=_PEER_LIMITS[name])
 
     def _unit(self) -> float:
         """The pixel distance that the attack sees as 1."""
@@ -148,19 +153,25 @@ class TorchAttack(Attack):
         classes = main_classes(read_labels(y, len(x), subject.num_classes))
         if self.eps == 0:
             return Outcome(x)
-        subject.warn_if_gradient_is_hidden()
-        return Outcome(together_or_one_by_one(partial(self._run, subject), x, classes))
+        dead: list[Tensor] = []
+        with early_stop_inside(self.early_stop):
+            inputs = together_or_one_by_one(partial(self._run, subject, dead), x, classes)
+        if not dead:  # it took no gradients
+            return Outcome(inputs)
+        # On a random model it follows single draws, where the attacks of this library average.
+        is_misled = subject.is_partly_opaque or (subject.is_random and self.eps is not None)
+        stuck = torch.full((len(x),), is_misled, device=x.device)
+        return Outcome(inputs, stuck=stuck | torch.cat(dead) if sum(map(len, dead)) == len(x) else stuck)
 
-    def _run(self, subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
+    def _run(self, subject: Subject, dead: list[Tensor], x: Tensor, classes: Tensor) -> Tensor:
         unit, shown = self._unit(), self.space.to_pixels(at_least_float32(x))
         low = self.space.bounds[0] if self._is_factory and self.space.bounds else 0.0
         if self._is_factory:
             shown = ((shown - low) / unit).float().clamp(0, 1).reshape(len(x), *image_shape(x.shape)).contiguous()
-        model = _PixelModel(subject, lambda seen: self.space.from_pixels(seen * unit + low), x, classes)
+        model = _PixelModel(subject, lambda seen: self.space.from_pixels(seen * unit + low), x, classes, dead)
         arguments = self._arguments(subject.num_classes)
-        self._warn_if_steps_fall_short(arguments)
         # A guard of its own, so that nothing it does to the model or the batch reaches the verdict.
-        with early_stop_inside(self.early_stop), evaluation_guard(subject.model, x):
+        with evaluation_guard(subject.model, x):
             seed_global_generators(self.seed, x.device)
             if self._is_factory:
                 result = self._callee()(model, **arguments)(shown.clone(), classes.clone())
@@ -172,14 +183,10 @@ class TorchAttack(Attack):
         rounding = 4 * torch.finfo(shown.dtype).eps * max(shown.abs().max().item(), 1.0) * unit
         return self._within_budget(x, delta, rounding)
 
-    def _warn_if_steps_fall_short(self, arguments: dict[str, Any]) -> None:
-        used = self._defaults() | arguments
-        if (
-            self._is_peer
-            and used.keys() >= {"alpha", "steps", "eps"}
-            and 0 < used["alpha"] * used["steps"] < 0.99 * used["eps"]
-        ):
-            warn(f"{self.name}'s steps add up to less than eps, so the figure may be too good. Raise alpha= or steps=.")
+    def _check_reach(self, dimensions: float) -> None:
+        used = self._defaults() | self._arguments(num_classes=2)
+        if self._is_peer and self.eps and used.keys() >= {"alpha", "steps", "eps"} and used["steps"]:
+            refuse_short_steps(self.name, "alpha", used["alpha"] * self._unit(), used["steps"], self.eps)
 
     def _within_budget(self, x: Tensor, delta: Tensor, rounding: float) -> Tensor:
         region = Region.around(x, self.eps or math.inf, NORMS[self.norm if self.eps else "linf"], self.space)
@@ -225,27 +232,32 @@ class TorchAttack(Attack):
 
 
 class _PixelModel(nn.Module):
-    """The user's model as the attack expects it. That is no submodule, so `train()` and `to()` do not reach it."""
+    """The user's model as the attack expects it. That is no submodule, so `train()` and `to()` do not reach it.
 
-    def __init__(self, subject: Subject, to_inputs: Callable[[Tensor], Tensor], x: Tensor, classes: Tensor) -> None:
+    From the first gradient of the whole batch, it adds to `dead` which of the correct samples have none.
+    """
+
+    def __init__(
+        self, subject: Subject, to_inputs: Callable[[Tensor], Tensor], x: Tensor, classes: Tensor, dead: list[Tensor]
+    ) -> None:
         super().__init__()
         self.device_marker = nn.Parameter(x.new_empty(0), requires_grad=False)  # torchattacks looks for a parameter
         self._subject, self._to_inputs, self._shape, self._classes = subject, to_inputs, x.shape[1:], classes
-        self._has_checked_gradient = False
+        self._dead: list[Tensor] | None = dead
         self.eval()
 
     def forward(self, seen: Tensor) -> Tensor:
         pixels = at_least_float32(seen).reshape(len(seen), *self._shape)
-        logits = self._subject.as_logits(self._subject.forward(self._to_inputs(pixels).to(self.device_marker.dtype)))
-        if pixels.requires_grad and not self._has_checked_gradient and len(seen) == len(self._classes):
-            self._has_checked_gradient = True
-            pixels.register_hook(partial(_warn_if_flat, is_correct(logits.detach(), self._classes)))
+        with self._subject.passing_gradients() if pixels.requires_grad else nullcontext():
+            logits = self._subject.forward(self._to_inputs(pixels).to(self.device_marker.dtype))
+        if pixels.requires_grad and len(seen) == len(self._classes):
+            if not logits.requires_grad:  # the attack would fail on it, where a black-box search can go on
+                logits = logits + 0 * pixels.reshape(len(seen), -1)[:, :1]
+            if self._dead is not None:
+                pixels.register_hook(partial(self._note_gradient, is_correct(logits.detach(), self._classes)))
         return logits.to(torch.promote_types(seen.dtype, torch.float32))
 
-
-def _warn_if_flat(correct: Tensor, gradient: Tensor) -> None:
-    if ((gradient.reshape(len(gradient), -1) == 0).all(dim=1) & correct).any():
-        warn(
-            "The input gradients are all zero for some samples, so this attack cannot move them and the figure may be "
-            "too good. Very large logits do that to a plain cross-entropy. Check with MaskingChecks."
-        )
+    def _note_gradient(self, correct: Tensor, gradient: Tensor) -> None:
+        if self._dead is not None:
+            self._dead.append(has_no_gradient(gradient) & correct)
+            self._dead = None

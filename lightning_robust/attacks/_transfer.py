@@ -1,26 +1,28 @@
 """A black-box attack: adversarial inputs made on another model."""
 
 import copy
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_robust._discovery import Model, copy_without_trainer, find_model
-from lightning_robust._errors import warn
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import main_classes, read_labels
-from lightning_robust._lockstep import lockstep
+from lightning_robust._lockstep import lockstep, on_any_rank
 from lightning_robust._logits import is_correct, is_invalid
 from lightning_robust._members import find_members
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, run_attack
 from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._hunt import logits_to_choose_by
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._wrapper import AttackWrapper
+from lightning_robust.core.rows import PROBE_SIZE
 
-_FEWEST_TO_JUDGE = 32
+_STANDARD_ERRORS = 3.7  # chance gets that far once in 10,000 batches
 
 
 class Transfer(AttackWrapper):
@@ -44,6 +46,8 @@ class Transfer(AttackWrapper):
         >>> attack(nn.Linear(8, 3), torch.rand(2, 8), torch.tensor([0, 1])).shape
         torch.Size([2, 8])
     """
+
+    _needs_gradients = False
 
     def __init__(
         self,
@@ -72,20 +76,28 @@ class Transfer(AttackWrapper):
     def __repr__(self) -> str:
         return f"Transfer({self.attack!r}, {type(self.surrogate).__name__}, per_member={self.per_member})"
 
+    def _leaves(self) -> list[Attack]:
+        return [self]
+
+    def _check_reach(self, dimensions: float) -> None:
+        for leaf in self.attack._leaves():
+            leaf._check_reach(dimensions)
+
     def _has_sharded_surrogate(self) -> bool:
         return is_sharded(self.surrogate)
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
-        candidates = [inputs for _, inputs in self._attack_sources(x, y, subject.num_classes)]
+        candidates = [inputs for _, inputs in self._attack_sources(subject, x, y)]
         if len(candidates) == 1:
             return Outcome(candidates[0])
         goal = Goal(read_labels(y, len(x), subject.num_classes), self.targeted)
-        merits = torch.stack([goal.merit(subject.as_logits(subject.logits(inputs))) for inputs in candidates])
+        merits = torch.stack([goal.merit(logits_to_choose_by(subject, inputs)) for inputs in candidates])
         return Outcome(torch.stack(candidates)[merits.argmax(dim=0), torch.arange(len(x), device=x.device)])
 
-    def _attack_sources(self, x: Tensor, y: Tensor, num_classes: int) -> list[tuple[Tensor, Tensor]]:
+    def _attack_sources(self, target: Subject, x: Tensor, y: Tensor) -> list[tuple[Tensor, Tensor]]:
         """For the surrogate or each of its members: its logits before and after, stacked, and the attacked inputs."""
-        attack = self._seeded()
+        attack, num_classes = self._seeded(), target.num_classes
+        classes = main_classes(read_labels(y, len(x), num_classes))
         surrogate: Any = _matched(self.surrogate, x)
         results = []
         with lockstep(surrogate), evaluation_guard(surrogate, x):
@@ -97,19 +109,28 @@ class Transfer(AttackWrapper):
                         "Train the surrogate on the same task."
                     )
                 clean = subject.logits(x)
-                self._check_source(clean, main_classes(read_labels(y, len(x), num_classes)))
-                inputs = run_attack(attack, subject, x, y).inputs
+                self._check_source(clean, target, x, classes)
+                inputs, _, stuck = run_attack(attack, subject, x, y)
+                if stuck is not None and stuck.all() and len(x) >= PROBE_SIZE:
+                    raise ValueError(
+                        "The surrogate has no usable gradient, so nothing is made on it that could transfer. Use a "
+                        "surrogate in floats, or attack it with Square."
+                    )
                 results.append((torch.stack([clean, subject.logits(inputs)]), inputs))
         return results
 
-    def _check_source(self, logits: Tensor, classes: Tensor) -> None:
+    def _check_source(self, logits: Tensor, target: Subject, x: Tensor, classes: Tensor) -> None:
+        """Refuses a surrogate that only guesses where the model does not, as one does whose weights were not loaded."""
         chance = 1 / logits.shape[1]
-        can_tell = len(classes) >= _FEWEST_TO_JUDGE and not self.targeted
-        guesses = can_tell and is_correct(logits, classes).float().mean() < chance + (1 - chance) / 5
+        halfway, accuracy = (1 + chance) / 2, is_correct(logits, classes).float().mean().item()
+        firmly_below = halfway - _STANDARD_ERRORS * math.sqrt(halfway * (1 - halfway) / len(x))
+        guesses = not self.targeted and accuracy < min(chance + (1 - chance) / 5, firmly_below)
+        if on_any_rank(guesses):
+            guesses &= bool(is_correct(target.logits(x), classes).float().mean() > halfway)
         if guesses or is_invalid(logits).any():
-            warn(
-                "The surrogate returns NaN or is little better than guessing, so its attacks will hardly transfer and "
-                "the figure may be too good. Check that it is trained, and that its weights were loaded."
+            raise ValueError(
+                "The surrogate returns NaN or is little better than guessing, so its attacks would hardly transfer. "
+                "Check that it is trained on this task, and that its weights were loaded."
             )
 
 

@@ -83,6 +83,24 @@ class L2Windows(_Windows):
         return _on_sphere(region, cleared.scatter_(1, places, new.flatten(1)))
 
 
+class L1Windows(_Windows):
+    """A window gets a random share of the budget, which the projection takes from all entries alike."""
+
+    def start(self, region: Region, keys: Tensor, seed: int) -> Tensor:
+        return region.centre()
+
+    def redraw(self, region: Region, delta: Tensor, area: float, keys: Tensor, seed: int) -> Tensor:
+        uniform = uniform_from_keys(keys, 3 + self.channels, seed)
+        # The best perturbation is sparse, so the windows are small from the start.
+        sides = self._sides(max(round(math.sqrt(area**2 * self.height * self.width)), 1), area**2)
+        places = self._places(sides, uniform)
+        moves = (2 * region.eps * uniform[:, 2:3] / places.shape[1] * _signs(uniform[:, 3:])).to(delta)
+        return region.project(delta.scatter_add(1, places, moves.repeat_interleave(math.prod(sides), dim=1)))
+
+
+WINDOWS: dict[str, type[LinfWindows | L2Windows | L1Windows]] = {"linf": LinfWindows, "l2": L2Windows, "l1": L1Windows}
+
+
 def _on_sphere(region: Region, delta: Tensor) -> Tensor:
     stretch = region.eps / region.size(delta).clamp(min=1e-6 * region.eps)
     return (delta * stretch).clamp_(region.lower, region.upper)

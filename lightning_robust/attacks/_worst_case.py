@@ -14,7 +14,15 @@ from lightning_robust._discovery import Model
 from lightning_robust._errors import check_count
 from lightning_robust._labels import read_labels
 from lightning_robust._space import InputSpace
-from lightning_robust.attacks._base import Attack, AttackFunction, Outcome, as_attack, is_steerable, run_attack
+from lightning_robust.attacks._base import (
+    Attack,
+    AttackFunction,
+    Outcome,
+    as_attack,
+    is_steerable,
+    run_attack,
+    warn_if_stuck,
+)
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._hunt import Hunt
 from lightning_robust.attacks._noise import derive_seed
@@ -44,7 +52,7 @@ class AttackSeries(Attack):
     early_stop = True
 
     @abstractmethod
-    def _parts(self, num_classes: int, x: Tensor) -> dict[str, Attack]: ...
+    def _parts(self, subject: Subject, x: Tensor) -> dict[str, Attack]: ...
 
     @torch.compiler.disable
     def run(self, model: Model, x: Tensor, y: Tensor) -> WorstCaseResult:
@@ -52,27 +60,33 @@ class AttackSeries(Attack):
         with self._guarded(model, x, y) as (series, model, x, y):
             if not len(x):
                 return WorstCaseResult(x, [], [])
-            names, hunt = series._hunt(self._subject(model, x, y), x, y)
+            names, hunt, stuck = series._hunt(self._subject(model, x, y), x, y)
+        warn_if_stuck(stuck)
         turns = zip(hunt.found_in.tolist(), hunt.reached.tolist(), strict=True)
         broken_by = [[*names, _CLEAN][turn] if broken else None for turn, broken in turns]
         return WorstCaseResult(hunt.inputs, broken_by, names)
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
-        return Outcome(self._hunt(subject, x, y)[1].inputs)
+        _, hunt, stuck = self._hunt(subject, x, y)
+        return Outcome(hunt.inputs, stuck=stuck)
 
-    def _hunt(self, subject: Subject, x: Tensor, y: Tensor) -> tuple[list[str], Hunt]:
-        parts = self._parts(subject.num_classes, x)
+    def _hunt(self, subject: Subject, x: Tensor, y: Tensor) -> tuple[list[str], Hunt, Tensor]:
+        """The names of the parts, their results, and the samples on which every gradient was stuck."""
+        parts = self._parts(subject, x)
         subject = subject.undivided() if self._has_sharded_surrogate() else subject
         hunt = Hunt(subject, x, Goal(read_labels(y, len(x), subject.num_classes), self.targeted), self.early_stop)
+        tried, moved = torch.zeros_like(hunt.reached), torch.zeros_like(hunt.reached)
 
         def take_turn(attack: Attack, index: Tensor) -> None:
             attack = attack if self.early_stop else attack.without_early_stop()
             with on_rows(index):
-                inputs, logits = run_attack(attack, subject, x[index], y[index])
-            hunt.note(index, inputs, subject.as_logits(subject.logits(inputs, index) if logits is None else logits))
+                inputs, logits, stuck = run_attack(attack, subject, x[index], y[index])
+            hunt.note(index, inputs, subject.logits(inputs, index) if logits is None else logits)
+            if stuck is not None:
+                tried[index], moved[index[~stuck]] = True, True
 
         hunt.run_all([partial(take_turn, attack) for attack in parts.values()])
-        return list(parts), hunt
+        return list(parts), hunt, tried & ~moved & ~hunt.reached
 
 
 class WorstCase(AttackSeries):
@@ -112,7 +126,7 @@ class WorstCase(AttackSeries):
         self.targeted = aims.pop()
         self._follows_steering = all(map(is_steerable, self.attacks.values()))
 
-    def _parts(self, num_classes: int, x: Tensor) -> dict[str, Attack]:
+    def _parts(self, subject: Subject, x: Tensor) -> dict[str, Attack]:
         parts = {name: copy.copy(attack) for name, attack in self.attacks.items()}
         for attack in parts.values():
             attack.seed = derive_seed(self.seed, attack.seed) if self.seed else attack.seed
@@ -130,6 +144,9 @@ class WorstCase(AttackSeries):
     def _ball(self) -> Ball | None:
         balls = {attack._ball() for attack in self.attacks.values()}
         return balls.pop() if len(balls) == 1 else None
+
+    def _leaves(self) -> list[Attack]:
+        return [leaf for attack in self.attacks.values() for leaf in attack._leaves()]
 
     def _has_sharded_surrogate(self) -> bool:
         return any(attack._has_sharded_surrogate() for attack in self.attacks.values())

@@ -42,6 +42,9 @@ class AttackWrapper(Attack):
     def _ball(self) -> Ball | None:
         return self.attack._ball()
 
+    def _leaves(self) -> list[Attack]:
+        return self.attack._leaves()
+
     def _has_sharded_surrogate(self) -> bool:
         return self.attack._has_sharded_surrogate()
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lightning_robust._discovery import Model
 from lightning_robust._logits import is_correct
-from lightning_robust.attacks import APGD, BPDA, EOT, MORA, Attack, AutoAttack, WorstCase
+from lightning_robust.attacks import APGD, MORA, Attack, AutoAttack, WorstCase
 from lightning_robust.attacks._base import AttackFunction
-from lightning_robust.attacks._bpda import meets_rounding
+from lightning_robust.attacks._follow_up import FollowedUp
 from lightning_robust.attacks._masking import unbounded_radius
 from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._subject import Subject
@@ -33,7 +33,7 @@ class Attacks(Part):
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
         subject = Subject(model, x)
         self._series._check_inputs(x)
-        names, hunt = self._series._hunt(subject, x, classes)
+        names, hunt, _ = self._series._hunt(subject, x, classes)
         logits = subject.logits(hunt.inputs)
         broken, predictions = hunt.reached | ~is_correct(logits, classes), logits.argmax(dim=1).tolist()
         rows: list[Row] = []
@@ -60,21 +60,16 @@ def _choose_attacks(settings: Settings, subject: Subject, x: Tensor) -> dict[str
     budget = settings.budget
     shared: dict[str, Any] = {"eps": settings.eps, "norm": settings.norm, "space": settings.space}
     aimed = {"steps": budget.steps, "targets": budget.targets, "seed": settings.seed, **shared}
-    attacks: dict[str, Attack] = {"PGD": settings.pgd()}
+    attacks: dict[str, Attack] = {"PGD": FollowedUp(settings.pgd(), through_members=settings.norm == "l1")}
     if settings.norm == "l1":  # no other attack works in that norm
         attacks["PGD, restarted"] = settings.pgd(restarts=1 + budget.targets)
     elif budget.runs_autoattack:
-        parts = AutoAttack(**aimed)._parts(subject.num_classes, x)
+        parts = AutoAttack(**aimed)._parts(subject, x)
         attacks |= {f"AutoAttack's {name}": attack for name, attack in parts.items()}
     else:
         attacks["APGD-T (margin)"] = APGD(loss="margin", **aimed)
     if settings.norm != "l1" and has_members(settings, subject, x):
         attacks["MORA"] = MORA(members=settings.members, **aimed)
-    adapted: Attack = settings.pgd() if subject.repeatable else EOT(settings.pgd())
-    if meets_rounding(subject, x):
-        attacks["BPDA"] = BPDA(adapted)
-    elif not subject.repeatable:
-        attacks["EOT"] = adapted
     return {**attacks, **{f"Extra: {name}": attack for name, attack in settings.extra_attacks.items()}}
 
 

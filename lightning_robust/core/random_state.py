@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_robust._sharding import class_names
+from lightning_robust._sharding import class_names, owning_module
 
 _Access = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -45,6 +45,12 @@ def forked_random_state(devices: Iterable[torch.device], generators: Iterable[An
         yield
     finally:
         state.restore()
+
+
+def generators_of(model: object) -> list[Any]:
+    """Those that the model's modules hold as attributes."""
+    modules = module.modules() if (module := owning_module(model)) is not None else ()
+    return [value for part in modules for value in vars(part).values() if is_generator(value)]
 
 
 def is_generator(value: object) -> bool:

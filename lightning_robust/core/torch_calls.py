@@ -13,10 +13,16 @@ Function = Callable[..., Any]
 _METADATA = frozenset(
     {"__get__", "__len__", "dim", "is_contiguous", "is_floating_point", "ndimension", "numel", "size", "stride"}
 )
-_IN_PLACE_OPERATORS = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
+_IN_PLACE_OPERATORS = frozenset(
+    {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+    | {"__iand__", "__ifloordiv__", "__ilshift__", "__irshift__"}
+)
 _VALUE_READS = frozenset({"__array__", "__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"})
-_CASTS = frozenset({"bfloat16", "cpu", "cuda", "double", "float", "half", "int", "long", "to", "type", "type_as"})
-COPIES = _CASTS | {"clone", "contiguous", "data", "detach"}
+CASTS = frozenset(
+    {"bfloat16", "double", "float", "half", "byte", "char", "short", "int", "long"}
+    | {"cpu", "cuda", "to", "to_copy", "type", "type_as"}
+)
+COPIES = CASTS | {"clone", "contiguous", "data", "detach"}
 RESHAPES = frozenset({"flatten", "ravel", "reshape", "reshape_as", "squeeze", "unsqueeze", "view", "view_as"})
 
 

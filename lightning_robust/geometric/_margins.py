@@ -42,8 +42,8 @@ class Margins:
         margins, rounding = np.empty((2, len(images)))
         for part in parts:
             margins[part], scores = self._pass(images[part], parameters[part])
-            sizes = self._subject.as_logits(scores).nan_to_num(0, 0, 0).abs().amax(dim=1)
-            rounding[part] = rounding_tolerance(scores.dtype) * sizes.cpu().double().numpy()
+            sizes = scores.nan_to_num(0, 0, 0).abs().amax(dim=1)
+            rounding[part] = rounding_tolerance(self._subject.dtype) * sizes.cpu().double().numpy()
         return margins, rounding
 
     @torch.no_grad()
@@ -56,13 +56,13 @@ class Margins:
         on_any_rank(True)
         rows = np.arange(min(_round_up(len(images)), self.pass_size)) % len(images)
         index = torch.from_numpy(images[rows]).to(self._x.device)
-        scores = self._scores(index, torch.from_numpy(parameters[rows]))[: len(images)]
-        logits, classes = self._subject.as_logits(scores), self._classes[index[: len(images)], None]
+        logits = self._scores(index, torch.from_numpy(parameters[rows]))[: len(images)]
+        classes = self._classes[index[: len(images)], None]
         margins = logits.gather(1, classes).squeeze(1) - logits.scatter(1, classes, -math.inf).amax(dim=1)
         values = margins.masked_fill(is_invalid(logits), math.nan).cpu().double().numpy()
         if np.isnan(values).any():
             warn_if_invalid(logits)
-        return values, scores
+        return values, logits
 
     @torch.no_grad()
     def _scores(self, index: Tensor, parameters: Tensor) -> Tensor:

@@ -8,7 +8,9 @@ from torch import Tensor
 from lightning_robust._discovery import Model
 from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct
-from lightning_robust.attacks._base import Attack, AttackFunction, run_attack, untargeted_attack
+from lightning_robust.attacks._base import Attack, AttackFunction, run_attack
+from lightning_robust.attacks._evaluation_checks import check_for_evaluation, evaluation_attack
+from lightning_robust.attacks._follow_up import FollowedUp
 from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.core.rows import on_rows
@@ -46,7 +48,9 @@ class CleanAccuracy(_Accuracy):
 class AdversarialAccuracy(_Accuracy):
     """The share of samples that the model classifies correctly both as they are and after an attack.
 
-    It is an estimate from above: a stronger attack may find more errors.
+    It is an estimate from above: a stronger attack may find more errors. Where a gradient attack would flatter the
+    model, others follow it in the same ball: MORA for a vote or a mean of probabilities, and Square for samples whose
+    gradient is dead. A random model is attacked on the mean of its gradients, and judged on a fresh draw.
 
     Args:
         attack: An untargeted attack, or any function `(model, x, y) -> inputs`.
@@ -62,33 +66,33 @@ class AdversarialAccuracy(_Accuracy):
 
     def __init__(self, attack: Attack | AttackFunction, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.attack = untargeted_attack(attack, type(self).__name__)
+        self.attack = evaluation_attack(attack, type(self).__name__)
 
     def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
-        self.attack._check_inputs(x)
+        check_for_evaluation(self.attack, x)
         return super()._count(model, x, y)
 
     def _judge(self, subject: Subject, x: Tensor, classes: Tensor) -> Tensor:
-        inputs, logits = run_attack(self.attack, subject, x, classes)
-        correct = is_correct(subject.logits(inputs) if logits is None else logits, classes)
-        # An attack can turn a wrong answer into a right one, but the clean input is in the ball too.
-        if not subject.divisible:
-            return correct & is_correct(subject.logits(x), classes)
-        survivors = correct.nonzero().squeeze(1)
-        if len(survivors):
-            correct[survivors] = is_correct(subject.logits(x[survivors], survivors), classes[survivors])
-        return correct
+        return FollowedUp(self.attack).survivors(subject, x, classes)
 
 
-def still_standing(attack: Attack, subject: Subject, x: Tensor, classes: Tensor, standing: Tensor) -> Tensor:
-    """Which of the samples in the mask `standing` the model gets right after the attack."""
+def still_standing(
+    attack: Attack, subject: Subject, x: Tensor, classes: Tensor, standing: Tensor, clean: Tensor | None = None
+) -> Tensor:
+    """Which of the samples in the mask `standing` the model gets right after the attack.
+
+    With the `clean` logits, the attack is followed up where its gradient is of no use.
+    """
     may_skip = subject.divisible and not attack._has_sharded_surrogate()
     index = standing.nonzero().squeeze(1) if may_skip else torch.arange(len(x), device=x.device)
     if not len(index):
         return standing
     with on_rows(index):
-        inputs, logits = run_attack(attack, subject, x[index], classes[index])
-    correct = is_correct(subject.logits(inputs, index) if logits is None else logits, classes[index])
+        if clean is None:
+            inputs, logits, _ = run_attack(attack, subject, x[index], classes[index])
+            correct = is_correct(subject.logits(inputs) if logits is None else logits, classes[index])
+        else:
+            correct = FollowedUp(attack).survivors(subject, x[index], classes[index], clean[index])
     return standing & standing.index_put((index,), correct)
 
 

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.metric import jit_distributed_available
 
 from lightning_robust._batches import check_batch
 from lightning_robust._discovery import Model, find_model
 from lightning_robust._errors import import_extra
-from lightning_robust._guard import evaluation_guard
+from lightning_robust._guard import evaluation_guard, seed_global_generators
 from lightning_robust._lockstep import lockstep
+from lightning_robust.attacks._noise import derive_seed
 
 
 class ModelMetric(Metric):
@@ -30,6 +32,7 @@ class ModelMetric(Metric):
         for name, zero in {**counts, f"_identity_{uuid.uuid4().hex}": torch.tensor(0)}.items():
             self.add_state(name, zero.clone(), dist_reduce_fx="sum")
         self._counts = tuple(counts)
+        self._batches_drawn = 0
 
     @abstractmethod
     def _count(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor | int]:
@@ -47,8 +50,15 @@ class ModelMetric(Metric):
             if not len(x):
                 return
             with evaluation_guard(model, x, y.to(x.device)) as (x, y):
+                self._draw_afresh(x.device)
                 counts = self._count(model, x, y)
         self._add(counts)
+
+    def _draw_afresh(self, device: torch.device) -> None:
+        """The guard puts the random state back, so a random model would repeat one draw in every batch."""
+        self._batches_drawn += 1
+        rank = torch.distributed.get_rank() if jit_distributed_available() else 0
+        seed_global_generators(derive_seed(int(torch.randint(2**62, ())), rank, self._batches_drawn), device)
 
     def _add(self, counts: Mapping[str, Tensor | int]) -> None:
         for name, count in counts.items():

@@ -15,13 +15,15 @@ class CLEVER(ModelMetric):
     """An estimate of the mean distance from an input to the nearest other class. It is not a certificate.
 
     Each margin is divided by its steepest slope in the ball, which is estimated from random points. They can miss a
-    steep place, and masked gradients hide it, so the estimate can be too high. Read it beside an attack.
+    steep place, so the estimate can be too high. Read it beside an attack. A sample without slopes gets the distance
+    of the nearest error that a black-box search finds.
 
     Args:
         radius: Of the ball, in pixel units. No estimate exceeds it.
         norm: `"l2"`, `"linf"` or `"l1"`.
-        batches: The number of largest slopes to which a reverse Weibull distribution is fitted.
-        points: The random points behind each of those. Each costs a backward pass for every other class.
+        batches: The number of largest slopes to which a reverse Weibull distribution is fitted, up to 10,000.
+        points: The random points behind each of those. Each costs a backward pass for every other class. There
+            may be ten million in all.
         use_labels: A misclassified sample counts as 0. With `False`, it gets the distance from its predicted class.
         space: The bounds of the inputs, and the normalisation that batches arrive with.
         seed: With a sample's own values, it decides that sample's points.

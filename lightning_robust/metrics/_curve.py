@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from lightning_robust._discovery import Model
-from lightning_robust._errors import check_number, import_extra
+from lightning_robust._errors import check_count, check_number, import_extra
 from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct
 from lightning_robust._progress import progress_of_part
-from lightning_robust.attacks._base import Attack, untargeted_attack
+from lightning_robust.attacks._base import Attack
+from lightning_robust.attacks._evaluation_checks import check_for_evaluation, evaluation_attack
 from lightning_robust.attacks._region import check_radius_fits
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics._accuracy import budget_of, still_standing
 from lightning_robust.metrics._base import PerSampleMetric
+
+_MOST_RADII = 1000
 
 
 class AccuracyCurve(PerSampleMetric):
@@ -26,7 +29,7 @@ class AccuracyCurve(PerSampleMetric):
 
     Args:
         attack: Its `eps` is replaced by each radius, and a step size follows in proportion.
-        radii: In pixel units. 0 gives the clean accuracy.
+        radii: Up to 1,000, in pixel units. 0 gives the clean accuracy.
         kwargs: For `torchmetrics.Metric`.
 
     Example:
@@ -44,25 +47,28 @@ class AccuracyCurve(PerSampleMetric):
     def __init__(self, attack: Attack, radii: Sequence[float], **kwargs: Any) -> None:
         if isinstance(radii, str) or not hasattr(radii, "__len__") or not len(radii):
             raise TypeError(f"radii must be a list of numbers, such as [0, 4 / 255, 8 / 255]; got {radii!r}.")
+        check_count("The number of radii", len(radii), at_most=_MOST_RADII)
         ascending = sorted({check_number("A radius", radius) for radius in radii})
         super().__init__({"correct": torch.zeros(len(ascending), dtype=torch.long), "total": torch.tensor(0)}, **kwargs)
         self.radii = ascending
-        self.attack = untargeted_attack(attack, type(self).__name__)
-        _, self._norm, space = budget_of(self.attack, type(self).__name__)
-        if self._norm == "linf":
-            check_radius_fits("radius", ascending[-1], self._norm, space, dimensions=1)
+        self.attack = evaluation_attack(attack, type(self).__name__)
+        self._ball = budget_of(self.attack, type(self).__name__)
+        if self._ball.norm == "linf":
+            check_radius_fits("radius", ascending[-1], "linf", self._ball.space, dimensions=1)
         self._attacks = {f"eps_{radius:g}": self.attack._at_radius(radius) for radius in ascending}
         if len(self._attacks) < len(ascending):
             raise ValueError(f"Some of the radii {ascending} agree to six digits. Leave the repeats out.")
 
     def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-        [*self._attacks.values()][-1]._check_inputs(x)
+        check_for_evaluation([*self._attacks.values()][-1], x)
+        self._ball._replace(eps=next(filter(None, self.radii), 0)).refuse_if_lost_in_rounding(x)
         subject = Subject(model, x, y)
         classes = hard_classes(y, len(x), subject.num_classes)
-        standing, columns = is_correct(subject.logits(x), classes), []
+        clean = subject.logits(x)
+        standing, columns = is_correct(clean, classes), []
         for number, (radius, attack) in enumerate(zip(self.radii, self._attacks.values(), strict=True)):
             with progress_of_part(number, len(self.radii)):
-                standing = still_standing(attack, subject, x, classes, standing) if radius else standing
+                standing = still_standing(attack, subject, x, classes, standing, clean) if radius else standing
             columns.append(standing)
         return {"correct": torch.stack(columns, dim=1)}
 
@@ -78,5 +84,5 @@ class AccuracyCurve(PerSampleMetric):
             ax.plot(self.radii, [float(curve[key]) for key in self._attacks], marker="o", label=f"Step {step}")
         if isinstance(result, Sequence):
             ax.legend()
-        ax.set(xlabel=f"eps ({self._norm})", ylabel="Accuracy under attack", ylim=(-0.02, 1.02))
+        ax.set(xlabel=f"eps ({self._ball.norm})", ylabel="Accuracy under attack", ylim=(-0.02, 1.02))
         return ax.figure, ax

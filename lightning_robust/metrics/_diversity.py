@@ -143,7 +143,6 @@ class DiversityDecomposition(PerSampleMetric):
 
     def _check_member(self, member: Subject) -> None:
         refuse_probabilities(member.output_kind)
-        member.warn_if_gradient_is_hidden()
 
     def _loss_under(self, attack: PGD, model: Model, x: Tensor, y: Tensor) -> Tensor:
         subject = Subject(model, x, is_classifier=self.loss == "cross_entropy")

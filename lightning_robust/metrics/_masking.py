@@ -30,15 +30,20 @@ _FINDINGS = {
     "only_members": "An attack through the ensemble's members breaks samples that the white-box attack misses. "
     "Add MORA.",
     "unbounded": "Accuracy stays above zero with an unbounded eps, so the attack is not following a useful gradient.",
-    "zero_gradients": "Input gradients are zero for some samples. Wrap the attack in BPDA, and add Square.",
+    "zero_gradients": "The model's own input gradients are zero for some samples. The other metrics of this library "
+    "get past that, but other code will overrate this model.",
     "saturated": "The logits are so large that the cross-entropy has no gradient. The attacks of this library avoid "
     "that, but other code will overrate this model.",
-    "random_outputs": "The outputs are random in eval mode. Wrap the attack in EOT.",
+    "random_outputs": "The outputs are random in eval mode. The other metrics of this library average over that, but "
+    "other code will misjudge this model.",
 }
 
 
 class MaskingChecks(PerSampleMetric):
-    """Looks for signs that an attack's figure is too good. `compute` gives a dict, and warns about each finding.
+    """Looks for signs that a model misleads gradient attacks. `compute` gives a dict, and warns about each finding.
+
+    The checks take the model's gradients as they are, without what other metrics do to get past them. So `white_box`
+    is a diagnosis, and `AdversarialAccuracy` gives the result to report.
 
     Every value but `flags`, the number of findings, is a share of all samples:
 
@@ -50,7 +55,7 @@ class MaskingChecks(PerSampleMetric):
     No finding does not prove that the figure is right.
 
     Args:
-        attack: The white-box attack whose figure is in question, in linf or l2.
+        attack: The white-box attack that is in question, in linf or l2.
         queries: Of the black-box attack, `Square`.
         surrogate: Another trained model. Without one, the transfer check is left out.
         members: The dotted path of the `Ensemble` or `ModuleList`, if there are several.
@@ -92,7 +97,7 @@ class MaskingChecks(PerSampleMetric):
 
     def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         self.attack._check_inputs(x)
-        with as_seen_by(self.attack, Subject(model, x, y), x) as subject:
+        with as_seen_by(self.attack, Subject(model, x, y).unadapted(), x) as subject:
             return self._check(subject, x, y)
 
     def _check(self, subject: Subject, x: Tensor, y: Tensor) -> dict[str, Tensor]:
@@ -127,4 +132,4 @@ class MaskingChecks(PerSampleMetric):
 
 
 def finding_text(name: str, message: str) -> str:
-    return f"Masking check {name!r}: {message} The figure may be too good."
+    return f"Masking check {name!r}: {message}"

@@ -12,7 +12,9 @@ from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct
 from lightning_robust._members import find_members
 from lightning_robust.attacks import Transfer
-from lightning_robust.attacks._base import Attack, AttackFunction, run_attack, untargeted_attack
+from lightning_robust.attacks._base import Attack, AttackFunction, run_attack
+from lightning_robust.attacks._evaluation_checks import check_for_evaluation, evaluation_attack
+from lightning_robust.attacks._follow_up import FollowedUp
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics._base import ModelMetric
 
@@ -56,7 +58,7 @@ class TransferRate(ModelMetric):
     ) -> None:
         zeros = torch.zeros(_MOST_MEMBERS, _MOST_MEMBERS, dtype=torch.long)
         super().__init__(dict.fromkeys(("fooled", "transferred", "measured"), zeros), **kwargs)
-        self.attack = untargeted_attack(attack, type(self).__name__).without_early_stop()
+        self.attack = evaluation_attack(attack, type(self).__name__).without_early_stop()
         self.per_pair = per_pair
         self._members_path = members
 
@@ -66,7 +68,7 @@ class TransferRate(ModelMetric):
 
     def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Masks of the shape `(samples, sources, targets)`."""
-        self.attack._check_inputs(x)
+        check_for_evaluation(self.attack, x)
         is_black_box = isinstance(self.attack, Transfer)
         targets = [Subject(target, x, y) for target in ([model] if is_black_box else self._members(model, x))]
         classes = hard_classes(y, len(x), targets[0].num_classes)
@@ -76,12 +78,13 @@ class TransferRate(ModelMetric):
 
         right_before = verdicts(x)
         if isinstance(self.attack, Transfer):
-            sources = self.attack._attack_sources(x, classes, targets[0].num_classes)
+            sources = self.attack._attack_sources(targets[0], x, classes)
             _check_size(len(sources))
             right_after = torch.stack([verdicts(inputs) for _, inputs in sources])
             broken = torch.stack([is_correct(z[0], classes) & ~is_correct(z[1], classes) for z, _ in sources])
         else:
-            right_after = torch.stack([verdicts(run_attack(self.attack, t, x, classes).inputs) for t in targets])
+            attack = FollowedUp(self.attack, through_members=False).without_early_stop()
+            right_after = torch.stack([verdicts(run_attack(attack, t, x, classes).inputs) for t in targets])
             broken = right_before & ~right_after.diagonal().T
         fooled = broken.unsqueeze(1) & right_before  # source, target, sample
         return {"fooled": fooled.permute(2, 0, 1), "transferred": (fooled & ~right_after).permute(2, 0, 1)}

@@ -318,11 +318,11 @@ EVERY_ATTACK = ATTACKS | {
 ACCURACIES = {
     "clean": CleanAccuracy,
     # So short that the result depends on each sample's random start.
-    "pgd": lambda: AdversarialAccuracy(PGD(eps=0.25, steps=2, step_size=0.06)),
+    "pgd": lambda: AdversarialAccuracy(PGD(eps=0.16, steps=2, step_size=0.08)),
 }
 
 ENSEMBLE_METRICS = {
-    "transfer": lambda: TransferRate(PGD(eps=0.2, steps=2, step_size=0.06)),
+    "transfer": lambda: TransferRate(PGD(eps=0.16, steps=2, step_size=0.08)),
     "diversity": lambda: DiversityDecomposition(eps=0.1, pgd_steps=2),
 }
 
@@ -337,7 +337,7 @@ MONITORED = ACCURACIES | ENSEMBLE_METRICS | SYMMETRY_METRICS | {"clever": lambda
 
 def strong_attacks():
     """In an order, and with radii, that let each one break some samples."""
-    weak = PGD(0.08, steps=1, step_size=0.04)
+    weak = PGD(0.05, steps=1, step_size=0.05)
     attacks = [EOT(weak, 2, degrees=10), RandomMember(weak), DropOne(weak), Square(0.12, 3), MORA(0.1, 1, targets=1)]
     return WorstCase([*attacks, AutoAttack(0.5, "l2", steps=1, targets=1, queries=3)])
 
@@ -350,7 +350,7 @@ def masking_checks():
 
 METRICS = MONITORED | {
     "strong": lambda: AdversarialAccuracy(strong_attacks()),
-    "curve": lambda: AccuracyCurve(PGD(eps=0.25, steps=2, step_size=0.06), [0, 0.15, 0.25]),
+    "curve": lambda: AccuracyCurve(PGD(eps=0.16, steps=2, step_size=0.08), [0, 0.1, 0.16]),
     "masking": masking_checks,
     "corrupted": lambda: CorruptionAccuracy(severities=[5]),
     "geometric": lambda: GeometricRobustness(Affine(degrees=40), BoxSearch(150)),

@@ -14,6 +14,7 @@ from lightning_robust.core.discovery.step_model import StepModel
 from lightning_robust.core.discovery.step_plan import StepPlan, is_close
 from lightning_robust.core.discovery.step_runner import CannotFollowError
 from lightning_robust.core.discovery.watch import ModuleCall
+from lightning_robust.core.probe.straight_through import StraightThrough
 from lightning_robust.core.rows import rows_of_batch
 from lightning_robust.core.torch_calls import tensors_in
 
@@ -94,15 +95,16 @@ class _Trials:
         self._findings.as_floats = None
 
     def find_gradient(self, first: ModuleCall | None) -> None:
-        """Refuses a step that cuts the gradient by more than `no_grad` and `detach`."""
+        """Refuses a step that cuts the gradient in a way that attacks cannot pass."""
         x = self._replay.inputs[self._rows]
         if not x.is_floating_point() or self._has_gradient(x):
             return
         self._findings.passes_detach = True
         if first is not None and not self._has_gradient(x):  # a model that hides its own is a matter for the attack
-            arguments = arguments_of(first.module, lambda: self._scores(x.clone().requires_grad_()))
-            if not any(tensor.requires_grad for tensor in tensors_in(arguments)):
-                raise CannotFollowError("has no gradient from the batch to the model, as after a cast to integers")
+            with StraightThrough() as passage:
+                arguments = arguments_of(first.module, lambda: self._scores(x.clone().requires_grad_()))
+                if not any(map(passage.has_gradient, tensors_in(arguments))):
+                    raise CannotFollowError("has no gradient from the batch to the model, as after a lookup")
 
     def _scores(self, x: Tensor) -> Any:
         with rows_of_batch(self._rows, len(self._replay.inputs) if self._is_whole else None):

@@ -30,7 +30,7 @@ _OWN_RANGES: dict[str, Range] = {
 _KEEP_RANGE = (
     COPIES
     | RESHAPES
-    | {"as_tensor", "requires_grad", "to_copy", "dropout", "expand", "permute", "t", "T", "transpose"}
+    | {"as_tensor", "requires_grad", "dropout", "expand", "permute", "t", "T", "transpose"}
     | {"chunk", "getitem", "index_select", "narrow", "select", "slice", "split", "unbind"}
     | {"amax", "amin", "max", "mean", "median", "min"}
 )

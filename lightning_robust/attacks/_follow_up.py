@@ -1,0 +1,158 @@
+"""An attack as a metric runs it: followed by others wherever its own gradient cannot be trusted."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from lightning_robust._labels import main_classes, read_labels
+from lightning_robust._lockstep import on_any_rank
+from lightning_robust._logits import is_correct, rounding_tolerance
+from lightning_robust.attacks._base import Attack, AttackRunner, Outcome, inner_attacks_run_by, run_attack
+from lightning_robust.attacks._evaluation_checks import check_for_evaluation
+from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._hunt import logits_to_choose_by
+from lightning_robust.attacks._member_attacks import SummedLogits
+from lightning_robust.attacks._member_tap import ensembles_that_hide_members
+from lightning_robust.attacks._mora import MORA
+from lightning_robust.attacks._noise import derive_seed
+from lightning_robust.attacks._pgd import PGD
+from lightning_robust.attacks._region import Ball
+from lightning_robust.attacks._square import Square, black_box_search
+from lightning_robust.attacks._subject import Subject
+from lightning_robust.attacks._wrapper import AttackWrapper
+from lightning_robust.core.rows import on_rows
+
+_MORA_STEPS = 20
+_L1_STEPS = 100  # each moves few entries
+
+
+class FollowedUp(AttackWrapper):
+    """Runs `attack`, and then on the samples that survive it:
+
+    - `MORA`, if `through_members` and the model takes a vote or a mean of probabilities;
+    - `PGD` and then `Square`, where the gradient was dead, left out a part of the model, or led away from an error.
+
+    An attack that takes no gradients from the model is left as it is.
+    """
+
+    def __init__(self, attack: Attack, *, through_members: bool = True) -> None:
+        super().__init__(attack, None, None)
+        self.through_members, self.early_stop = through_members, True
+        self._run: AttackRunner = run_attack
+
+    def __repr__(self) -> str:
+        return repr(self.attack)
+
+    def _prepare_for_training(self, strength: float) -> None:
+        super()._prepare_for_training(strength)
+        self.early_stop = False
+
+    def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
+        return Outcome(self._search(subject, x, y, None).inputs)
+
+    def survivors(self, subject: Subject, x: Tensor, classes: Tensor, clean: Tensor | None = None) -> Tensor:
+        """Which samples are right both as they are and after the attacks. `clean` is `subject.logits(x)`, if known."""
+        return self._search(subject, x, classes, clean).verdict()
+
+    def _search(self, subject: Subject, x: Tensor, y: Tensor, clean: Tensor | None) -> "_Search":
+        with inner_attacks_run_by(self._run_inner):
+            search = _Search(subject, x, y, self._run(self.attack, subject, x, y), clean)
+        leaves = self.attack._leaves()
+        balls = dict.fromkeys(leaf._ball() for leaf in leaves if leaf._needs_gradients)
+        if list(balls) == [None] and (search.had_no_gradient & search.standing).any():
+            raise ValueError(
+                "The model gives the attack no gradient for some samples, and without a budget no black-box search "
+                "can take over. Give TorchAttack eps= and norm=."
+            )
+        stuck = search.stuck
+        for ball in (ball for ball in balls if ball is not None and ball.eps):
+            own = [leaf for leaf in leaves if leaf._ball() == ball]
+            if self.through_members and not any(isinstance(leaf, MORA) for leaf in own):
+                for path in ensembles_that_hide_members(subject, x):
+                    search.go_on(self._through_members(ball, path), search.standing)
+            pgd = PGD(
+                ball.eps, norm=ball.norm, early_stop=self.early_stop, space=ball.space, seed=derive_seed(self.seed)
+            )
+            still_stuck, square = search.go_on(pgd, stuck), black_box_search(ball, x, self.seed, self.early_stop)
+            if not any(isinstance(leaf, Square) and leaf.queries >= square.queries for leaf in own):
+                search.go_on(square, still_stuck)
+        return search
+
+    def _through_members(self, ball: Ball, path: str) -> Attack:
+        if ball.norm == "l1":
+            return SummedLogits(PGD(ball.eps, _L1_STEPS, norm="l1"), members=path, space=ball.space, seed=self.seed)
+        return MORA(ball.eps, _MORA_STEPS, ball.norm, members=path, space=ball.space, seed=self.seed)
+
+    def _run_inner(self, attack: Attack, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
+        """A user's function has no budget of its own, but the attacks that it calls have."""
+        check_for_evaluation(attack, x)
+        if attack.targeted:
+            return attack._perturb(subject, x, y)
+        inner = copy.copy(self)
+        inner.attack, inner._run = attack, type(attack)._perturb  # its own `__call__`, if it has one, is running
+        return inner._perturb(subject, x, y)
+
+
+class _Search:
+    """Each sample's strongest input so far.
+
+    Attributes:
+        standing: The samples that more attacks could still break.
+        stuck: Those on which the first attack's gradient was of no use.
+    """
+
+    def __init__(self, subject: Subject, x: Tensor, y: Tensor, first: Outcome, clean: Tensor | None) -> None:
+        self._subject, self._x, self._y = subject, x, y
+        self._goal = Goal(main_classes(read_labels(y, len(x), subject.num_classes)))
+        self.inputs, self._logits = first.inputs, self._logits_of(first, None)
+        self._clean = self._clean_logits() if clean is None else clean
+        self.had_no_gradient = torch.zeros_like(self.standing) if first.stuck is None else first.stuck
+        self.stuck = self._is_stuck(first, self._logits, slice(None))
+
+    @property
+    def standing(self) -> Tensor:
+        if self._subject.is_random:  # any of them may be right on the verdict's draw
+            return torch.ones_like(self._goal.labels, dtype=torch.bool)
+        return self._is_correct(self._logits) & self._is_correct(self._clean)
+
+    def verdict(self) -> Tensor:
+        logits = self._logits if self._subject.repeatable else self._subject.logits(self.inputs)
+        return self._is_correct(logits) & self._is_correct(self._clean)
+
+    def go_on(self, attack: Attack, wanted: Tensor) -> Tensor:
+        """Attack those of these samples that are standing. Returns which of them this attack was stuck on."""
+        wanted, subject = wanted & self.standing, self._subject
+        if not (wanted.any() if subject.divisible else on_any_rank(bool(wanted.any()))):
+            return wanted
+        index = wanted.nonzero().squeeze(1) if subject.divisible else torch.arange(len(wanted), device=wanted.device)
+        with on_rows(index):
+            outcome = run_attack(attack, subject, self._x[index], self._y[index])
+        logits, goal = self._logits_of(outcome, index), self._goal[index]
+        better = wanted[index] & (goal.merit(logits) > goal.merit(self._logits[index]))
+        self.inputs = self.inputs.index_put((index[better],), outcome.inputs[better])
+        self._logits = self._logits.index_put((index[better],), logits[better])
+        return wanted & wanted.index_put((index,), self._is_stuck(outcome, logits, index))
+
+    def _logits_of(self, outcome: Outcome, index: Tensor | None) -> Tensor:
+        with on_rows(index):
+            return logits_to_choose_by(self._subject, outcome.inputs) if outcome.logits is None else outcome.logits
+
+    def _clean_logits(self) -> Tensor:
+        """An attack can turn a wrong answer into a right one, but the clean input is in the ball too."""
+        if not self._subject.divisible:
+            return self._subject.logits(self._x)
+        rows = self._is_correct(self._logits).nonzero().squeeze(1)  # the others are broken either way
+        return self._logits.index_put((rows,), self._subject.logits(self._x[rows], rows)) if len(rows) else self._logits
+
+    def _is_stuck(self, outcome: Outcome, logits: Tensor, index: Tensor | slice) -> Tensor:
+        if outcome.stuck is None:
+            return torch.zeros_like(self.standing[index])
+        if not self._subject.repeatable:
+            return outcome.stuck
+        clean, goal = self._clean[index], self._goal[index]
+        rounding = rounding_tolerance(self._subject.dtype) * clean.nan_to_num(0, 0, 0).abs().amax(dim=1)
+        return outcome.stuck | (goal.loss(logits) < goal.loss(clean) - rounding)
+
+    def _is_correct(self, logits: Tensor) -> Tensor:
+        return is_correct(logits, self._goal.labels)
