@@ -15,6 +15,7 @@ from lightning_robust._logits import is_correct, other_logits
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import run_attack
+from lightning_robust.attacks._engine import has_no_gradient
 from lightning_robust.attacks._evaluation_checks import refuse_radius_within_one_level
 from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._norms import NORMS, norm_name
@@ -96,13 +97,15 @@ class CleverEstimator:
                 slopes, nearest_error = self._sample(subject, region[part], classes[part])
             distances = _margins(logits[part].double(), classes[part]) / weibull_endpoint(slopes)
             estimates[part] = torch.minimum(distances.amin(dim=1), nearest_error).clamp(0, self.radius)
-            stuck[part] |= (slopes == 0).flatten(1).all(dim=1)
+            stuck[part] |= has_no_gradient(slopes)
         stuck &= correct
         if stuck.any() if subject.divisible else on_any_rank(bool(stuck.any())):
             rows = stuck.nonzero().squeeze(1) if subject.divisible else chosen
             with on_rows(rows):
                 found = self._black_box_distances(subject, region[rows], classes[rows])
-            estimates[rows] = torch.where(stuck[rows], torch.minimum(estimates[rows], found), estimates[rows])
+            estimates[rows] = torch.where(
+                stuck[rows], torch.fmin(estimates[rows], found).clamp(max=self.radius), estimates[rows]
+            )
         return estimates.where(correct, 0).nan_to_num(0)
 
     def _black_box_distances(self, subject: Subject, region: Region, classes: Tensor) -> Tensor:

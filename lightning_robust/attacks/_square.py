@@ -16,7 +16,7 @@ from lightning_robust.attacks._hunt import Hunt, Rows
 from lightning_robust.attacks._losses import margin
 from lightning_robust.attacks._noise import derive_seed, sample_keys
 from lightning_robust.attacks._region import Ball, Region
-from lightning_robust.attacks._windows import WINDOWS
+from lightning_robust.attacks._windows import AddedWindows, L2Windows, LinfWindows, Windows
 
 # The window's area halves after each of these queries, counted as if there were 10,000.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -68,8 +68,11 @@ class Square(HuntingAttack):
     def _search(self, engine: Engine, region: Region, goal: Goal) -> Outcome:
         return self._hunt(engine, region, goal, lambda _: [goal.by_way_of(margin)] * self.restarts, self.queries)
 
+    def _windows(self, shape: torch.Size) -> Windows:
+        return (LinfWindows if self.norm == "linf" else L2Windows)(shape)
+
     def _run(self, hunt: Hunt, engine: Engine, rows: Rows, seed: int) -> None:
-        windows = WINDOWS[self.norm](rows.region.x.shape)
+        windows = self._windows(rows.region.x.shape)
         rows.keys = sample_keys(rows.region.x)
         proposal = rows.delta = windows.start(rows.region, rows.keys, seed)
         rows.loss = torch.full_like(proposal[:, 0], -torch.inf)
@@ -89,7 +92,13 @@ class Square(HuntingAttack):
 
 
 class _SquareInAnyNorm(Square):
-    _norms = tuple(WINDOWS)
+    """The published windows have no form for l1, and in l2 they suit only images."""
+
+    _norms = ("linf", "l2", "l1")
+
+    def _windows(self, shape: torch.Size) -> Windows:
+        is_published = self.norm == "linf" or (self.norm == "l2" and len(shape) > 2)
+        return super()._windows(shape) if is_published else AddedWindows(shape)
 
 
 def black_box_search(ball: Ball, x: Tensor, seed: int, early_stop: bool) -> Square:

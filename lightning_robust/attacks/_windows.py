@@ -2,6 +2,7 @@
 
 import functools
 import math
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +19,15 @@ def image_shape(batch_shape: torch.Size) -> tuple[int, int, int]:
     return math.prod(leading), height, width
 
 
-class _Windows:
+class Windows(ABC):
     def __init__(self, batch_shape: torch.Size) -> None:
         self.channels, self.height, self.width = image_shape(batch_shape)
+
+    @abstractmethod
+    def start(self, region: Region, keys: Tensor, seed: int) -> Tensor: ...
+
+    @abstractmethod
+    def redraw(self, region: Region, delta: Tensor, area: float, keys: Tensor, seed: int) -> Tensor: ...
 
     def _sides(self, side: int, area: float) -> tuple[int, int]:
         """A square, unless the image is too narrow for it."""
@@ -38,7 +45,7 @@ class _Windows:
         return top * self.width + left + _corner_window(self.channels, self.height, self.width, sides, uniform.device)
 
 
-class LinfWindows(_Windows):
+class LinfWindows(Windows):
     """Every pixel sits at an end of its range."""
 
     def start(self, region: Region, keys: Tensor, seed: int) -> Tensor:
@@ -57,7 +64,7 @@ class LinfWindows(_Windows):
         return delta.scatter(1, places, torch.where(unchanged, -moves, moves).clamp_(lower, upper))
 
 
-class L2Windows(_Windows):
+class L2Windows(Windows):
     """One window takes over the budget of another, and spends it on two bumps of opposite sign."""
 
     def start(self, region: Region, keys: Tensor, seed: int) -> Tensor:
@@ -83,22 +90,19 @@ class L2Windows(_Windows):
         return _on_sphere(region, cleared.scatter_(1, places, new.flatten(1)))
 
 
-class L1Windows(_Windows):
-    """A window gets a random share of the budget, which the projection takes from all entries alike."""
+class AddedWindows(Windows):
+    """In any norm: a small window gets a random share of the budget, which the projection takes from all entries."""
 
     def start(self, region: Region, keys: Tensor, seed: int) -> Tensor:
         return region.centre()
 
     def redraw(self, region: Region, delta: Tensor, area: float, keys: Tensor, seed: int) -> Tensor:
         uniform = uniform_from_keys(keys, 3 + self.channels, seed)
-        # The best perturbation is sparse, so the windows are small from the start.
         sides = self._sides(max(round(math.sqrt(area**2 * self.height * self.width)), 1), area**2)
         places = self._places(sides, uniform)
-        moves = (2 * region.eps * uniform[:, 2:3] / places.shape[1] * _signs(uniform[:, 3:])).to(delta)
+        most = 2 * region.eps / places.shape[1] ** (1 / region.norm.order)
+        moves = (most * uniform[:, 2:3].square() * _signs(uniform[:, 3:])).to(delta)
         return region.project(delta.scatter_add(1, places, moves.repeat_interleave(math.prod(sides), dim=1)))
-
-
-WINDOWS: dict[str, type[LinfWindows | L2Windows | L1Windows]] = {"linf": LinfWindows, "l2": L2Windows, "l1": L1Windows}
 
 
 def _on_sphere(region: Region, delta: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from lightning_robust.core.torch_calls import CASTS, Function, is_in_place, is_m
 
 DETACHES = frozenset({"data", "detach"})
 EXPORTS = frozenset({"array", "numpy", "tolist"})
+_IMPORTS = frozenset({"as_tensor", "asarray", "new_tensor", "tensor"})
 FLOOR_DIVISIONS = frozenset({"floor_divide", "floordiv", "ifloordiv"})
 _ROUNDINGS = FLOOR_DIVISIONS | {"ceil", "fix", "floor", "round", "sgn", "sign", "trunc"}
 _MAY_CUT = _ROUNDINGS | DETACHES | EXPORTS | CASTS | {"div", "divide"}
@@ -99,7 +100,7 @@ class GradientCuts(TorchFunctionMode):
             cut |= Cut.PASSABLE if has_rounded or is_off or name in DETACHES else Cut.NONE
         self._has_exported |= name in EXPORTS and bool(cut)
         for tensor in tensors[:1] if is_in_place(func) else tensors_in(result):
-            if cut:
+            if cut or (self._has_exported and name not in _IMPORTS):
                 self._cuts[tensor] = cut
         return result
 

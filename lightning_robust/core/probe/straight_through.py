@@ -3,6 +3,7 @@
 Every call still gives the value that the model computes. Only its gradient is taken from a stand-in.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -189,7 +190,8 @@ def working_passage(model: Callable[[Tensor], Any], x: Tensor) -> Passage | None
     """The cheapest one with which the model runs both ways, if there is any."""
     for passage in (StraightThrough, _saving_copies):
         inputs = x.detach().requires_grad_()
-        with suppress(Exception):
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of a passage that is not taken
             with passage():
                 output = find_logits(model(inputs.clone()))
             if output.requires_grad:
