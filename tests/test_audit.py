@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 from lightning_robust import Ensemble, InputSpace, RobustnessWarning, metrics
 from lightning_robust.attacks import PGD, Transfer
@@ -107,18 +107,10 @@ def test_a_limit_draws_from_the_whole_set_and_a_subset_stays_one(model):
     assert [sample["label"] for sample in limited["samples"]] == data.tensors[1][indices].tolist()
     subset = run(model, DataLoader(data, 8, sampler=SubsetRandomSampler([9, 150, 3])), [])
     assert [sample["index"] for sample in subset["samples"]] == [3, 9, 150]
-    stream = run(model, list(DataLoader(data, 8)), [], max_samples=16)
+    listed = run(model, list(DataLoader(data, 7)), [], max_samples=10)
+    assert outcomes_of(listed) == outcomes_of(limited)
+    stream = run(model, iter(DataLoader(data, 8)), [], max_samples=16)
     assert (len(stream["samples"]), stream["settings"]["selection"]) == (16, "first")
-
-
-def test_a_loader_that_drops_samples_behind_our_back_is_named(model):
-    class Own(BatchSampler):
-        pass
-
-    data = DataLoader(TensorDataset(*samples(10)), batch_sampler=Own(range(10), 4, drop_last=True))
-    with pytest.warns(RobustnessWarning, match="left samples out"):
-        report = run(model, data, [])
-    assert (len(report["samples"]), report["settings"]["selection"]) == (8, "loader")
 
 
 def test_the_thorough_preset_runs_every_part_and_is_no_kinder(ensemble, whole):

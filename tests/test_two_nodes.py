@@ -59,8 +59,9 @@ def test_two_ranks_finish_what_one_began(nodes):
 
 def test_ranks_with_other_data_or_weights_are_all_refused(nodes):
     for results in nodes:
-        assert "different data" in results["other data"]
-        assert "different data" in results["another stream"]
+        for case in ("other data", "one late sample", "one late label", "one more sample", "another stream"):
+            assert "different data" in results[case], case
+        assert outcomes_of(results["other batch size"]) == outcomes_of(results["indexed"])
         assert "different weights" in results["other weights"]
     assert nodes[0]["alone"]["run"]["ranks"] == 1
 

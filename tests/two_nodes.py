@@ -3,11 +3,12 @@
 import sys
 
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_robust.audit import audit
 from lightning_robust.cli import main as command_line
 from tests.contracts.rows import CALLBACKS, module_class
-from tests.support import Plain, fitted, loader, make_trainer, small_cnn, weights
+from tests.support import Plain, fitted, loader, make_trainer, samples, small_cnn, weights
 
 EPS = 0.15
 AUDITS = {"indexed": lambda: loader(21, 8), "a stream": lambda: iter(loader(21, 8)), "one sample": lambda: loader(1)}
@@ -25,18 +26,26 @@ def refusal(*args):
     return "It ran."
 
 
+def with_one_change(rank, item):
+    """The second rank differs in the last sample's input or label, and that sample is dealt to the first rank."""
+    tensors = samples(21)
+    if rank == 1:
+        tensors[item][-1] = (tensors[item][-1] == 0).to(tensors[item].dtype)
+    return DataLoader(TensorDataset(*tensors), 8)
+
+
 def fails_on_the_second_rank(rank):
-    """The error, and how many batches this rank began."""
+    """The error, and how many batches this rank began to attack."""
     begun = []
 
-    def collate(rows):
-        begun.append(rows)
+    def attack(model, x, y):
+        begun.append(len(x))
         if rank == 1 and len(begun) == 2:
             raise FileNotFoundError("A sample is missing.")
-        return torch.utils.data.default_collate(rows)
+        return x
 
     try:
-        audited(loader(400, 4, collate_fn=collate))
+        audit(fitted(Plain()), loader(400, 4), 1e-3, extra_attacks=attack, progress=False)
     except OSError as error:
         return str(error), len(begun)
 
@@ -52,6 +61,10 @@ def main(folder):
     rank, results["place"] = trainer.global_rank, (trainer.node_rank, trainer.local_rank, trainer.world_size)
     results |= {name: audited(batches()) for name, batches in AUDITS.items()}
     results["other data"] = refusal(loader(4, seed=rank))
+    results["one late sample"] = refusal(with_one_change(rank, 0))
+    results["one late label"] = refusal(with_one_change(rank, 1))
+    results["one more sample"] = refusal(DataLoader(TensorDataset(*(part[: 20 + rank] for part in samples(21))), 8))
+    results["other batch size"] = audited(loader(21, 8 + rank))
     results["another stream"] = refusal([*loader(4), *loader(1, seed=rank)])
     results["other weights"] = refusal(loader(4), fitted(small_cnn(), 1 + rank))
     results["one fails"] = fails_on_the_second_rank(rank)

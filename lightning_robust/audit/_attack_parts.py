@@ -1,7 +1,8 @@
 """The parts that search the eps-ball: the worst case, the curve and the masking checks."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -13,20 +14,30 @@ from lightning_robust.attacks._bpda import meets_rounding
 from lightning_robust.attacks._masking import unbounded_radius
 from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._subject import Subject
+from lightning_robust.audit._attack_checks import (
+    AUTOATTACKS_SQUARE,
+    OPTIMISES_AT_TEST_TIME,
+    check_gain_of_square,
+    judge_masking,
+    optimises_at_test_time,
+)
 from lightning_robust.audit._ensemble_parts import has_members
 from lightning_robust.audit._intervals import share
-from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
+from lightning_robust.audit._part import DoesNotApply, Findings, Part, Row, as_rows
 from lightning_robust.audit._pictures import Gallery, before_and_after
 from lightning_robust.audit._settings import Settings
 from lightning_robust.metrics import AccuracyCurve, MaskingChecks
 
 _CHECKS_IN_THE_BALL = {"white_box": "PGD", "one_step": "FGSM", "black_box": "Square", "members": "MORA"}
 _ALREADY_COUNTED = "{} breaks samples that PGD misses. They count against the robust accuracy, but there may be more."
+_NO_GRADIENT = {"zero_gradients": "Some samples that count as robust have no input gradient."}
 
 
 class Attacks(Part):
     def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
-        self._series = WorstCase(_choose_attacks(settings, subject, x))
+        chosen = _choose_attacks(settings, subject, x)
+        self._series = WorstCase(dict(sorted(chosen.items(), key=lambda turn: turn[0].startswith(AUTOATTACKS_SQUARE))))
+        self._optimises = optimises_at_test_time(subject, x)
         self._series._check_inputs(x)
         self._space, self._gallery = settings.space, Gallery(settings.examples if x.ndim in (4, 5) else 0)
 
@@ -54,6 +65,14 @@ class Attacks(Part):
             accuracy = share(row["broken_by"] not in fallen for row in rows)
             turns.append({"name": name, "accuracy": accuracy, "settings": re.sub(r" at 0x\w+", "", repr(attack))})
         return {"turns": turns}
+
+    def findings(self, records: list[Row], parts: Mapping[str, Part]) -> Findings:
+        doubts, notes = check_gain_of_square(records) + [OPTIMISES_AT_TEST_TIME] * self._optimises, []
+        # Leaving the masking checks out, as l1 has to, must not hide that the attacks were blind.
+        if "masking" not in parts and any(record["robust"] and not record["has_gradient"] for record in records):
+            blind = judge_masking(_NO_GRADIENT, set(_NO_GRADIENT), self._series.attacks)
+            doubts, notes = doubts + blind.doubts, blind.notes
+        return Findings(doubts, notes)
 
 
 def _choose_attacks(settings: Settings, subject: Subject, x: Tensor) -> dict[str, Attack | AttackFunction]:
@@ -116,7 +135,17 @@ class Masking(Part):
 
     def summarise(self, rows: list[Row]) -> Row:
         shares = {name: share(row[name] for row in rows) for name in rows[0]}
-        findings = self._metric._findings({name: figure["value"] or 0.0 for name, figure in shares.items()})
-        for name in (name for name in findings if name.startswith("only_")):
-            findings[name] = _ALREADY_COUNTED.format(_CHECKS_IN_THE_BALL[name.removeprefix("only_")])
-        return {"shares": shares, "findings": findings}
+        return {"shares": shares, "findings": self._failed(rows, len(rows))}
+
+    def findings(self, records: list[Row], parts: Mapping[str, Part]) -> Findings:
+        rows = [record["masking"] for record in records]
+        standing = [record["masking"] for record in records if record["attacks"]["broken_by"] is None]
+        attacks = cast(Attacks, parts["attacks"])._series.attacks
+        return judge_masking(self._failed(rows, len(rows)), set(self._failed(standing, len(rows))), attacks)
+
+    def _failed(self, rows: list[Row], total: int) -> dict[str, str]:
+        """What each check means that these rows, out of `total`, fail."""
+        failed = self._metric._findings({name: sum(row[name] for row in rows) / total for name in next(iter(rows), ())})
+        for name in (name for name in failed if name.startswith("only_")):
+            failed[name] = _ALREADY_COUNTED.format(_CHECKS_IN_THE_BALL[name.removeprefix("only_")])
+        return failed

@@ -21,27 +21,29 @@ from lightning_robust._sharding import class_names as class_names_of
 from lightning_robust._sharding import is_sharded, owning_module
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks import Attack
-from lightning_robust.attacks._base import AttackFunction, untargeted_attack
+from lightning_robust.attacks._base import AttackFunction
 from lightning_robust.attacks._norms import norm_name
-from lightning_robust.attacks._region import checked_space
+from lightning_robust.attacks._region import Ball, checked_space
 from lightning_robust.attacks._worst_case import by_name
+from lightning_robust.audit._budget import WithinBudget
 from lightning_robust.audit._digests import digest
-from lightning_robust.audit._examiner import Examiner
+from lightning_robust.audit._examiner import Examiner, warnings_into
 from lightning_robust.audit._figures import figures_of, take_examples
 from lightning_robust.audit._intervals import CONFIDENCE, finite
 from lightning_robust.audit._journal import Journal
+from lightning_robust.audit._label_checks import check_first_samples, check_labels
 from lightning_robust.audit._page import require_page_libraries
-from lightning_robust.audit._part import Row
+from lightning_robust.audit._part import Findings, Part, Row
 from lightning_robust.audit._ranks import Ranks, joined_ranks
 from lightning_robust.audit._report import FORMAT_VERSION, Report
 from lightning_robust.audit._samples import Samples
 from lightning_robust.audit._settings import OPTIONAL_PARTS, PRESETS, Settings
+from lightning_robust.audit._training_data import count_trained_on
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.silence import is_lightning_module
 from lightning_robust.core.discovery.transfer_hooks import TransferHooks
 from lightning_robust.core.random_state import forked_random_state
 from lightning_robust.geometric import Search, Transform
-from lightning_robust.metrics._masking import finding_text
 from lightning_robust.symmetry import Group, as_group
 
 _LIBRARIES = ("torch", "lightning", "torchmetrics", "numpy", "scipy")
@@ -93,16 +95,18 @@ def audit(
         preset: `"quick"`, or `"thorough"` for figures to publish.
         space: The input bounds, and the normalisation that batches arrive with.
         folder: Where to keep the progress, so that the same call resumes after a kill, and then to save the report.
-        max_samples: Audit a random choice of this many. Of a loader that cannot be indexed, the first.
+            Another report that is there is moved into a subfolder.
+        max_samples: Audit a random choice of this many. Of a stream, the first.
         skip: Some of `"curve"`, `"masking"`, `"equivariance"`, `"geometric"`, `"transfer"` and `"diversity"`.
         extra_attacks: They join the preset's in the worst case, such as a `BPDA` or `Transfer` made for this model.
+            One that returns an input outside `eps` or the bounds is refused.
         group: For the equivariance error. By default `"C4"`, for images.
         transform: The range of the geometric verdicts, in place of the preset's.
         search: Their search, in place of the preset's.
         name: The report's title. By default the model's class.
         class_names: One for each class.
         details: Facts for the report to show, such as the data set or a commit.
-        caveats: Your own reasons for doubt, which join its warnings.
+        caveats: Your own reasons for doubt, which join the report's `doubts`.
         examples: The most inputs that each of the report's two galleries shows. With 0 it holds none of the data.
         seed: Of the attacks, and of the choice of samples.
         progress: Show a bar.
@@ -123,13 +127,15 @@ def audit(
     model = _whole_model(model, submodule)
     if is_sharded(model):
         raise ValueError("An audit needs the whole model on each rank. Load the checkpoint without fully_shard.")
+    ball = Ball(check_number("eps", eps, positive=True), norm_name(norm), checked_space(space))
+    extras = extra_attacks if isinstance(extra_attacks, Mapping) else by_name(_listed(extra_attacks))
     settings = Settings(
-        eps=check_number("eps", eps, positive=True),
-        norm=norm_name(norm),
+        eps=ball.eps,
+        norm=ball.norm,
         preset=check_choice("preset", preset, PRESETS),
-        space=checked_space(space),
+        space=ball.space,
         seed=check_count("seed", seed, at_least=0),
-        extra_attacks=dict(extra_attacks) if isinstance(extra_attacks, Mapping) else by_name(_listed(extra_attacks)),
+        extra_attacks={title: WithinBudget(attack, title, ball) for title, attack in extras.items()},
         group=None if group is None else as_group(group),
         transform=transform,
         search=search,
@@ -137,7 +143,6 @@ def audit(
         skip=sorted({check_choice("A part to skip", part, OPTIONAL_PARTS) for part in _listed(skip)}),
         examples=check_count("examples", examples, at_least=0),
     )
-    _check_extra_attacks(settings)
     limit = None if max_samples is None else check_count("max_samples", max_samples)
     names = None if class_names is None else [str(entry) for entry in class_names]
     if folder is not None:
@@ -145,6 +150,7 @@ def audit(
         folder = Path(folder).expanduser()
     module = owning_module(model)
     weights = None if module is None else digest(module)
+    trainer, after_saving = getattr(module, "_trainer", None), set[str]()
     datamodule = loader if "LightningDataModule" in class_names_of(loader) else None
     hooks, reader = TransferHooks(model, datamodule), BatchReader(input_key, target_key)
     with joined_ranks(distributed) as ranks, forked_random_state(set()), hooks.as_in_a_test():
@@ -158,14 +164,14 @@ def audit(
             raise ValueError(f"There are {len(names)} class names for a model with {examiner.num_classes} classes.")
         journal = Journal(folder, digest(__version__, FORMAT_VERSION, weights, settings, submodule))
         own_records = _examine_all(examiner, samples, journal, ranks, progress)
-        own_share = own_records, examiner.notes, examiner.recalled, examiner.seen
-        shares, notes, recalled, seen = zip(*ranks.gather(own_share), strict=True)
+        own_share = own_records, examiner.notes, examiner.recalled
+        shares, notes, recalled = zip(*ranks.gather(own_share), strict=True)
         records = sorted((record for share in shares for record in share), key=lambda record: record["index"])
+        doubts = [*map(str, _listed(caveats)), *_doubts_about_data(records, samples, trainer, ranks)]
         galleries = {part: take_examples(records, part, settings.examples) for part in ("attacks", "geometric")}
-        figures = figures_of(records, examiner.parts, names)
-        findings = figures["parts"].get("masking", {}).get("findings", {})
-        doubts = [*map(str, _listed(caveats)), *samples.account_for(sum(seen)), *sorted(set().union(*notes))]
-        doubts += [finding_text(*finding) for finding in findings.items()]
+        with warnings_into(raised := set[str]().union(*notes)):
+            figures, findings = figures_of(records, examiner.parts, names), _findings_of(examiner.parts, records)
+        doubts += findings.doubts
         class_name = getattr(model, "__name__", "model") if module is None else type(module).__name__
         report = Report(
             {
@@ -184,17 +190,19 @@ def audit(
                 },
                 **figures,
                 "skipped": examiner.skipped,
-                "warnings": doubts,
+                "doubts": doubts,
+                "warnings": [*doubts, *sorted(raised), *findings.notes],
                 "examples": galleries,
                 "samples": records,
             }
         )
         if folder is not None:
             if ranks.own == 0:
-                report.save(folder)
+                with warnings_into(after_saving):
+                    report.save(folder)
             ranks.gather(None)  # the progress stays until the report is safe
             journal.discard()
-    for message in report.warnings:
+    for message in (*report.warnings, *after_saving):
         warn(message)
     return report
 
@@ -237,13 +245,22 @@ def _listed(values: Any) -> list[Any]:
     return [values] if isinstance(values, str) or callable(values) else list(values)
 
 
-def _check_extra_attacks(settings: Settings) -> None:
-    for name, attack in settings.extra_attacks.items():
-        ball = untargeted_attack(attack, "An audit")._ball()
-        if ball is not None and (ball.eps > settings.eps or (ball.norm, ball.space) != (settings.norm, settings.space)):
-            raise ValueError(
-                f"The extra attack {name!r} leaves the audit's ball. Give it the same eps, norm and space."
-            )
+def _doubts_about_data(records: list[Row], samples: Samples, trainer: Any, ranks: Ranks) -> list[str]:
+    doubts = check_labels(records) + samples.doubts
+    doubts += check_first_samples(records) if samples.selection == "first" else []
+    indices = [record["index"] for record in records]
+    own = 0 if samples.dataset is None else count_trained_on(trainer, samples.dataset, indices)
+    if count := max(ranks.gather(own)):
+        doubts.append(
+            f"{count:,} of the {len(records):,} samples are in the training data of the module's Trainer, so the "
+            "figures may be too good. Audit samples that were held out."
+        )
+    return doubts
+
+
+def _findings_of(parts: Mapping[str, Part], records: list[Row]) -> Findings:
+    each = [part.findings(records, parts) for part in parts.values()]
+    return Findings([text for found in each for text in found.doubts], [text for found in each for text in found.notes])
 
 
 def _describe(settings: Settings) -> Row:

@@ -1,5 +1,6 @@
 """The parts that look inside an ensemble."""
 
+from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
@@ -11,7 +12,7 @@ from lightning_robust._members import find_members
 from lightning_robust.attacks._member_tap import is_ensemble
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.audit._intervals import mean, mean_of_rates, share
-from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
+from lightning_robust.audit._part import DoesNotApply, Findings, Part, Row, as_rows
 from lightning_robust.audit._settings import Settings
 from lightning_robust.metrics import DiversityDecomposition, TransferRate
 
@@ -45,6 +46,17 @@ class Transfers(Part):
             "mean": mean_of_rates(hits.reshape(len(rows), -1), chances.reshape(len(rows), -1)),
             "matrix": [[share(hits[chances[:, i, j], i, j]) for j in members] for i in members],
         }
+
+    def findings(self, records: list[Row], parts: Mapping[str, Part]) -> Findings:
+        has_rate = np.any([record["transfer"]["fooled"] for record in records], axis=0)
+        missing = int((~has_rate).sum()) - self._size
+        if not missing or not has_rate.any():  # then the mean is shown as undefined
+            return Findings([], [])
+        note = (
+            f"Some pairs have no transfer rate, so the mean is that of the other {has_rate.sum()}. A member that "
+            "cannot be fooled may be one that always gives the same answer. Check the matrix and each member."
+        )
+        return Findings([], [note])
 
 
 class Diversity(Part):

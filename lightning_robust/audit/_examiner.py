@@ -60,7 +60,7 @@ class Examiner:
         self.recalled = self.seen = self._batches = 0
         view = self._view(samples.probe(self._has_labels))
         self.device = view.inputs.device
-        with self._guarded(view, view.labelled_rows()) as (x, _), _warnings_into(self.notes):
+        with self._guarded(view, view.labelled_rows()) as (x, _), warnings_into(self.notes):
             settings.pgd()._check_inputs(x)
             self._choose_parts(view.model, settings, x)
 
@@ -84,9 +84,11 @@ class Examiner:
             return []
         with self._guarded(view, rows) as (x, y):
             classes, indices = hard_classes(y, len(x), self.num_classes), torch.tensor(batch.indices).to(x.device)[rows]
-            with _warnings_into(self.notes):
+            with warnings_into(self.notes):
                 subject = Subject(view.model, x, classes)
                 records, slopes = _clean_records(subject, indices, x, classes), _slopes(subject, x, classes)
+            for record, slope in zip(records, slopes, strict=True):
+                record["has_gradient"] = bool(slope)
             witnesses = [
                 Witness(record["index"], digest(sample, record["label"]), [record["margin"], slope])
                 for record, sample, slope in zip(records, x, slopes, strict=True)
@@ -110,7 +112,7 @@ class Examiner:
         return view.count(view.labelled_rows()) > 0
 
     def _view(self, batch: Batch) -> BatchView:
-        with _warnings_into(self.notes):
+        with warnings_into(self.notes):
             view = self._follower.follow(batch.content, self._batches)
         view.require()
         return view
@@ -131,7 +133,7 @@ class Examiner:
         self.recalled += len(rows)
         if missing := [place for place in range(len(x)) if place not in rows]:
             notes: set[str] = set()
-            with _warnings_into(notes), on_rows(missing):
+            with warnings_into(notes), on_rows(missing):
                 measured = self.parts[name].measure(model, x[missing], classes[missing])
             journal.note(name, [witnesses[place] for place in missing], measured, sorted(notes))
             rows.update(zip(missing, measured, strict=True))
@@ -161,7 +163,7 @@ def _slopes(subject: Subject, x: Tensor, classes: Tensor) -> list[float | None]:
 
 
 @contextmanager
-def _warnings_into(notes: set[str]) -> Iterator[None]:
+def warnings_into(notes: set[str]) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("always", RobustnessWarning)
         show_other = warnings.showwarning

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,6 +11,13 @@ from lightning_robust.audit._intervals import finite
 
 Row = dict[str, Any]
 """Plain values that JSON can hold."""
+
+
+class Findings(NamedTuple):
+    doubts: list[str]
+    """A figure may be wrong or too good."""
+    notes: list[str]
+    """The figures are right."""
 
 
 class DoesNotApply(Exception):
@@ -28,6 +35,10 @@ class Part(ABC):
     def broken_by(self, row: Row) -> str | None:
         """The name of an attack of this part that found an error within eps."""
         return None
+
+    def findings(self, records: list[Row], parts: Mapping[str, "Part"]) -> Findings:
+        """From the whole records of all samples. A `RobustnessWarning` from any method is a note too."""
+        return Findings([], [])
 
 
 def as_rows(columns: Mapping[str, Tensor]) -> list[Row]:

@@ -2,37 +2,37 @@
 
 import copy
 import json
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
+from lightning_robust._errors import warn
+from lightning_robust.audit._files import JSON, PAGE, files_in, replace_files
 from lightning_robust.audit._page import percent, radius, render_page
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Report:
     """What `audit` returns. `print(report)` gives a summary."""
 
     def __init__(self, content: dict[str, Any]) -> None:
-        self._content = content
+        self._stored, self._content = content, _migrated(content)
 
     @classmethod
     def load(cls, path: str | Path) -> "Report":
-        """Read a `report.json`, or the folder that holds one."""
-        file = Path(path) / "report.json" if Path(path).is_dir() else Path(path)
+        """Read a `report.json`, of this release or an earlier one, or the folder that holds it."""
+        file = Path(path) / JSON if Path(path).is_dir() else Path(path)
         try:
             content = json.loads(file.read_bytes())
-            version = content["format_version"]
+            version, report = content["format_version"], cls(content)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{file} is damaged, or is no audit report. Run the audit again.") from error
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
-                f"{file} has format version {version!r}, and this release reads version {FORMAT_VERSION}. "
+                f"{file} has format version {version!r}, and this release reads up to version {FORMAT_VERSION}. "
                 "Upgrade lightning_robust."
             )
-        return cls(content)
+        return report
 
     @property
     def clean_accuracy(self) -> float:
@@ -45,23 +45,32 @@ class Report:
         return self._content["robust_accuracy"]["value"]
 
     @property
+    def doubts(self) -> list[str]:
+        """Reasons why a figure may be wrong or too good. With any, `--fail-under` does not pass."""
+        return list(self._content["doubts"])
+
+    @property
     def warnings(self) -> list[str]:
-        """Reasons to doubt the figures."""
+        """The doubts, and after them the notes, which leave the figures right."""
         return list(self._content["warnings"])
 
     def to_dict(self) -> dict[str, Any]:
-        """A copy of all that `report.json` holds, as plain values."""
-        return copy.deepcopy(self._content)
+        """A copy of all that `report.json` holds, as plain values, in the format version that it names."""
+        return copy.deepcopy(self._stored)
 
     def save(self, folder: str | Path) -> None:
-        """Write `report.json` and `report.html`. Each replaces an older file whole or not at all."""
+        """Write both `report.json` and `report.html`, or neither. Another report there is moved into a subfolder."""
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
+        texts = {JSON: json.dumps(self._stored, allow_nan=False) + "\n"}
         try:
-            page = render_page(self._content)
-        finally:  # the figures are kept even if the page cannot be drawn
-            _write_atomically(folder / "report.json", json.dumps(self._content, allow_nan=False) + "\n")
-        _write_atomically(folder / "report.html", page)
+            texts[PAGE] = render_page(self._content)
+        except ModuleNotFoundError:
+            if not files_in(folder):  # the figures are kept where no other page would stand beside them
+                replace_files(folder, texts)
+            raise
+        if (aside := replace_files(folder, texts)) is not None:
+            warn(f"The folder held another report, which is now in {aside}")
 
     def __str__(self) -> str:
         content, settings = self._content, self._content["settings"]
@@ -72,20 +81,18 @@ class Report:
         ]
         if geometric := content["parts"].get("geometric"):
             lines.append(f"  Safe under {geometric['transform']}, not proved: {percent(geometric['safe'])}")
+            unsafe, unknown = (percent(geometric[verdict], interval=False) for verdict in ("unsafe", "unknown"))
+            lines.append(f"    Unsafe: {unsafe}. Undecided, and not counted as safe: {unknown}")
         if content["run"]["resumed_outcomes"]:
             lines.append("  It resumed an earlier run.")
         if content["skipped"]:
             lines.append(f"  Skipped: {', '.join(content['skipped'])}")
-        return "\n".join([*lines, *(f"  Warning: {message}" for message in content["warnings"])])
+        lines += [f"  {'Doubt' if text in content['doubts'] else 'Note'}: {text}" for text in content["warnings"]]
+        return "\n".join(lines)
 
 
-def _write_atomically(path: Path, text: str) -> None:
-    unfinished = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with unfinished.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+def _migrated(content: dict[str, Any]) -> dict[str, Any]:
+    """In today's format. Version 1 had no notes: each of its warnings was given as a reason for doubt."""
+    if content["format_version"] == 1:
+        return content | {"format_version": 2, "doubts": content["warnings"]}
+    return content

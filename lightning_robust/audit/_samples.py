@@ -1,8 +1,10 @@
 """Dealing a data loader's samples to the ranks, each once and with an index that any run agrees on."""
 
+import copy
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Sized
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -10,13 +12,13 @@ from torch.utils import data
 
 from lightning_robust._batches import BatchReader
 from lightning_robust.audit._digests import digest
+from lightning_robust.audit._loaders import Groups, batches_of, has_own_loop, length_of, regrouped
 from lightning_robust.audit._ranks import Ranks
-from lightning_robust.core.discovery.batch_items import take_rows
+from lightning_robust.core.discovery.batch_items import map_items, take_rows
 from lightning_robust.core.discovery.transfer_hooks import TransferHooks
 from lightning_robust.core.rows import PROBE_SIZE
 from lightning_robust.core.torch_calls import tensors_in
 
-_DRAW_FROM_ALL = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 EMPTY_DATA_SET = "The data set is empty, so there is nothing to audit. Check its path, its split and any filter."
 
 
@@ -25,18 +27,21 @@ class Batch(NamedTuple):
     content: Any
     """As the step gets it."""
 
-    def part(self, rows: slice) -> "Batch":
+    def part(self, rows: slice | list[int]) -> "Batch":
         chosen = torch.arange(len(self.indices))[rows]
-        is_whole = len(chosen) == len(self.indices)
-        return self if is_whole else Batch(self.indices[rows], take_rows(self.content, len(self.indices), chosen))
+        if len(chosen) == len(self.indices):
+            return self
+        return Batch([self.indices[row] for row in chosen], take_rows(self.content, len(self.indices), chosen))
 
 
 class Samples:
-    """Iterating gives this rank's batches, by rising index.
+    """Iterating gives this rank's batches.
 
     Attributes:
         own_count: How many this rank gets, if that is known.
-        selection: `"all"`; how `limit` chose, `"random"` or `"first"`; or `"loader"`, if that gave another number.
+        selection: `"all"`; how `limit` chose, `"random"` or `"first"`; or `"loader"`, if its sampler chose a part.
+        dataset: What the samples' indices point into, if they are more than places in a stream.
+        doubts: After the pass, whether samples may have been left out.
     """
 
     def __init__(
@@ -54,14 +59,22 @@ class Samples:
                 f"loader must give batches, got a {type(loader).__name__}. Pass a DataLoader, such as "
                 "DataLoader(dataset, batch_size=128) or a LightningDataModule."
             )
-        self._loader, self._reader, self._ranks, self._limit = loader, reader, ranks, limit
-        self._hooks = hooks
+        self._reader, self._hooks, self._ranks, self._limit, self._seed = reader, hooks, ranks, limit, seed
         self.own_count: int | None = None
         self.selection = "all"
-        if _can_be_indexed(loader):
-            self._probes, self._batches = self._by_index(cast(data.DataLoader, loader), seed)
-        else:
-            self._probes, self._batches = self._in_turn(loader)
+        self.dataset: data.Dataset | None = None
+        self.doubts: list[str] = []
+        self._expected_count: int | None = None
+        groups = batches_of(loader, ranks.gather)
+        if isinstance(loader, data.DataLoader) and loader.batch_sampler is not None:
+            self._expected_count = length_of(loader.dataset) if groups is None else sum(map(len, groups))
+            if length_of(loader.dataset) not in (None, self._expected_count):
+                self.selection = "loader"
+            if groups is not None and not has_own_loop(loader):
+                self._probes, self._batches = self._by_index(loader, groups)
+                return
+            loader = regrouped(loader, groups)
+        self._probes, self._batches = self._in_turn(loader)
 
     def probe(self, is_usable: Callable[[Batch], bool]) -> Batch:
         """The first usable batch of all the data, the same on each rank. Ask once, before iterating."""
@@ -80,38 +93,32 @@ class Samples:
     def __iter__(self) -> Iterator[Batch]:
         return self._batches
 
-    def account_for(self, count: int) -> list[str]:
-        """After the pass: a warning if the loader's own choice may have left samples out or repeated them."""
-        loader = self._loader
-        if self.selection != "all" or not isinstance(loader, data.DataLoader):
-            return []
-        if count == len(loader.dataset) if isinstance(loader.dataset, Sized) else not loader.drop_last:
-            return []
-        self.selection = "loader"
-        if isinstance(loader.sampler, data.SubsetRandomSampler):
-            return []
-        return [
-            "The loader's sampler or drop_last left samples out or repeated them, so the figures may depend on chance "
-            "and on the batch size. Use DataLoader(dataset, batch_size), with a Subset for a part of the data."
-        ]
+    def _draw(self, indices: list[int]) -> list[int]:
+        """At random, since many sets are sorted."""
+        if self._limit is None or self._limit >= len(indices):
+            return indices
+        self.selection = "random"
+        return sorted(random.Random(self._seed).sample(indices, self._limit))
 
-    def _by_index(self, loader: data.DataLoader, seed: int) -> tuple[Iterator[Batch], Iterator[Batch]]:
-        indices = self._indices_of(loader)
-        if self._limit is not None and self._limit < len(indices):  # not the first, since many sets are sorted
-            indices, self.selection = sorted(random.Random(seed).sample(indices, self._limit)), "random"
-        own, size = indices[self._ranks.own :: self._ranks.count], cast(data.BatchSampler, loader.batch_sampler)
-        self.own_count = len(own)
-        probes, groups = (list(data.BatchSampler(part, size.batch_size, drop_last=False)) for part in (indices, own))
-        return self._load(loader, probes, 0), self._load(loader, groups, loader.num_workers)
+    def _by_index(self, loader: data.DataLoader, groups: Groups) -> tuple[Iterator[Batch], Iterator[Batch]]:
+        def batched(indices: list[int]) -> Groups:
+            if type(loader.batch_sampler) is data.BatchSampler:
+                return list(data.BatchSampler(indices, max(map(len, groups), default=1), drop_last=False))
+            wanted = set(indices)
+            return [kept for group in groups if (kept := [index for index in group if index in wanted])]
 
-    def _indices_of(self, loader: data.DataLoader) -> list[int]:
-        sampler = cast(data.BatchSampler, loader.batch_sampler).sampler
-        source = getattr(sampler, "dataset", getattr(sampler, "data_source", loader.dataset))
-        if isinstance(sampler, _DRAW_FROM_ALL) and source is loader.dataset:
-            return list(range(len(cast(Sized, loader.dataset))))
-        return sorted(set().union(*self._ranks.gather(set(map(int, sampler)))))
+        chosen = self._draw(sorted(itertools.chain(*groups)))
+        own = chosen[self._ranks.own :: self._ranks.count]
+        self.own_count, self.dataset = len(own), loader.dataset
+        if self._ranks.count > 1:  # now, since reading costs little beside attacking
+            seen = ""
+            for batch in self._load(loader, batched(chosen), loader.num_workers):
+                self._ranks.raise_if_another_failed()
+                seen = digest(seen, _digest(batch))
+            self._check_ranks_agree(seen)
+        return self._load(loader, batched(chosen), 0), self._load(loader, batched(own), loader.num_workers)
 
-    def _load(self, loader: data.DataLoader, groups: list[list[int]], workers: int) -> Iterator[Batch]:
+    def _load(self, loader: data.DataLoader, groups: Groups, workers: int) -> Iterator[Batch]:
         kept = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn, "num_workers": workers}
         again = data.DataLoader(loader.dataset, batch_sampler=groups, **cast(Any, kept))
         for indices, content in zip(groups, map(self._hooks, again), strict=True):
@@ -132,10 +139,11 @@ class Samples:
                 yield batch
 
         def own_share() -> Iterator[Batch]:
-            seen = ""
+            seen, dealt = "", 0
             for batch in itertools.chain(probed, batches):
                 seen = digest(seen, _digest(batch)) if self._ranks.count > 1 else seen
-                own = slice((self._ranks.own - batch.indices[0]) % self._ranks.count, None, self._ranks.count)
+                own = slice((self._ranks.own - dealt) % self._ranks.count, None, self._ranks.count)
+                dealt += len(batch.indices)
                 if batch.indices[own]:
                     yield batch.part(own)
             self._check_ranks_agree(seen)
@@ -143,16 +151,36 @@ class Samples:
         return probes(), own_share()
 
     def _numbered(self, loader: Iterable[Any]) -> Iterator[Batch]:
+        """The samples within the limit. A stream may never end, or be readable only once, so it gives its first."""
+        wanted: Container[int] = range(self._limit or sys.maxsize)
+        takes_first = not isinstance(loader, Sequence | data.DataLoader) or length_of(loader) is None
+        if self._limit is not None and not takes_first:
+            total = sum(len(self._reader.inputs(self._hooks(_copy_of(content)))) for content in loader)
+            wanted = set(self._draw(list(range(total))))
         start = 0
         for content in map(self._hooks, loader):
-            size = len(self._reader.inputs(content))
-            count = size if self._limit is None else min(size, self._limit - start)
-            if count:
-                yield Batch(list(range(start, start + size)), content).part(slice(count))
-            start += count
-            if count < size:
+            indices = list(range(start, start + len(self._reader.inputs(content))))
+            if rows := [row for row, index in enumerate(indices) if index in wanted]:
+                yield Batch(indices, content).part(rows)
+            start += len(indices)
+            if takes_first and len(rows) < len(indices):
                 self.selection = "first"
                 return
+        self._account_for(start)
+
+    def _account_for(self, count: int) -> None:
+        if self._expected_count is None or count == self._expected_count:
+            return
+        found = f"The loader gave {count:,} samples and has {self._expected_count:,}"
+        way_out = "If the number is right, pass iter(loader), whose batches are taken as they come."
+        if count > self._expected_count:
+            raise ValueError(
+                f"{found}, so it repeats some, as a stream does that each worker reads whole. Use "
+                f"DataLoader(dataset, batch_size) without workers. {way_out}"
+            )
+        # No refusal, since a stream's length may be an estimate.
+        self.selection = self.selection if self.selection == "random" else "loader"
+        self.doubts.append(f"{found}, so it may have left samples out. Use DataLoader(dataset, batch_size). {way_out}")
 
     def _check_ranks_agree(self, seen: str) -> None:
         if not self._ranks.agree_on(seen):
@@ -162,15 +190,10 @@ class Samples:
             )
 
 
+def _copy_of(content: Any) -> Any:
+    """A hook may change a batch in place, and a list gives the same batch twice."""
+    return map_items(content, 0, lambda _, item: item.clone() if torch.is_tensor(item) else copy.deepcopy(item))
+
+
 def _digest(batch: Batch) -> str:
     return digest(batch.indices, list(tensors_in(batch.content)))
-
-
-def _can_be_indexed(loader: Any) -> bool:
-    """A loader with a loop or batches of its own may do more than look samples up."""
-    is_plain = getattr(type(loader), "__iter__", None) is data.DataLoader.__iter__
-    return (
-        is_plain
-        and type(loader.batch_sampler) is data.BatchSampler
-        and not isinstance(loader.dataset, data.IterableDataset)
-    )

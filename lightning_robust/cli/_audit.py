@@ -2,7 +2,6 @@
 
 import multiprocessing
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,17 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import Trainer
 from torch.multiprocessing import ProcessExitedException
 
-from lightning_robust._errors import RobustnessWarning, check_number
+from lightning_robust._errors import check_number
 from lightning_robust._space import InputSpace
 from lightning_robust.audit import Report, audit
 from lightning_robust.audit._audit import Submodule
+from lightning_robust.audit._examiner import warnings_into
 from lightning_robust.cli._arguments import Arguments, Section, as_words
 from lightning_robust.cli._audit_inputs import AuditInputs
 from lightning_robust.cli._audit_run import quiet_lightning, trainer_settings, under_trainer
 from lightning_robust.cli._failures import FAILED, exit_status_of
 
-_BELOW_THRESHOLD = 1
+_NOT_PASSED = 1
 _ONLY_FOR_TRAINING = ("trainer", "optimizer", "lr_scheduler", "weights_only", "verbose")
 _SET_BY_THE_COMMAND = {"model", "loader", "space", "folder", "distributed", "details", "caveats"}
 
@@ -47,7 +47,7 @@ def _run_rank(words: list[str], start_method: str | None) -> int:
     # A spawned process would spawn its loader's workers too, which fails on a lambda among the transforms.
     multiprocessing.set_start_method(start_method, force=True)
     status = exit_status_of("audit", lambda: run_audit(words))
-    if status not in (0, _BELOW_THRESHOLD):
+    if status not in (0, _NOT_PASSED):
         sys.exit(FAILED)
     return status
 
@@ -68,14 +68,14 @@ def _audit(options: Namespace, model: Section, data: Section, trainer: dict[str,
     space, path = InputSpace(options.bounds, options.mean, options.std, options.channel_axis), options.checkpoint
     inputs = AuditInputs(None if path is None else Path(path).expanduser(), model, data)
     module, source = inputs.build(options.split, options.seed_everything)
+    raised: set[str] = set()
 
     def run(loader: Any) -> Report:
         settings = {name: options[name] for name in _audit_settings(ArgumentParser())}
         settings["name"] = settings["name"] or (path and Path(path).name)
         settings["class_names"] = settings["class_names"] or inputs.class_names
         settings |= {"space": space, "folder": options.out, "details": inputs.details, "caveats": inputs.caveats}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RobustnessWarning)  # the summary has them
+        with warnings_into(raised):
             return audit(
                 module if options.submodule is None else Submodule(module, options.submodule), loader, **settings
             )
@@ -86,11 +86,18 @@ def _audit(options: Namespace, model: Section, data: Section, trainer: dict[str,
         )
     if not is_first_rank:
         return 0
-    print(f"{report}\nThe report is in {Path(options.out) / 'report.html'}")
-    if options.fail_under is not None and report.robust_accuracy < options.fail_under:
-        print(f"Robust accuracy {report.robust_accuracy:.6g} is below {options.fail_under:g}.", file=sys.stderr)
-        return _BELOW_THRESHOLD
-    return 0
+    print(report, *sorted(raised - set(report.warnings)), sep="\n")
+    print(f"The report is in {Path(options.out) / 'report.html'}")
+    return 0 if options.fail_under is None else _gate(report, options.fail_under)
+
+
+def _gate(report: Report, threshold: float) -> int:
+    reasons = [f"--fail-under does not pass a result in doubt: {doubt}" for doubt in report.doubts]
+    if report.robust_accuracy < threshold:
+        reasons.append(f"Robust accuracy {report.robust_accuracy:.6g} is below {threshold:g}.")
+    for reason in reasons:
+        print(reason, file=sys.stderr)
+    return _NOT_PASSED if reasons else 0
 
 
 def _drop_training_keys(arguments: Arguments) -> None:
@@ -120,7 +127,12 @@ def _parser() -> ArgumentParser:
     add("--data", help="The same for a LightningDataModule. By default the model's own loader is used.")
     add("--seed_everything", type=bool | int | None, help="That of the training run, if the data's split needs it.")
     add("--out", type=str, default="audit", help="The folder for the progress and the report.")
-    add("--fail_under", "--fail-under", type=float | None, help="Exit with 1 if robust accuracy is below this share.")
+    add(
+        "--fail_under",
+        "--fail-under",
+        type=float | None,
+        help="Exit with 1 if robust accuracy is below this share, or in doubt.",
+    )
     add("--split", choices=("test", "val"), default="test", help="Of the data module.")
     add("--bounds", type=tuple[float, float] | None, default=(0.0, 1.0), help="Of the pixels, or null for none.")
     add("--mean", type=float | list[float] | None, help="With --std, the normalisation that batches arrive with.")
