@@ -46,8 +46,8 @@ def judge_masking(found: Mapping[str, str], surviving: set[str], attacks: Mappin
         kinds = ANSWERS.get(check, ())
         answers = [name for name, attack in attacks.items() if any(isinstance(a, kinds) for a in _within(attack))]
         if answers or check not in surviving:
-            answer = f"{answers[0]} is made for that" if answers else "the worst case broke the samples that show it"
-            findings.notes.append(f"Masking check {check!r} failed and was answered: {answer}.")
+            answer = f"includes {answers[0]}" if answers else "broke the samples that show it"
+            findings.notes.append(f"Masking check {check!r} failed and was answered: the worst case {answer}.")
         else:
             such_as = f", such as {' or '.join(kind.__name__ for kind in kinds)}" if kinds else " that breaks them too"
             findings.doubts.append(

@@ -65,6 +65,7 @@ class Samples:
         self.dataset: data.Dataset | None = None
         self.doubts: list[str] = []
         self._expected_count: int | None = None
+        self._check_ranks_agree(length_of(getattr(loader, "dataset", None)))
         groups = batches_of(loader, ranks.gather)
         if isinstance(loader, data.DataLoader) and loader.batch_sampler is not None:
             self._expected_count = length_of(loader.dataset) if groups is None else sum(map(len, groups))
@@ -182,7 +183,7 @@ class Samples:
         self.selection = self.selection if self.selection == "random" else "loader"
         self.doubts.append(f"{found}, so it may have left samples out. Use DataLoader(dataset, batch_size). {way_out}")
 
-    def _check_ranks_agree(self, seen: str) -> None:
+    def _check_ranks_agree(self, seen: object) -> None:
         if not self._ranks.agree_on(seen):
             raise ValueError(
                 "The ranks were given different data. Give each the whole set, without random changes: the audit "
