@@ -139,11 +139,11 @@ def test_an_error_that_only_the_masking_checks_find_counts_against_the_figure(mo
 def test_rounding_and_noise_get_the_attack_that_they_call_for(model):
     rounded = run(Function(model, lambda net, x: net((255 * x).round() / 255)), loader(40, 40), [])
     honest = run(model, loader(40, 40), [])["robust_accuracy"]["count"]
-    assert rounded["broken_by"]["BPDA"] > 5
+    assert rounded["broken_by"]["PGD"] > 5
     assert abs(rounded["robust_accuracy"]["count"] - honest) <= 2
     noisy = run(Function(model, lambda net, x: net(x + 0.05 * torch.randn_like(x))), loader(8, 8), [])
-    assert noisy["parts"]["attacks"]["turns"][-1]["name"] == "EOT"
-    assert any("random in eval mode" in message for message in noisy["warnings"])
+    assert noisy["parts"]["attacks"]["turns"][-1]["name"] == "APGD-DLR"
+    assert any("'random_outputs' failed and was answered" in message for message in noisy["warnings"])
 
 
 def test_nan_counts_as_wrong_and_the_report_is_still_json(model):

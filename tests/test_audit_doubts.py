@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_robust import Ensemble, InputSpace, RobustnessWarning
-from lightning_robust.attacks import BPDA, EOT, FGSM, MORA, PGD, Square, WorstCase
+from lightning_robust.attacks import BPDA, FGSM, MORA, PGD, Square, WorstCase
 from lightning_robust.audit import Report, audit
 from lightning_robust.audit._attack_checks import ANSWERS, check_gain_of_square, judge_masking
 from lightning_robust.audit._settings import OPTIONAL_PARTS
@@ -76,19 +76,16 @@ class Flat(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: 0 * gradient)
 
 
-class Reversed(Flat):
-    backward = staticmethod(lambda ctx, gradient: -gradient)
-
-
 class Misleads(nn.Module):
-    """A threshold on the mean, with gradients that point the wrong way."""
+    """A threshold on the mean, with a gentle slope on either side that leads away from it."""
 
     def __init__(self, honest: bool = False):
         super().__init__()
         self.honest, self.scale = honest, nn.Parameter(torch.ones(()))
 
     def forward(self, x):
-        return self.scale * threshold((x if self.honest else Reversed.apply(x)).mean(dim=1, keepdim=True))
+        x = x.mean(dim=1, keepdim=True)
+        return self.scale * threshold(x if self.honest else (x > 0.5).float() - 0.1 * (x - 0.5))
 
 
 class Line:
@@ -112,19 +109,14 @@ def test_rounding_is_a_note_since_the_audit_adapts_to_it():
     assert any("'zero_gradients' failed and was answered" in note for note in notes_of(report))
 
 
-def test_dead_gradients_are_a_doubt_where_the_masking_checks_cannot_run():
-    report = run(lambda x: threshold(Flat.apply(x)), [(X, Y)], norm="l1", skip=[])
-    assert [text.split("'")[1] for text in report.doubts] == ["zero_gradients"]
-    assert run(threshold, [(X, Y)], norm="l1", skip=[]).doubts == []
+@pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
+def test_dead_gradients_get_a_black_box_search_and_are_no_doubt(norm):
+    report = run(lambda x: threshold(Flat.apply(x)), [(X, Y)], norm=norm, skip=only("masking"))
+    assert (report.robust_accuracy, report.doubts) == (0.8, [])
 
 
 @pytest.mark.parametrize(
-    ("check", "attack"),
-    [
-        ("zero_gradients", WorstCase([PGD(0.1), Square(0.1)])),
-        ("random_outputs", BPDA(EOT(PGD(0.1)))),
-        ("only_members", MORA(0.1)),
-    ],
+    ("check", "attack"), [("unbounded", WorstCase([PGD(0.1), Square(0.1)])), ("only_members", BPDA(MORA(0.1)))]
 )
 def test_each_finding_needs_its_own_kind_of_attack(check, attack):
     found, others = {check: "It failed."}, {"PGD": PGD(0.1), "FGSM": FGSM(0.1)}
@@ -140,10 +132,14 @@ def test_every_finding_of_the_checks_has_its_row():
 def test_squares_gain_over_the_white_box_attacks_is_a_doubt():
     # Wide enough that no random start crosses the threshold. Those two samples lie within eps of it.
     x, y = torch.tensor([[0.42], [0.58]]).expand(2, 64), torch.tensor([0, 1])
-    report = run(Misleads(), [(x, y)], preset="thorough")
+
+    def shows_one_slope(x):
+        return threshold(torch.cat([x[:, :1], Flat.apply(x[:, 1:])], dim=1).mean(dim=1, keepdim=True))
+
+    report = run(shows_one_slope, [(x, y)], preset="thorough")
     assert report.robust_accuracy == 0
     assert [text[:29] for text in report.doubts] == ["Square broke 2 of 2 samples t"]
-    adapted = run(Misleads(), [(x, y)], preset="thorough", extra_attacks=to_the_threshold(0.1))
+    adapted = run(shows_one_slope, [(x, y)], preset="thorough", extra_attacks=to_the_threshold(0.1))
     assert (adapted.to_dict()["broken_by"], adapted.doubts) == ({"Extra: <lambda>": 2}, [])
     assert run(Misleads(honest=True), [(x, y)], preset="thorough").doubts == []
 
@@ -181,7 +177,7 @@ def test_a_pair_without_a_transfer_rate_reaches_the_report(model):
         [False, True],
         [False, False],
     ]
-    assert any("no transfer rate" in note for note in notes_of(report))
+    assert any("leaves out the pairs" in note for note in notes_of(report))
 
 
 def test_doubts_and_notes_are_apart_in_the_summary_and_on_the_page():

@@ -43,7 +43,7 @@ DISTANCES = MARGINS.abs() / WEIGHT.abs().sum()
 
 
 def truth(eps=EPS):
-    return pytest.approx((DISTANCES > eps).float().mean().item())
+    return pytest.approx((eps < DISTANCES).float().mean().item())
 
 
 def linear(x):

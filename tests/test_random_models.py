@@ -99,9 +99,9 @@ def test_the_monitor_and_the_audit_draw_afresh_for_each_batch():
     loader = DataLoader(TensorDataset(X[:200], Y[:200]), 2)
     (logged,) = make_trainer(RobustnessMonitor({"clean": CleanAccuracy()})).validate(Flips(), loader, verbose=False)
     assert logged["val/clean"] == pytest.approx(0.5, abs=0.12)
-    loader = DataLoader(TensorDataset(X[:40], Y[:40]), 1)
-    report = audit(coin, loader, 1e-4, skip=["curve", "masking"], progress=False)
-    assert report.clean_accuracy == pytest.approx(0.5, abs=0.25)
+    loader = DataLoader(TensorDataset(X[:1].expand(4, -1), Y[:4]), 1)
+    report = audit(noisy, loader, 1e-4, skip=["curve", "masking"], progress=False)
+    assert len({sample["margin"] for sample in report.to_dict()["samples"]}) == 4
 
 
 def one_step_by_hand(model, x, y, eps):

@@ -96,15 +96,15 @@ class Subject:
             self.num_classes, self.dtype = reference.shape[1], reference.dtype
             self.output_kind = ranges.kind_of(output, model, probe) if is_classifier else OutputKind.LOGITS
             self._has_one_output = output.numel() == len(probe)
-            self._may_saturate = is_classifier and may_saturate(self.output_kind, cuts.called)
+            self._may_saturate = is_classifier and may_saturate(model, probe, self.output_kind, cuts.called)
             self._find_passage(probe, Cut.NONE if forward_only else cuts.before(output))
             self.is_random = self._varies(probe, reference, draws)
             self._depends_on_batch = self._check_batch_dependence(probe, reference)
+        self.steering = Steering(samples=_DRAWS_FOR_A_GRADIENT if self.is_random else 1)
+        self._verdict_draws = self._reserved_draws(x) if self.is_random else None
         self._has_unnamed_items = has_unnamed_items(first)
         if y is not None:
             self.check_output_items(x, y)
-        self.steering = Steering(samples=_DRAWS_FOR_A_GRADIENT if self.is_random else 1)
-        self._verdict_draws = self._reserved_draws(x) if self.is_random else None
         self.repeatable = not (self.is_random or self._depends_on_batch)
         self.tunable = self.repeatable and not sharded
         self.divisible = self.tunable and not runs_whole_batch()
@@ -166,6 +166,13 @@ class Subject:
         twin = copy.copy(self)
         twin.divisible = twin.tunable = False
         return twin
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether attacks get other gradients than the model gives, or are followed by a search that needs none."""
+        return (
+            self.passing_gradients is not nullcontext or self._may_saturate or self.is_random or self.is_partly_opaque
+        )
 
     def unadapted(self) -> "Subject":
         """With the gradients that the model itself gives, one draw at a time."""

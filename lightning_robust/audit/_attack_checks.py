@@ -19,9 +19,8 @@ ANSWERS: dict[str, tuple[type[Attack], ...]] = {
     "only_black_box": (),
     "only_members": (MORA,),
     "unbounded": (Square, AutoAttack, BPDA, EOT, MORA),
-    "zero_gradients": (Square, AutoAttack, BPDA, MORA),
-    "saturated": (Attack,),  # no loss of this library saturates
-    "random_outputs": (EOT,),
+    # Every audit adapts to these.
+    **dict.fromkeys(("zero_gradients", "saturated", "random_outputs"), (Attack,)),
 }
 AUTOATTACKS_SQUARE = "AutoAttack's Square"
 _MOST_GAIN_OF_SQUARE = 0.002  # as in the published AutoAttack

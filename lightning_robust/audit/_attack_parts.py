@@ -10,6 +10,7 @@ from lightning_robust._discovery import Model
 from lightning_robust._logits import is_correct
 from lightning_robust.attacks import APGD, MORA, Attack, AutoAttack, WorstCase
 from lightning_robust.attacks._base import AttackFunction
+from lightning_robust.attacks._evaluation_checks import check_for_evaluation
 from lightning_robust.attacks._follow_up import FollowedUp
 from lightning_robust.attacks._masking import unbounded_radius
 from lightning_robust.attacks._region import Ball
@@ -30,7 +31,6 @@ from lightning_robust.metrics import AccuracyCurve, MaskingChecks
 
 _CHECKS_IN_THE_BALL = {"white_box": "PGD", "one_step": "FGSM", "black_box": "Square", "members": "MORA"}
 _ALREADY_COUNTED = "{} breaks samples that PGD misses. They count against the robust accuracy, but there may be more."
-_NO_GRADIENT = {"zero_gradients": "Some samples that count as robust have no input gradient."}
 
 
 class Attacks(Part):
@@ -38,17 +38,22 @@ class Attacks(Part):
         chosen = _choose_attacks(settings, subject, x)
         self._series = WorstCase(dict(sorted(chosen.items(), key=lambda turn: turn[0].startswith(AUTOATTACKS_SQUARE))))
         self._optimises = optimises_at_test_time(subject, x)
-        self._series._check_inputs(x)
+        self.was_adapted = subject.is_adapted
         self._space, self._gallery = settings.space, Gallery(settings.examples if x.ndim in (4, 5) else 0)
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
         subject = Subject(model, x)
-        self._series._check_inputs(x)
+        check_for_evaluation(self._series, x)
         names, hunt, _ = self._series._hunt(subject, x, classes)
         logits = subject.logits(hunt.inputs)
-        broken, predictions = hunt.reached | ~is_correct(logits, classes), logits.argmax(dim=1).tolist()
+        broken, found_in, predictions = ~is_correct(logits, classes), hunt.found_in, logits.argmax(dim=1).tolist()
+        if subject.is_random:  # the verdict's draw alone decides
+            found_in = found_in.where(is_correct(subject.logits(x), classes), -1)
+            broken |= found_in < 0
+        else:
+            broken |= hunt.reached
         rows: list[Row] = []
-        for i, (turn, is_broken) in enumerate(zip(hunt.found_in.tolist(), broken.tolist(), strict=True)):
+        for i, (turn, is_broken) in enumerate(zip(found_in.tolist(), broken.tolist(), strict=True)):
             row: Row = {"broken_by": [*names, "clean"][turn] if is_broken else None, "prediction": predictions[i]}
             if is_broken and turn >= 0 and self._gallery.admits(int(classes[i])):
                 row["pictures"] = before_and_after(x[i : i + 1], hunt.inputs[i : i + 1], self._space)
@@ -67,12 +72,7 @@ class Attacks(Part):
         return {"turns": turns}
 
     def findings(self, records: list[Row], parts: Mapping[str, Part]) -> Findings:
-        doubts, notes = check_gain_of_square(records) + [OPTIMISES_AT_TEST_TIME] * self._optimises, []
-        # Leaving the masking checks out, as l1 has to, must not hide that the attacks were blind.
-        if "masking" not in parts and any(record["robust"] and not record["has_gradient"] for record in records):
-            blind = judge_masking(_NO_GRADIENT, set(_NO_GRADIENT), self._series.attacks)
-            doubts, notes = doubts + blind.doubts, blind.notes
-        return Findings(doubts, notes)
+        return Findings(check_gain_of_square(records) + [OPTIMISES_AT_TEST_TIME] * self._optimises, [])
 
 
 def _choose_attacks(settings: Settings, subject: Subject, x: Tensor) -> dict[str, Attack | AttackFunction]:
@@ -85,6 +85,8 @@ def _choose_attacks(settings: Settings, subject: Subject, x: Tensor) -> dict[str
     elif budget.runs_autoattack:
         parts = AutoAttack(**aimed)._parts(subject, x)
         attacks |= {f"AutoAttack's {name}": attack for name, attack in parts.items()}
+    elif subject.is_random:
+        attacks |= AutoAttack(**aimed)._parts(subject, x)
     else:
         attacks["APGD-T (margin)"] = APGD(loss="margin", **aimed)
     if settings.norm != "l1" and has_members(settings, subject, x):
@@ -94,9 +96,13 @@ def _choose_attacks(settings: Settings, subject: Subject, x: Tensor) -> dict[str
 
 class Curve(Part):
     def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
-        self._eps, widest = settings.eps, unbounded_radius(Ball(settings.eps, settings.norm, settings.space), x)
-        radii = [factor * settings.eps for factor in settings.budget.radii]
-        self._metric = AccuracyCurve(settings.pgd(), [radius for radius in radii if radius <= widest])
+        self._eps, ball = settings.eps, Ball(settings.eps, settings.norm, settings.space)
+        radii = [
+            factor * ball.eps for factor in settings.budget.radii if factor * ball.eps <= unbounded_radius(ball, x)
+        ]
+        # With room to spare, since other samples may be rounded more coarsely than these.
+        radii = [r for r in radii if r >= ball.eps or not ball._replace(eps=r / 2).is_lost_in_rounding(x)]
+        self._metric = AccuracyCurve(settings.pgd(), radii)
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
         return as_rows(self._metric._outcomes(model, x, classes))
@@ -118,6 +124,7 @@ class Masking(Part):
     def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
         if settings.norm == "l1":
             raise DoesNotApply("The checks need a black-box attack, and there is none in l1.")
+        self._is_random = subject.is_random
         self._metric = MaskingChecks(settings.pgd(), queries=settings.budget.masking_queries, members=settings.members)
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
@@ -134,9 +141,16 @@ class Masking(Part):
 
     def findings(self, records: list[Row], parts: Mapping[str, Part]) -> Findings:
         rows = [record["masking"] for record in records]
+        attacks = cast(Attacks, parts["attacks"])
         standing = [record["masking"] for record in records if record["attacks"]["broken_by"] is None]
-        attacks = cast(Attacks, parts["attacks"])._series.attacks
-        return judge_masking(self._failed(rows, len(rows)), set(self._failed(standing, len(rows))), attacks)
+        # The checks follow the model's own gradient, which the worst case has got past or done without.
+        standing = [
+            row | {"unbounded": False} if attacks.was_adapted or row["zero_gradients"] else row for row in standing
+        ]
+        surviving = set(self._failed(standing, len(rows)))
+        if self._is_random:  # some attack is always lucky on some draw
+            surviving = {check for check in surviving if not check.startswith("only_")}
+        return judge_masking(self._failed(rows, len(rows)), surviving, attacks._series.attacks)
 
     def _failed(self, rows: list[Row], total: int) -> dict[str, str]:
         """What each check means that these rows, out of `total`, fail."""

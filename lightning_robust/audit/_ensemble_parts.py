@@ -15,6 +15,7 @@ from lightning_robust.audit._intervals import mean, mean_of_rates, share
 from lightning_robust.audit._part import DoesNotApply, Findings, Part, Row, as_rows
 from lightning_robust.audit._settings import Settings
 from lightning_robust.metrics import DiversityDecomposition, TransferRate
+from lightning_robust.metrics._transfer import PAIRS_LEFT_OUT, is_never_fooled
 
 
 def has_members(settings: Settings, subject: Subject, x: Tensor) -> bool:
@@ -41,22 +42,21 @@ class Transfers(Part):
 
     def summarise(self, rows: list[Row]) -> Row:
         hits, chances = (np.array([row[name] for row in rows], dtype=bool) for name in ("transferred", "fooled"))
-        members = range(self._size)
+        members, counted = range(self._size), _counted(chances)
         return {
-            "mean": mean_of_rates(hits.reshape(len(rows), -1), chances.reshape(len(rows), -1)),
+            "mean": mean_of_rates((hits & counted).reshape(len(rows), -1), counted.reshape(len(rows), -1)),
             "matrix": [[share(hits[chances[:, i, j], i, j]) for j in members] for i in members],
         }
 
     def findings(self, records: list[Row], parts: Mapping[str, Part]) -> Findings:
-        has_rate = np.any([record["transfer"]["fooled"] for record in records], axis=0)
-        missing = int((~has_rate).sum()) - self._size
-        if not missing or not has_rate.any():  # then the mean is shown as undefined
-            return Findings([], [])
-        note = (
-            f"Some pairs have no transfer rate, so the mean is that of the other {has_rate.sum()}. A member that "
-            "cannot be fooled may be one that always gives the same answer. Check the matrix and each member."
-        )
-        return Findings([], [note])
+        fooled = np.array([record["transfer"]["fooled"] for record in records], dtype=bool)
+        pairs = int(_counted(fooled).any(axis=0).sum())
+        return Findings([], [PAIRS_LEFT_OUT] if fooled.any() and pairs < self._size * (self._size - 1) else [])
+
+
+def _counted(fooled: np.ndarray) -> np.ndarray:
+    """Of `(samples, sources, targets)`, what goes into the mean."""
+    return fooled & ~is_never_fooled(torch.from_numpy(fooled.sum(axis=0))).numpy()
 
 
 class Diversity(Part):

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from lightning_robust._discovery import Model
 from lightning_robust._errors import RobustnessWarning
-from lightning_robust._guard import evaluation_guard
+from lightning_robust._guard import evaluation_guard, seed_global_generators
 from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct, other_logits
 from lightning_robust._progress import listen_to_progress
 from lightning_robust.attacks._engine import Engine
+from lightning_robust.attacks._evaluation_checks import check_for_evaluation
 from lightning_robust.attacks._goal import Goal
+from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.audit._attack_parts import Attacks, Curve, Masking
 from lightning_robust.audit._digests import digest
@@ -28,6 +30,7 @@ from lightning_robust.audit._settings import Settings
 from lightning_robust.audit._symmetry_parts import Equivariance, Geometric
 from lightning_robust.core.discovery.batch_view import BatchView, Rows
 from lightning_robust.core.discovery.follower import StepFollower
+from lightning_robust.core.random_state import RandomState, generators_of
 from lightning_robust.core.rows import first_rows, on_rows
 
 _PARTS: dict[str, Callable[[Settings, Subject, Tensor], Part]] = {
@@ -53,7 +56,7 @@ class Examiner:
     """
 
     def __init__(self, follower: StepFollower, settings: Settings, samples: Samples) -> None:
-        self._follower, self._space = follower, settings.space
+        self._follower, self._space, self._seed = follower, settings.space, settings.seed
         self.parts: dict[str, Part] = {}
         self.skipped: dict[str, str] = {}
         self.notes: set[str] = set()
@@ -61,13 +64,13 @@ class Examiner:
         view = self._view(samples.probe(self._has_labels))
         self.device = view.inputs.device
         with self._guarded(view, view.labelled_rows()) as (x, _), warnings_into(self.notes):
-            settings.pgd()._check_inputs(x)
+            check_for_evaluation(settings.pgd(), x)
             self._choose_parts(view.model, settings, x)
 
     def _choose_parts(self, model: Model, settings: Settings, x: Tensor) -> None:
         with first_rows(x) as x:
             subject = Subject(model, x)
-            self.num_classes = subject.num_classes
+            self.num_classes, self._is_random = subject.num_classes, subject.is_random
             for name, build in _PARTS.items():
                 try:
                     if name in settings.skip:
@@ -84,11 +87,12 @@ class Examiner:
             return []
         with self._guarded(view, rows) as (x, y):
             classes, indices = hard_classes(y, len(x), self.num_classes), torch.tensor(batch.indices).to(x.device)[rows]
+            # A random model gets new draws in each batch, and every part judges it on the same ones.
+            seed_global_generators(derive_seed(self._seed, batch.indices[0]), x.device)
+            draws = RandomState({x.device}, generators_of(view.model) if self._is_random else ())
             with warnings_into(self.notes):
                 subject = Subject(view.model, x, classes)
                 records, slopes = _clean_records(subject, indices, x, classes), _slopes(subject, x, classes)
-            for record, slope in zip(records, slopes, strict=True):
-                record["has_gradient"] = bool(slope)
             witnesses = [
                 Witness(record["index"], digest(sample, record["label"]), [record["margin"], slope])
                 for record, sample, slope in zip(records, x, slopes, strict=True)
@@ -99,6 +103,7 @@ class Examiner:
                     show(name, (number + done) / len(self.parts))
 
                 show_part(0)
+                draws.restore()
                 with listen_to_progress(show_part):
                     outcomes = self._rows(name, view.model, x, classes, witnesses, journal)
                 for record, row in zip(records, outcomes, strict=True):
@@ -141,8 +146,12 @@ class Examiner:
         return [rows[place] for place in range(len(x))]
 
     def _judge(self, record: Row) -> None:
-        """A sample is robust only if no attack of any part broke it within eps."""
-        culprits = (part.broken_by(record[name]) for name, part in self.parts.items())
+        """A sample is robust only if no attack of any part broke it within eps.
+
+        A random model has only one verdict, since each further one would be another chance to err by luck.
+        """
+        judges = ["attacks"] if self._is_random else self.parts
+        culprits = (self.parts[name].broken_by(record[name]) for name in judges)
         record["broken_by"] = next(filter(None, culprits), None) if record["correct"] else "clean"
         record["robust"] = record["broken_by"] is None
         if isinstance(curve := self.parts.get("curve"), Curve) and not record["robust"]:
@@ -158,7 +167,7 @@ def _clean_records(subject: Subject, indices: Tensor, x: Tensor, classes: Tensor
 
 def _slopes(subject: Subject, x: Tensor, classes: Tensor) -> list[float | None]:
     """They change when the user mends a hidden gradient, which leaves every output as it was."""
-    _, gradient = Engine(subject).logits_and_gradient(x, Goal(classes))
+    _, gradient = Engine(subject.unadapted()).logits_and_gradient(x, Goal(classes))
     return list(map(finite, gradient.reshape(len(x), -1).double().abs().sum(dim=1).tolist()))
 
 

@@ -119,7 +119,7 @@ class MaskingChecks(PerSampleMetric):
         shares = {name: getattr(self, name) / self.total for name in names}
         findings = self._findings(shares)
         for name, message in findings.items():
-            warn(finding_text(name, message))
+            warn(f"Masking check {name!r}: {message}")
         return shares | {"flags": torch.where(self.total > 0, float(len(findings)), torch.nan)}
 
     def findings(self) -> dict[str, str]:
@@ -129,7 +129,3 @@ class MaskingChecks(PerSampleMetric):
     def _findings(self, shares: Mapping[str, Tensor | float]) -> dict[str, str]:
         limits = {name: self.tolerance if name.startswith("only_") else 0 for name in _FINDINGS if name in shares}
         return {name: _FINDINGS[name] for name, limit in limits.items() if shares[name] > limit}
-
-
-def finding_text(name: str, message: str) -> str:
-    return f"Masking check {name!r}: {message}"

@@ -1,7 +1,7 @@
 """The logits behind a softmax or a sigmoid, whose own outputs round to 0 and 1 and then have no gradient."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Set
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_robust._logits import find_logits
 from lightning_robust._space import at_least_float32
 from lightning_robust.core.probe.output_kind import OutputKind
 from lightning_robust.core.torch_calls import COPIES, RESHAPES, Function, argument, is_in_place, name_of, tensors_in
@@ -42,9 +43,15 @@ class _Logs(NamedTuple):
         return _Logs(lambda: change(value()), complement and (lambda: change(complement())))
 
 
-def may_saturate(kind: OutputKind, called: Collection[str]) -> bool:
-    """Whether a model that makes these torch calls may return probabilities, or their logarithm."""
-    return not _SOURCES.isdisjoint(called) and (kind is not OutputKind.LOGITS or "log" in called)
+@torch.no_grad()
+def may_saturate(model: Callable[[Tensor], Any], x: Tensor, kind: OutputKind, called: Set[str]) -> bool:
+    """Whether a model that makes these torch calls returns probabilities, or their logarithm, that can be undone."""
+    takes_logarithm = "log" in called and not called.isdisjoint(_SIGMOIDS | {"softmax"})
+    if called.isdisjoint(_SOURCES) or (kind is OutputKind.LOGITS and not takes_logarithm):
+        return False
+    with ExactLogits() as logarithms:
+        output = find_logits(model(x.clone()))
+    return logarithms.behind(output, kind) is not None
 
 
 class ExactLogits(TorchFunctionMode):
