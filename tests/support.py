@@ -201,3 +201,10 @@ def outcomes_of(report):
 class Close(float):
     def __eq__(self, other):
         return other is not None and float(self) == pytest.approx(float(other), rel=1e-3, abs=1e-4)
+
+
+class Flat(torch.autograd.Function):
+    """The identity, with a gradient of zero that nothing can pass through."""
+
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: 0 * gradient)

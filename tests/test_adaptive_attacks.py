@@ -149,7 +149,6 @@ def test_eot_over_rotations_survives_fresh_rotations():
     assert turned > 1.1 * gain(FGSM(0.1))
 
 
-@pytest.mark.filterwarnings("ignore:The model's outputs are random")
 @pytest.mark.parametrize("kind", [PGD, APGD])
 def test_eot_sees_through_a_model_that_adds_noise_to_its_gradient(model, kind):
     def noisy(net, x):
@@ -159,13 +158,12 @@ def test_eot_sees_through_a_model_that_adds_noise_to_its_gradient(model, kind):
     honest = survivors(kind(0.1, 10), model, x, y).float().mean()
     alone, averaged = (
         survivors(attack, Function(model, noisy), x, y).float().mean()
-        for attack in (kind(0.1, 10), EOT(kind(0.1, 10), 60))
+        for attack in (EOT(kind(0.1, 10), 1), EOT(kind(0.1, 10), 60))
     )
     assert alone > honest + 0.3
     assert averaged < (alone + honest) / 2
 
 
-@pytest.mark.filterwarnings("ignore:The model's outputs are random")
 def test_on_a_random_model_a_lucky_weak_attack_does_not_replace_a_strong_one(model):
     noisy, (x, y) = Function(model, lambda net, x: net(x + 0.2 * torch.randn_like(x))), samples(300, seed=1)
     strong = EOT(PGD(0.08, 5), 5)

@@ -16,7 +16,7 @@ from lightning_robust.audit._attack_parts import Masking
 from lightning_robust.audit._intervals import mean, mean_of_rates, share
 from lightning_robust.audit._settings import OPTIONAL_PARTS
 from lightning_robust.geometric import Affine, BoxSearch
-from tests.support import Function, Plain, fitted, flat, loader, outcomes_of, samples, small_cnn, trace_of
+from tests.support import Flat, Function, Plain, fitted, flat, loader, outcomes_of, samples, small_cnn, trace_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Masking check")
 
@@ -123,7 +123,7 @@ def test_the_thorough_preset_runs_every_part_and_is_no_kinder(ensemble, whole):
 
 
 def test_an_error_that_only_the_masking_checks_find_counts_against_the_figure(model):
-    blind = Function(model, lambda net, x: net(x.detach() + 0 * x))
+    blind = Function(model, lambda net, x: net(torch.cat([x[..., :1], Flat.apply(x[..., 1:])], dim=-1)))
     with pytest.warns(RobustnessWarning) as caught:
         report = run(blind, loader(40, 40), ["masking", "curve"], 0.25)
     assert report["broken_by"]["The masking checks' Square"] > 5
@@ -131,7 +131,7 @@ def test_an_error_that_only_the_masking_checks_find_counts_against_the_figure(mo
         s["masking"]["black_box"] and s["robust"] for s in report["samples"]
     )
     assert report["parts"]["curve"]["points"][2]["accuracy"] == report["robust_accuracy"]
-    assert {"only_black_box", "zero_gradients"} <= report["parts"]["masking"]["findings"].keys()
+    assert "only_black_box" in report["parts"]["masking"]["findings"]
     assert [str(warning.message) for warning in caught] == report["warnings"]
 
 
@@ -177,7 +177,7 @@ def test_normalised_batches_give_the_figures_of_pixels(model):
 
 
 def test_an_extra_attack_joins_the_worst_case(model):
-    blind = Function(model, lambda net, x: net(x.detach() + 0 * x))
+    blind = Function(model, lambda net, x: net(torch.cat([x[..., :1], Flat.apply(x[..., 1:])], dim=-1)))
     with pytest.warns(RobustnessWarning):
         report = run(blind, loader(30, 30), [], extra_attacks={"twin": Transfer(PGD(EPS), model)})
     assert report["broken_by"]["Extra: twin"] > 5

@@ -15,7 +15,7 @@ from lightning_robust.audit._settings import OPTIONAL_PARTS
 from lightning_robust.cli import main
 from lightning_robust.geometric import Affine, BoxSearch
 from lightning_robust.metrics import MaskingChecks
-from tests.support import Function, loader
+from tests.support import Flat, Function, loader
 from tests.test_audit_samples import LINE, X, Y, run, threshold
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning")
@@ -67,13 +67,6 @@ def test_an_extra_attack_may_spend_the_whole_budget_in_pixel_units(dtype, norm, 
     assert audited(step).robust_accuracy == 1
     with pytest.raises(ValueError, match="moved an input"):
         audited(1.1 * step)
-
-
-class Flat(torch.autograd.Function):
-    """The identity, with a gradient of zero that nothing can pass through."""
-
-    forward = staticmethod(lambda ctx, x: x.clone())
-    backward = staticmethod(lambda ctx, gradient: 0 * gradient)
 
 
 class Misleads(nn.Module):

@@ -20,6 +20,7 @@ from lightning_robust.attacks._engine import Engine
 from lightning_robust.attacks._fab import shortest_move
 from lightning_robust.attacks._goal import Goal
 from lightning_robust.attacks._losses import logit_ratio
+from lightning_robust.attacks._subject import Subject
 from lightning_robust.attacks._windows import _bumps
 from lightning_robust.callbacks import AdversarialTraining
 from lightning_robust.metrics import AdversarialAccuracy
@@ -92,7 +93,8 @@ def test_the_move_to_a_hyperplane_is_the_shortest_in_the_box(order, gain, seed):
 
 
 def test_the_published_settings_and_schedule():
-    parts = AutoAttack(0.1)._parts(10, torch.zeros(1, 3, 8, 8))
+    x = torch.zeros(1, 3, 8, 8)
+    parts = AutoAttack(0.1)._parts(Subject(lambda x: x.flatten(1)[:, :10], x), x)
     assert list(parts) == ["APGD-CE", "APGD-T", "FAB-T", "Square"]
     ce, aimed, fab, square = parts.values()
     assert (ce.loss, ce.steps, ce.targets, aimed.loss, aimed.steps, aimed.targets) == ("ce", 100, 0, "dlr", 100, 9)

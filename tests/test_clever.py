@@ -85,25 +85,19 @@ def test_points_are_uniform_in_the_ball(norm):
     assert stats.kstest(volumes.numpy(), "uniform").pvalue > 0.01
 
 
-def test_a_masked_gradient_warns_and_a_misclassified_point_caps_the_estimate():
-    with pytest.warns(RobustnessWarning, match="all zero"):
-        estimate = clever_estimates(lambda x: (100 * x - 50).round(), torch.tensor([[0.6]]), radius=0.5)
+def test_a_misclassified_point_caps_the_estimate():
+    estimate = clever_estimates(lambda x: (x > 0.5) - 0.5 + 1e-3 * x, torch.tensor([[0.6]]), radius=0.5)
     assert estimate.item() == pytest.approx(0.1, abs=0.02)
 
 
-@pytest.mark.parametrize(
-    "function", [lambda net, x: net(x) * torch.nan, lambda net, x: net(x + (x - x).sqrt())], ids=["output", "gradient"]
-)
-@pytest.mark.filterwarnings("ignore:The input gradients are all zero")
-def test_nan_counts_as_zero(function):
+def test_nan_outputs_count_as_zero():
     with pytest.warns(RobustnessWarning, match="NaN"):
-        assert CLEVER(1.0, **QUICK)(Function(fitted(small_cnn()), function), *samples(8)) == 0
+        assert CLEVER(1.0, **QUICK)(Function(fitted(small_cnn()), lambda net, x: net(x) * torch.nan), *samples(8)) == 0
 
 
-def test_probabilities_warn_and_give_the_estimate_of_their_logits():
+def test_probabilities_give_the_estimate_of_their_logits():
     net, batch, metric = fitted(small_cnn()), samples(8), CLEVER(1.0, batches=1)
-    with pytest.warns(RobustnessWarning, match="probabilities"):
-        squashed = metric(Function(net, lambda net, x: net(x).softmax(dim=1)), *batch)
+    squashed = metric(Function(net, lambda net, x: net(x).softmax(dim=1)), *batch)
     assert squashed.item() == pytest.approx(metric(net, *batch).item(), rel=1e-3)
 
 

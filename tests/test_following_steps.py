@@ -657,7 +657,7 @@ def unseen_generator():
 
 CANNOT_BE_FOLLOWED = {
     "through numpy": through_numpy,
-    "cast to integers": lambda m, x, y: F.cross_entropy(m.net((255 * x).to(torch.uint8) / 255 - 0.5), y),
+    "after a lookup": lambda m, x, y: F.cross_entropy(m.net(torch.linspace(-0.5, 0.5, 256)[(255 * x).long()]), y),
     "other scores each time": unseen_generator(),
     "32 rows for 16 samples": lambda m, x, y: F.cross_entropy(m.net(torch.cat([x, x]) - 0.5), torch.cat([y, y])),
     "changes its labels": lambda m, x, y: m.net(x - 0.5).gather(1, 1 - y[:, None]).sum(),

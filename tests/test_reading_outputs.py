@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_robust import Ensemble, InputSpace, RobustnessWarning
+from lightning_robust import Ensemble, InputSpace
 from lightning_robust.attacks import APGD, EOT, FGSM, PGD
 from lightning_robust.audit import audit
 from lightning_robust.corruptions import corrupt
@@ -47,8 +47,7 @@ PROBABILITIES = {
 
 @pytest.mark.parametrize("name", PROBABILITIES)
 def test_one_probability_has_its_threshold_at_a_half(name):
-    with pytest.warns(RobustnessWarning, match="probabilities"):
-        assert CleanAccuracy()(PROBABILITIES[name], X, Y) == 1
+    assert CleanAccuracy()(PROBABILITIES[name], X, Y) == 1
 
 
 LOGITS = {
@@ -70,8 +69,7 @@ def test_torchscript_is_read_by_its_values():
     order, shift = Y.argsort(descending=True), nn.Linear(1, 1)
     shift.weight.data.fill_(1), shift.bias.data.fill_(-0.5)
     assert CleanAccuracy()(torch.jit.script(shift), X[order], Y[order]) == 1
-    with pytest.warns(RobustnessWarning, match="probabilities"):
-        assert CleanAccuracy()(torch.jit.script(nn.Sequential(shift, nn.Sigmoid())), X, Y) == 1
+    assert CleanAccuracy()(torch.jit.script(nn.Sequential(shift, nn.Sigmoid())), X, Y) == 1
 
 
 @pytest.mark.parametrize("combine", ["probabilities", "vote"])

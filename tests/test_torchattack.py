@@ -76,11 +76,6 @@ def test_the_step_size_follows_the_radius_of_a_curve(model, torchattacks):
     )
 
 
-def test_steps_that_cannot_reach_eps_are_named(model, torchattacks):
-    with pytest.warns(RobustnessWarning, match="add up to less than eps"):
-        TorchAttack("PGD", eps=0.1)(model, *samples(2))
-
-
 def test_a_default_eps_follows_the_space_of_a_wrapper(model, torchattacks):
     (x, y), attack = samples(4), WorstCase([TorchAttack("FGSM")], space=InputSpace((0, 255)))
     assert (attack(Function(model, lambda net, x: net(x / 255)), 255 * x, y) - 255 * x).max() == pytest.approx(

@@ -120,9 +120,24 @@ def test_an_attack_inside_a_function_does_not_stop_early_either(nets):
     assert not torch.equal(attack(nets[1], x, y), FULL(nets[1], x, y))
 
 
-def test_an_untrained_surrogate_is_named(nets):
-    with pytest.warns(RobustnessWarning, match="surrogate.*guessing"):
+def test_an_untrained_surrogate_is_refused_where_the_model_is_trained(nets):
+    with pytest.raises(ValueError, match=r"surrogate.*guessing"):
         Transfer(FULL, small_cnn())(nets[2], *samples(100))
+    x, y = samples(100)
+    assert Transfer(FULL, small_cnn())(small_cnn(), x, y).shape == x.shape  # as in the sanity check of a fit
+
+
+def test_a_surrogate_without_gradients_is_refused(nets):
+    with pytest.raises(ValueError, match="no usable gradient"):
+        Transfer(FULL, Function(nets[0], lambda net, x: net((x > 0.5).float())))(nets[2], *samples(20))
+
+
+def test_a_member_that_is_never_fooled_does_not_lower_the_mean(nets):
+    stubborn = Function(nets[2], lambda net, x: 1e-3 * net(x) + torch.tensor([5.0, 0, 0, 0]))
+    (x, y), attack = samples(100, seed=3), PGD(0.15, 5)
+    with pytest.warns(RobustnessWarning, match="never fooled"):
+        mean = TransferRate(attack)(Ensemble([*nets[:2], stubborn]), x, y)
+    assert mean == TransferRate(attack)(Ensemble(nets[:2]), x, y) > 0.3
 
 
 def test_transfer_needs_no_gradient_of_the_model(nets):

@@ -143,8 +143,9 @@ class Subject:
             with same_draws():
                 reference = self._outputs(probe)
         with on_rows([-1]):
-            alone = self._outputs(probe[-1:].expand_as(probe).contiguous())[-1:]
-        if agree(alone, reference[-1:]):
+            alone = self._outputs(probe[-1:].expand_as(probe).contiguous())
+        # With the same draws, only the same row gets the same noise.
+        if agree(alone[-1:] if self.is_random else alone[:1], reference[-1:]):
             return False
         if not self.is_random:
             refuse_bound_inputs(self.model, probe)

@@ -149,7 +149,7 @@ class RobustnessMonitor(RobustCallback):
     def _start(self, trainer: Trainer, pl_module: LightningModule, loaders: Any) -> None:
         self._passes = [
             (
-                SampleWindow(loader, trainer.world_size, self.limit_batches),
+                SampleWindow(loader, self.limit_batches),
                 StepFollower(
                     pl_module, "test_step" if trainer.testing else "validation_step", self._reader, self._model_path
                 ),

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sized
 from typing import Any
 
-from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
-
-from lightning_robust._errors import warn
+from torch.utils.data import BatchSampler, DistributedSampler
 
 
 class SampleWindow:
@@ -16,23 +14,27 @@ class SampleWindow:
     sample has the position `j * ranks + rank` in the data, and those that count are always the first of a batch.
     """
 
-    def __init__(self, loader: Any, world_size: int, limit_batches: int | None) -> None:
+    def __init__(self, loader: Any, limit_batches: int | None) -> None:
         self._ranks, self._rank, self._size = 1, 0, math.inf
         self._batches_left = math.inf if limit_batches is None else limit_batches
         self._seen = 0
+        self._deals_batches = False
         batch_sampler = getattr(loader, "batch_sampler", None)
         sampler = getattr(batch_sampler, "sampler", getattr(loader, "sampler", None))
-        dataset = getattr(loader, "dataset", None)
-        if type(batch_sampler) is not BatchSampler or isinstance(dataset, IterableDataset):
-            if world_size > 1:
-                warn(
-                    "RobustnessMonitor cannot see how this data loader shares samples between ranks, so a repeated "
-                    "sample would count twice. Use a map-style data set with batch_size=, or evaluate on one device."
-                )
-        elif isinstance(sampler, DistributedSampler) and isinstance(sampler.dataset, Sized):
+        # Without such a sampler there is no padding, and the samples are those that the loader gives.
+        if not isinstance(sampler, DistributedSampler) or not isinstance(sampler.dataset, Sized):
+            return
+        if batch_sampler is None or type(batch_sampler).__iter__ is BatchSampler.__iter__:
             self._ranks, self._rank, self._size = sampler.num_replicas, sampler.rank, len(sampler.dataset)
+            self._deals_batches = batch_sampler is None
             if limit_batches is not None:
-                self._size = min(self._size, limit_batches * batch_sampler.batch_size)
+                self._size = min(self._size, limit_batches * getattr(batch_sampler, "batch_size", 1))
+        elif sampler.total_size > len(sampler.dataset):
+            raise ValueError(
+                f"The ranks share {len(sampler.dataset)} samples, so some are repeated, and RobustnessMonitor cannot "
+                f"tell where {type(batch_sampler).__name__} puts those. Give the DataLoader batch_size= in place of "
+                f"the batch sampler, or a number of samples that {sampler.num_replicas} divides."
+            )
 
     @property
     def is_open(self) -> bool:
@@ -42,6 +44,8 @@ class SampleWindow:
     def take(self, batch_size: int) -> int:
         """How many of this batch's first samples count."""
         first_position = self._seen * self._ranks + self._rank
-        self._seen += batch_size
+        self._seen += 1 if self._deals_batches else batch_size
         self._batches_left -= 1
+        if self._deals_batches:  # the data set's items are whole batches
+            return batch_size * (first_position < self._size)
         return max(0, math.ceil(min(batch_size, (self._size - first_position) / self._ranks)))

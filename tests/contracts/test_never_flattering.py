@@ -1,4 +1,4 @@
-"""Contract 6: whatever could make a figure too good counts against the model, or is named in a warning."""
+"""Contract 7: whatever could make a result too good is adapted to, counts against the model, or is refused."""
 
 import math
 
@@ -8,9 +8,10 @@ from torch import nn
 
 from lightning_robust import Ensemble, RobustnessWarning
 from lightning_robust.attacks import PGD
+from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics import AdversarialAccuracy
 from tests.contracts.rows import ACCURACIES, ATTACKS, ENSEMBLE_METRICS, GRADIENT_ATTACKS, METRICS
-from tests.support import Function, fitted, flat, samples, small_cnn
+from tests.support import Flat, Function, fitted, flat, samples, small_cnn
 
 every_metric = pytest.mark.parametrize("name", METRICS)
 every_attack = pytest.mark.parametrize("name", ATTACKS)
@@ -18,7 +19,6 @@ every_gradient_attack = pytest.mark.parametrize("name", GRADIENT_ATTACKS)
 
 
 @pytest.mark.parametrize("name", [*ACCURACIES, "curve", "corrupted"])
-@pytest.mark.filterwarnings("ignore:The input gradients")
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_outputs_that_are_not_finite_count_as_wrong(name, value):
     x, y = samples(6)[0], torch.zeros(6, dtype=torch.long)  # the class that argmax gives such a row
@@ -36,61 +36,75 @@ def test_no_samples_give_nan(name):
     assert all(map(math.isnan, flat(name, metric.compute()).values()))
 
 
-@pytest.mark.parametrize("name", [*ACCURACIES, "curve", "masking", "corrupted"])
-@pytest.mark.filterwarnings("ignore:The input gradients")
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda net, x: net(x).softmax(dim=1), "probabilities"),
-        (lambda net, x: net(x)[:, :1].sigmoid().squeeze(1), "probabilities"),
-        (lambda net, x: net(x + 0.1 * torch.randn_like(x)), "random"),
-        (lambda net, x: net(x - x.mean(dim=0)), "rest of its batch"),
-    ],
-)
-def test_unreliable_outputs_are_named(name, function, message):
-    x, y = samples(8)
-    with pytest.warns(RobustnessWarning, match=message):
-        METRICS[name]().update(Function(small_cnn(), function), x, y % 2)
+def rounds(net, x):
+    return net((2**16 * x).round() / 2**16)
+
+
+DISGUISES = {
+    "a saturated softmax": lambda net, x: (100 * net(x)).softmax(dim=1),
+    "rounding": rounds,
+    "detach": lambda net, x: net(x.detach()),
+    "a detached branch": lambda net, x: 2 * net(x).detach() - net(x),
+    "no_grad": torch.no_grad()(lambda net, x: net(x)),
+}
+
+
+@pytest.mark.parametrize("name", [*ACCURACIES, "curve", "strong", "corrupted", "clever", "turned", "geometric"])
+@pytest.mark.parametrize("disguise", DISGUISES)
+@pytest.mark.filterwarnings("ignore:AutoAttack departs")
+def test_a_disguise_does_not_change_a_metric(name, disguise, model):
+    (x, y), scale = samples(12, seed=3), 100 if "softmax" in disguise else 1
+    plain = Ensemble([Function(model, lambda net, x: scale * net(x)) for _ in range(2)])
+    disguised = Function(Ensemble([Function(model, lambda net, x: net(x)) for _ in range(2)]), DISGUISES[disguise])
+    assert flat(name, METRICS[name]()(disguised, x, y)) == pytest.approx(flat(name, METRICS[name]()(plain, x, y)), 1e-2)
+
+
+@pytest.mark.parametrize("name", [*ENSEMBLE_METRICS, "eta"])
+@pytest.mark.parametrize("disguise", list(DISGUISES)[1:])
+def test_a_disguised_member_does_not_change_a_metric(name, disguise, model):
+    (x, y), other = samples(24, seed=3), fitted(small_cnn())
+    plain, disguised = (Ensemble([other, member]) for member in (model, Function(model, DISGUISES[disguise])))
+    assert flat(name, METRICS[name]()(disguised, x, y)) == pytest.approx(flat(name, METRICS[name]()(plain, x, y)), 1e-2)
+
+
+@every_gradient_attack
+@pytest.mark.parametrize("disguise", list(DISGUISES)[1:])
+def test_a_disguise_does_not_change_an_attack(name, disguise, model):
+    x, y = samples(8, seed=3)
+    torch.testing.assert_close(
+        ATTACKS[name]()(Function(model, DISGUISES[disguise]), x, y), ATTACKS[name]()(model, x, y), rtol=0, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("name", [*ACCURACIES, "curve", "masking", "corrupted", *ENSEMBLE_METRICS])
+@pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning")
+def test_outputs_that_depend_on_the_batch_are_named(name):
+    model = Ensemble([small_cnn(), Function(small_cnn(), lambda net, x: net(x - x.mean(dim=0)))])
+    with pytest.warns(RobustnessWarning, match="rest of its batch"):
+        METRICS[name]().update(model, *samples(8))
 
 
 @pytest.mark.parametrize("name", ENSEMBLE_METRICS)
 @pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning")
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda net, x: net(x) * torch.nan, "NaN"),
-        (lambda net, x: net(x - x.mean(dim=0)), "rest of its batch"),
-        (lambda net, x: net((8 * x).round() / 8), "all zero"),
-        (lambda net, x: net(x) + net(x).detach(), "no_grad or is detached"),
-        (lambda net, x: net(x + 0.1 * torch.randn_like(x)), "random"),
-    ],
-)
-def test_unreliable_members_are_named(name, function, message):
-    with pytest.warns(RobustnessWarning, match=message):
-        METRICS[name]().update(Ensemble([small_cnn(), Function(small_cnn(), function)]), *samples(8))
+def test_a_member_that_returns_nan_is_named(name):
+    with pytest.warns(RobustnessWarning, match="NaN"):
+        METRICS[name]().update(
+            Ensemble([small_cnn(), Function(small_cnn(), lambda net, x: net(x) * torch.nan)]), *samples(8)
+        )
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_choice_between_two_members_is_noticed(seed):
     torch.manual_seed(seed)
     model = Function(nn.ModuleList([small_cnn(), small_cnn()]), lambda nets, x: nets[torch.randint(2, ())](x))
-    with pytest.warns(RobustnessWarning, match="random"):
-        PGD(0.1, steps=1)(model, *samples(4))
+    assert Subject(model.eval(), samples(4)[0]).is_random
 
 
 @every_gradient_attack
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda net, x: net((8 * x).round() / 8), "all zero"),
-        (lambda net, x: net(x.detach()), "all zero"),
-        (lambda net, x: net(x + (x - x).sqrt()), "gradients contain NaN"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:The input gradients are all zero")
-def test_useless_gradients_are_named(name, function, message):
-    with pytest.warns(RobustnessWarning, match=message):
-        result = ATTACKS[name]()(Function(fitted(small_cnn()), function), *samples(8))
+@pytest.mark.parametrize("function", [lambda net, x: net(Flat.apply(x)), lambda net, x: net(x + (x - x).sqrt())])
+def test_an_attack_that_is_called_directly_names_useless_gradients(name, function, model):
+    with pytest.warns(RobustnessWarning, match="all zero, not finite"):
+        result = ATTACKS[name]()(Function(model, function), *samples(8))
     assert result.isfinite().all()
 
 
@@ -106,8 +120,7 @@ def test_confident_logits_do_not_look_robust():
 def test_probabilities_are_attacked_as_hard_as_their_logits():
     net, (x, y) = fitted(small_cnn()), samples(100, seed=3)
     metric = AdversarialAccuracy(PGD(0.1))
-    with pytest.warns(RobustnessWarning, match="probabilities"):
-        assert metric(Function(net, lambda net, x: net(x).softmax(dim=1)), x, y) == metric(net, x, y)
+    assert metric(Function(net, lambda net, x: net(x).softmax(dim=1)), x, y) == metric(net, x, y)
 
 
 def test_an_attack_that_repairs_a_wrong_answer_earns_nothing():
@@ -127,22 +140,12 @@ def test_sigmoid_outputs_get_the_figure_of_their_logits(outputs):
     squashed = Ensemble([Function(logits, lambda net, x: net(x).sigmoid())] * 2)
     y = (y == 0).long() if outputs == 0 else y
     metric = AdversarialAccuracy(PGD(0.1))
-    with pytest.warns(RobustnessWarning, match="probabilities"):
-        assert 0.1 < metric(squashed, x, y) == metric(logits, x, y) < 0.9
+    assert 0.1 < metric(squashed, x, y) == metric(logits, x, y) < 0.9
 
 
 def test_logits_between_zero_and_one_are_not_taken_for_probabilities():
     x, y = samples(8)
     assert METRICS["clean"]()(Function(small_cnn(), lambda net, x: 0.3 + 0.01 * net(x)[:, 0]), x, y * 0 + 1) == 1
-
-
-@every_gradient_attack
-@pytest.mark.parametrize("hide", [torch.no_grad(), lambda net: lambda x: net(x).detach()])
-def test_a_member_that_hides_its_gradient_is_named(name, hide):
-    nets = nn.ModuleList([small_cnn(), small_cnn()])
-    model = Function(nets, lambda nets, x: torch.stack([nets[0](x), hide(nets[1].forward)(x)]).mean(dim=0))
-    with pytest.warns(RobustnessWarning, match="no_grad or is detached"):
-        ATTACKS[name]()(model, *samples(8))
 
 
 def test_deliberate_gradients_give_no_warning():
@@ -161,8 +164,10 @@ def test_deliberate_gradients_give_no_warning():
 
 @every_attack
 @pytest.mark.filterwarnings("ignore:AutoAttack departs")
-def test_inputs_too_coarse_for_the_budget_are_named(name):
+def test_inputs_too_coarse_for_the_budget_are_refused(name):
     model, x, y = nn.Linear(10_000, 2).bfloat16(), torch.rand(2, 10_000).bfloat16(), torch.tensor([0, 1])
     ATTACKS[name](8 / 255)(model, x, y)
-    with pytest.warns(RobustnessWarning, match="rounding step of torch.bfloat16"):
+    with pytest.raises(ValueError, match=r"rounding step of torch\.bfloat16"):
         ATTACKS[name](0.5, norm="l2")(model, x, y)
+    with pytest.raises(ValueError, match="Keep the inputs in float32"):
+        AdversarialAccuracy(ATTACKS[name](0.5, norm="l2"))(model, x, y)
