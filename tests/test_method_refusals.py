@@ -74,7 +74,8 @@ def through_numpy(net, x):
     ("function", "message"),
     [
         (lambda net, x: net(x + 0.1 * torch.randn_like(x)), "random"),
-        (through_numpy, "gradients are all zero"),
+        (through_numpy, "leaves torch"),
+        (lambda net, x: net((x > 0.5).float()), "gradients are all zero"),
         (lambda net, x: net(x + (x - x).sqrt()), "gradients contain NaN"),
     ],
 )
@@ -93,6 +94,23 @@ def test_a_constant_member_is_no_such_one():
     assert DiversityDecomposition(0.1)(Ensemble([constant, copy.deepcopy(constant)]), X, Y)[
         "ensemble_loss"
     ] == pytest.approx(expected)
+
+
+HIDDEN = {
+    "rounds": lambda net, x: net((x * 2**16).round() / 2**16),
+    "detaches a half": lambda net, x: (net(x) + net(x).detach()) / 2,
+    "no_grad": lambda net, x: torch.no_grad()(net.forward)(x),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_hidden_gradients_change_no_result(name):
+    def results(net):
+        parts = DiversityDecomposition(0.1)(Ensemble([other, net]), X, Y)
+        return parts, equivariance_errors(net, X, "C4"), orbit_gradient(net, X, "C4")
+
+    other, net = small_cnn(), small_cnn()
+    torch.testing.assert_close(results(Function(net, HIDDEN[name])), results(net), rtol=1e-3, atol=1e-4)
 
 
 def test_what_needs_a_gradient_refuses_a_model_without_one():

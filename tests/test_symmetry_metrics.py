@@ -104,7 +104,10 @@ def test_normalised_images_are_filled_with_black():
 @pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning")
 def test_what_cannot_be_measured_never_looks_equivariant():
     x, y = samples(4)
-    for function, message in [(lambda net, x: net(x) * torch.nan, "NaN"), (lambda net, x: net(x.round()), "all zero")]:
+    for function, message in [
+        (lambda net, x: net(x) * torch.nan, "NaN"),
+        (lambda net, x: net((x > 0.5) + 0 * x), "all zero"),
+    ]:
         with pytest.warns(RobustnessWarning, match=message):
             assert not EquivarianceError("C4")(Function(small_cnn(), function), x, y).isfinite()
 

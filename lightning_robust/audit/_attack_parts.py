@@ -1,21 +1,30 @@
 """The parts that search the eps-ball: the worst case, the curve and the masking checks."""
 
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 from torch import Tensor
 
 from lightning_robust._discovery import Model
 from lightning_robust._logits import is_correct
-from lightning_robust.attacks import APGD, BPDA, EOT, MORA, Attack, AutoAttack, WorstCase
+from lightning_robust.attacks import APGD, MORA, Attack, AutoAttack, WorstCase
 from lightning_robust.attacks._base import AttackFunction
-from lightning_robust.attacks._bpda import meets_rounding
+from lightning_robust.attacks._evaluation_checks import check_for_evaluation
+from lightning_robust.attacks._follow_up import FollowedUp
 from lightning_robust.attacks._masking import unbounded_radius
 from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._subject import Subject
+from lightning_robust.audit._attack_checks import (
+    AUTOATTACKS_SQUARE,
+    OPTIMISES_AT_TEST_TIME,
+    check_gain_of_square,
+    judge_masking,
+    optimises_at_test_time,
+)
 from lightning_robust.audit._ensemble_parts import has_members
 from lightning_robust.audit._intervals import share
-from lightning_robust.audit._part import DoesNotApply, Part, Row, as_rows
+from lightning_robust.audit._part import DoesNotApply, Findings, Part, Row, as_rows
 from lightning_robust.audit._pictures import Gallery, before_and_after
 from lightning_robust.audit._settings import Settings
 from lightning_robust.metrics import AccuracyCurve, MaskingChecks
@@ -26,18 +35,25 @@ _ALREADY_COUNTED = "{} breaks samples that PGD misses. They count against the ro
 
 class Attacks(Part):
     def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
-        self._series = WorstCase(_choose_attacks(settings, subject, x))
-        self._series._check_inputs(x)
+        chosen = _choose_attacks(settings, subject, x)
+        self._series = WorstCase(dict(sorted(chosen.items(), key=lambda turn: turn[0].startswith(AUTOATTACKS_SQUARE))))
+        self._optimises = optimises_at_test_time(subject, x)
+        self.was_adapted = subject.is_adapted
         self._space, self._gallery = settings.space, Gallery(settings.examples if x.ndim in (4, 5) else 0)
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
         subject = Subject(model, x)
-        self._series._check_inputs(x)
-        names, hunt = self._series._hunt(subject, x, classes)
+        check_for_evaluation(self._series, x)
+        names, hunt, _ = self._series._hunt(subject, x, classes)
         logits = subject.logits(hunt.inputs)
-        broken, predictions = hunt.reached | ~is_correct(logits, classes), logits.argmax(dim=1).tolist()
+        broken, found_in, predictions = ~is_correct(logits, classes), hunt.found_in, logits.argmax(dim=1).tolist()
+        if subject.is_random:  # the verdict's draw alone decides
+            found_in = found_in.where(is_correct(subject.logits(x), classes), -1)
+            broken |= found_in < 0
+        else:
+            broken |= hunt.reached
         rows: list[Row] = []
-        for i, (turn, is_broken) in enumerate(zip(hunt.found_in.tolist(), broken.tolist(), strict=True)):
+        for i, (turn, is_broken) in enumerate(zip(found_in.tolist(), broken.tolist(), strict=True)):
             row: Row = {"broken_by": [*names, "clean"][turn] if is_broken else None, "prediction": predictions[i]}
             if is_broken and turn >= 0 and self._gallery.admits(int(classes[i])):
                 row["pictures"] = before_and_after(x[i : i + 1], hunt.inputs[i : i + 1], self._space)
@@ -55,34 +71,38 @@ class Attacks(Part):
             turns.append({"name": name, "accuracy": accuracy, "settings": re.sub(r" at 0x\w+", "", repr(attack))})
         return {"turns": turns}
 
+    def findings(self, records: list[Row], parts: Mapping[str, Part]) -> Findings:
+        return Findings(check_gain_of_square(records) + [OPTIMISES_AT_TEST_TIME] * self._optimises, [])
+
 
 def _choose_attacks(settings: Settings, subject: Subject, x: Tensor) -> dict[str, Attack | AttackFunction]:
     budget = settings.budget
     shared: dict[str, Any] = {"eps": settings.eps, "norm": settings.norm, "space": settings.space}
     aimed = {"steps": budget.steps, "targets": budget.targets, "seed": settings.seed, **shared}
-    attacks: dict[str, Attack] = {"PGD": settings.pgd()}
+    attacks: dict[str, Attack] = {"PGD": FollowedUp(settings.pgd(), through_members=settings.norm == "l1")}
     if settings.norm == "l1":  # no other attack works in that norm
         attacks["PGD, restarted"] = settings.pgd(restarts=1 + budget.targets)
     elif budget.runs_autoattack:
-        parts = AutoAttack(**aimed)._parts(subject.num_classes, x)
+        parts = AutoAttack(**aimed)._parts(subject, x)
         attacks |= {f"AutoAttack's {name}": attack for name, attack in parts.items()}
+    elif subject.is_random:
+        attacks |= AutoAttack(**aimed)._parts(subject, x)
     else:
         attacks["APGD-T (margin)"] = APGD(loss="margin", **aimed)
     if settings.norm != "l1" and has_members(settings, subject, x):
         attacks["MORA"] = MORA(members=settings.members, **aimed)
-    adapted: Attack = settings.pgd() if subject.repeatable else EOT(settings.pgd())
-    if meets_rounding(subject, x):
-        attacks["BPDA"] = BPDA(adapted)
-    elif not subject.repeatable:
-        attacks["EOT"] = adapted
     return {**attacks, **{f"Extra: {name}": attack for name, attack in settings.extra_attacks.items()}}
 
 
 class Curve(Part):
     def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
-        self._eps, widest = settings.eps, unbounded_radius(Ball(settings.eps, settings.norm, settings.space), x)
-        radii = [factor * settings.eps for factor in settings.budget.radii]
-        self._metric = AccuracyCurve(settings.pgd(), [radius for radius in radii if radius <= widest])
+        self._eps, ball = settings.eps, Ball(settings.eps, settings.norm, settings.space)
+        radii = [
+            factor * ball.eps for factor in settings.budget.radii if factor * ball.eps <= unbounded_radius(ball, x)
+        ]
+        # With room to spare, since other samples may be rounded more coarsely than these.
+        radii = [r for r in radii if r >= ball.eps or not ball._replace(eps=r / 2).is_lost_in_rounding(x)]
+        self._metric = AccuracyCurve(settings.pgd(), radii)
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
         return as_rows(self._metric._outcomes(model, x, classes))
@@ -104,6 +124,7 @@ class Masking(Part):
     def __init__(self, settings: Settings, subject: Subject, x: Tensor) -> None:
         if settings.norm == "l1":
             raise DoesNotApply("The checks need a black-box attack, and there is none in l1.")
+        self._is_random = subject.is_random
         self._metric = MaskingChecks(settings.pgd(), queries=settings.budget.masking_queries, members=settings.members)
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
@@ -116,7 +137,24 @@ class Masking(Part):
 
     def summarise(self, rows: list[Row]) -> Row:
         shares = {name: share(row[name] for row in rows) for name in rows[0]}
-        findings = self._metric._findings({name: figure["value"] or 0.0 for name, figure in shares.items()})
-        for name in (name for name in findings if name.startswith("only_")):
-            findings[name] = _ALREADY_COUNTED.format(_CHECKS_IN_THE_BALL[name.removeprefix("only_")])
-        return {"shares": shares, "findings": findings}
+        return {"shares": shares, "findings": self._failed(rows, len(rows))}
+
+    def findings(self, records: list[Row], parts: Mapping[str, Part]) -> Findings:
+        rows = [record["masking"] for record in records]
+        attacks = cast(Attacks, parts["attacks"])
+        standing = [record["masking"] for record in records if record["attacks"]["broken_by"] is None]
+        # The checks follow the model's own gradient, which the worst case has got past or done without.
+        standing = [
+            row | {"unbounded": False} if attacks.was_adapted or row["zero_gradients"] else row for row in standing
+        ]
+        surviving = set(self._failed(standing, len(rows)))
+        if self._is_random:  # some attack is always lucky on some draw
+            surviving = {check for check in surviving if not check.startswith("only_")}
+        return judge_masking(self._failed(rows, len(rows)), surviving, attacks._series.attacks)
+
+    def _failed(self, rows: list[Row], total: int) -> dict[str, str]:
+        """What each check means that these rows, out of `total`, fail."""
+        failed = self._metric._findings({name: sum(row[name] for row in rows) / total for name in next(iter(rows), ())})
+        for name in (name for name in failed if name.startswith("only_")):
+            failed[name] = _ALREADY_COUNTED.format(_CHECKS_IN_THE_BALL[name.removeprefix("only_")])
+        return failed

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_robust._discovery import Model
 from lightning_robust._errors import check_choice, check_number
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import hard_classes
@@ -68,8 +67,7 @@ def diversity_decomposition(
     if not isinstance(members, Sized) or not len(members):
         raise ValueError("members must be a list of one or more networks. For an Ensemble, pass its .members.")
     with evaluation_guard(nn.ModuleList(members), x, y.to(x.device)) as (x, y):
-        # Their gradients are those that attacks get, which rounding, detach() and no_grad do not hide.
-        return decompose([probed_member(member, x, loss).forward for member in members], x, y, ball)
+        return decompose([probed_member(member, x, loss) for member in members], x, y, ball)
 
 
 def norm_order(norm: str | float) -> float:
@@ -101,16 +99,23 @@ def probed_member(member: nn.Module, x: Tensor, loss: str) -> Subject:
                 "Remove their final softmax or sigmoid."
             )
     subject = Subject(member, x, is_classifier=False)
-    if not subject.repeatable:
+    if subject.is_random:
+        raise ValueError("A member's outputs are random, so it cannot be linearised. Switch that off in eval mode.")
+    if subject.is_partly_opaque:
         raise ValueError(
-            "The decomposition linearises each member, and one's outputs are random or depend on the rest of the "
-            "batch. Switch that off in eval mode."
+            "A member, or a part of it, is quantised or leaves torch, so it cannot be linearised. Measure its "
+            "floating-point version."
         )
     return subject
 
 
-def _scalar_output(model: Model, x: Tensor) -> Tensor:
-    return model(x)[:, 1]  # a single output comes as the second of two logits
+def _logits(member: Subject, x: Tensor) -> Tensor:
+    with member.passing_gradients():
+        return member.forward(x)
+
+
+def _scalar_output(member: Subject, x: Tensor) -> Tensor:
+    return _logits(member, x)[:, 1]  # a single output comes as the second of two logits
 
 
 def scalar_targets(y: Tensor, batch_size: int) -> Tensor:
@@ -119,7 +124,7 @@ def scalar_targets(y: Tensor, batch_size: int) -> Tensor:
     return y.reshape(batch_size).double()
 
 
-def _squared(members: Sequence[Model], x: Tensor, y: Tensor, ball: Ball) -> Decomposition:
+def _squared(members: Sequence[Subject], x: Tensor, y: Tensor, ball: Ball) -> Decomposition:
     linearised = [value_and_gradient(partial(_scalar_output, member), x) for member in members]
     outputs, gradients = (torch.stack(part) for part in zip(*linearised, strict=True))
     if ball.eps > 0:
@@ -137,14 +142,16 @@ def _squared(members: Sequence[Model], x: Tensor, y: Tensor, ball: Ball) -> Deco
     )
 
 
-def _cross_entropy(members: Sequence[Model], x: Tensor, y: Tensor, ball: Ball) -> Decomposition:
+def _cross_entropy(members: Sequence[Subject], x: Tensor, y: Tensor, ball: Ball) -> Decomposition:
     def mean_logits(x: Tensor) -> Tensor:
-        return torch.stack([member(x) for member in members]).mean(dim=0)
+        return torch.stack([_logits(member, x) for member in members]).mean(dim=0)
 
     with torch.no_grad():
         classes = hard_classes(y, len(x), mean_logits(x).shape[1])
-    each = torch.stack([logits_after_step(member, x, classes, ball) for member in members])
-    together = logits_after_step(mean_logits, x, classes, ball)
+    # Forward mode would stop where only the backward pass is led through.
+    forward_mode = not any(member.is_adapted for member in members)
+    each = torch.stack([logits_after_step(partial(_logits, m), x, classes, ball, forward_mode) for m in members])
+    together = logits_after_step(mean_logits, x, classes, ball, forward_mode)
     log_each, log_together = each.log_softmax(dim=2), together.log_softmax(dim=1)
     one_hot = nn.functional.one_hot(classes, together.shape[1])
     return Decomposition(

@@ -9,14 +9,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from lightning_robust._discovery import Model
-from lightning_robust._lockstep import on_any_rank
 from lightning_robust._logits import class_logits
 from lightning_robust._space import at_least_float32
 from lightning_robust.attacks._goal import Goal
 
 # Stands in for the minus infinity of a masked class, which would give 0 * inf.
 _LOWEST_LOGIT = -1e30
-_AGREEMENT = 0.02  # relative, with room for half precision
 
 
 class Ball(NamedTuple):
@@ -51,7 +49,7 @@ def value_and_gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple
     return values.detach().double(), _gradient(values, x)
 
 
-def logits_after_step(model: Model, x: Tensor, classes: Tensor, ball: Ball) -> Tensor:
+def logits_after_step(model: Model, x: Tensor, classes: Tensor, ball: Ball, forward_mode: bool) -> Tensor:
     """`z + J delta` in float64, where delta is the steepest step on the model's own cross-entropy."""
 
     def logits_of(x: Tensor) -> Tensor:
@@ -60,19 +58,14 @@ def logits_after_step(model: Model, x: Tensor, classes: Tensor, ball: Ball) -> T
     inputs = x.detach().requires_grad_()
     logits = logits_of(inputs)
     gradient = _gradient(Goal(classes).loss(logits), inputs)
-    loss_slopes = value_and_gradient(Goal(classes).loss, logits)[1]
     if ball.eps > 0:
         check_gradient(logits.detach(), gradient)
     logits = logits.detach().double().clamp(min=_LOWEST_LOGIT)
     if logits.shape[1] == 2:  # only the margin matters, and its gradient is at hand
         return logits.scatter_add(1, 1 - classes.unsqueeze(1), ball.reach(gradient).unsqueeze(1))
     step = ball.step(gradient)
-    change = _forward_derivative(logits_of, x, step)
-    # Forward mode can miss what the backward pass is led through, so the two have to agree on the loss.
-    gain = _dot(gradient, step)
-    if change is None or on_any_rank(bool(((_dot(loss_slopes, change) - gain).abs() > _AGREEMENT * gain + 1e-6).any())):
-        change = _backward_derivative(logits_of, x, step, logits.shape[1])
-    return logits + change
+    change = _forward_derivative(logits_of, x, step) if forward_mode else None
+    return logits + (_backward_derivative(logits_of, x, step, logits.shape[1]) if change is None else change)
 
 
 def check_gradient(outputs: Tensor, gradient: Tensor) -> None:
@@ -84,8 +77,8 @@ def check_gradient(outputs: Tensor, gradient: Tensor) -> None:
         )
     if not gradient.any() and (outputs != outputs[:1]).any():
         raise ValueError(
-            "A member's outputs differ between samples while its input gradients are all zero, as in a quantised "
-            "model, so it cannot be linearised. Measure the members in floating point."
+            "A member's outputs differ between samples while its input gradients are all zero, so it cannot be "
+            "linearised. Look for a threshold or a look-up table in it, and measure it without that."
         )
 
 

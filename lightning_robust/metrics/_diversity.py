@@ -33,6 +33,7 @@ class DiversityDecomposition(PerSampleMetric):
 
     `compute` gives a dict of means, with `ensemble_loss = average_loss - prediction - gradient - cross`. Each model is
     linearised at the input, so these are approximations and no bounds. The input's bounds play no part.
+    Members that are random, quantised or without a gradient are refused.
 
     Args:
         eps: The radius, in pixel units.

@@ -12,7 +12,9 @@ from lightning_robust._labels import hard_classes
 from lightning_robust._logits import is_correct
 from lightning_robust._members import find_members
 from lightning_robust.attacks import Transfer
-from lightning_robust.attacks._base import Attack, AttackFunction, run_attack, untargeted_attack
+from lightning_robust.attacks._base import Attack, AttackFunction, run_attack
+from lightning_robust.attacks._evaluation_checks import check_for_evaluation, evaluation_attack
+from lightning_robust.attacks._follow_up import FollowedUp
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.metrics._base import ModelMetric
 
@@ -20,12 +22,18 @@ from lightning_robust.metrics._base import ModelMetric
 _MOST_MEMBERS = 128
 _LARGEST_LABELLED_PLOT = 12
 
+PAIRS_LEFT_OUT = (
+    "The mean transfer rate leaves out the pairs that have no rate, and those with a member that was never fooled, "
+    "which may be one that always gives the same answer. Check the matrix and each member."
+)
+
 
 class TransferRate(ModelMetric):
     """Of the samples that two members get right and an attack on the first fools it on, the share that fools both.
 
-    `compute` gives the mean over ordered pairs of members. A pair without such samples is NaN and is left out. A low
-    rate says that members fail differently. It does not say that the ensemble is robust: attack that as a whole too.
+    `compute` gives the mean over ordered pairs of members. A pair without such samples is NaN and is left out, and
+    so are the pairs of a member that was never fooled. A low rate says that members fail differently. It does not say
+    that the ensemble is robust: attack that as a whole too.
 
     Args:
         attack: An untargeted attack or a function `(model, x, y)`, without early stopping as for `Transfer`. With a
@@ -56,8 +64,8 @@ class TransferRate(ModelMetric):
     ) -> None:
         zeros = torch.zeros(_MOST_MEMBERS, _MOST_MEMBERS, dtype=torch.long)
         super().__init__(dict.fromkeys(("fooled", "transferred", "measured"), zeros), **kwargs)
-        self.attack = untargeted_attack(attack, type(self).__name__).without_early_stop()
-        self.per_pair = per_pair
+        self.attack = evaluation_attack(attack, type(self).__name__).without_early_stop()
+        self.per_pair, self._pairs_members = per_pair, not isinstance(self.attack, Transfer)
         self._members_path = members
 
     def _find_model(self, model: Model) -> Model:
@@ -66,7 +74,7 @@ class TransferRate(ModelMetric):
 
     def _outcomes(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Masks of the shape `(samples, sources, targets)`."""
-        self.attack._check_inputs(x)
+        check_for_evaluation(self.attack, x)
         is_black_box = isinstance(self.attack, Transfer)
         targets = [Subject(target, x, y) for target in ([model] if is_black_box else self._members(model, x))]
         classes = hard_classes(y, len(x), targets[0].num_classes)
@@ -76,12 +84,13 @@ class TransferRate(ModelMetric):
 
         right_before = verdicts(x)
         if isinstance(self.attack, Transfer):
-            sources = self.attack._attack_sources(x, classes, targets[0].num_classes)
+            sources = self.attack._attack_sources(targets[0], x, classes)
             _check_size(len(sources))
             right_after = torch.stack([verdicts(inputs) for _, inputs in sources])
             broken = torch.stack([is_correct(z[0], classes) & ~is_correct(z[1], classes) for z, _ in sources])
         else:
-            right_after = torch.stack([verdicts(run_attack(self.attack, t, x, classes).inputs) for t in targets])
+            attack = FollowedUp(self.attack, through_members=False).without_early_stop()
+            right_after = torch.stack([verdicts(run_attack(attack, t, x, classes).inputs) for t in targets])
             broken = right_before & ~right_after.diagonal().T
         fooled = broken.unsqueeze(1) & right_before  # source, target, sample
         return {"fooled": fooled.permute(2, 0, 1), "transferred": (fooled & ~right_after).permute(2, 0, 1)}
@@ -104,15 +113,13 @@ class TransferRate(ModelMetric):
     def compute(self) -> Tensor | dict[str, Tensor]:
         """The mean rate, which is NaN if no pair has one; or with `per_pair` a dict."""
         rates = self.transferred / self.fooled
-        if self.fooled.any() and rates[self.measured > 0].isnan().any():
-            warn(
-                "Some pairs have no transfer rate and are left out of the mean. A member that cannot be fooled may be "
-                "one that always gives the same answer, which makes the mean too good. Check matrix() and each member."
-            )
+        counted = rates.masked_fill(is_never_fooled(self.fooled) & self._pairs_members, math.nan)
+        if self.fooled.any() and counted[self.measured > 0].isnan().any():
+            warn(PAIRS_LEFT_OUT)
         if not self.per_pair:
-            return rates.nanmean()
+            return counted.nanmean()
         pairs = {f"{source}_to_{target}": rates[source, target] for source, target in self.measured.nonzero().tolist()}
-        return {"mean": rates.nanmean(), **pairs}
+        return {"mean": counted.nanmean(), **pairs}
 
     def matrix(self) -> Tensor:
         """The rates, with a row for each source and a column for each target, and NaN on the diagonal.
@@ -137,6 +144,11 @@ class TransferRate(ModelMetric):
         ax = pyplot.subplots()[1] if ax is None else ax
         draw_rates(ax, rates.cpu())
         return ax.figure, ax
+
+
+def is_never_fooled(fooled: Tensor) -> Tensor:
+    """From counts by source and target. As a target, a member that always gives one answer would lower the mean."""
+    return ~fooled.any(dim=1)
 
 
 def draw_rates(ax: Any, rates: Tensor) -> None:

@@ -10,9 +10,10 @@ from lightning_robust._discovery import Model, find_model
 from lightning_robust._errors import warn
 from lightning_robust._guard import evaluation_guard
 from lightning_robust._labels import hard_classes
+from lightning_robust._logits import class_logits
 from lightning_robust._space import InputSpace, at_least_float32
-from lightning_robust.attacks._subject import Subject
 from lightning_robust.symmetry._actions import Action, explaining_new_shape, sample_elements
+from lightning_robust.symmetry._gradients import differentiable
 from lightning_robust.symmetry._group import Element, Group, as_group
 from lightning_robust.symmetry._measure import black
 from lightning_robust.symmetry._representation import Representation
@@ -64,9 +65,9 @@ def orbit_gradient(
     if not len(x):
         return torch.zeros_like(x)
     with evaluation_guard(model, x) as (x,):
-        subject = Subject(model, x)
+        run = differentiable(model, x, "Give its floating-point version.")
         with torch.no_grad():
-            logits = subject.forward(x)
+            logits = class_logits(model(x.clone()), len(x))
         classes = logits.argmax(dim=1) if classes is None else hard_classes(classes, len(x), logits.shape[1])
         index, total = classes.to(x.device).clone()[:, None], at_least_float32(torch.zeros_like(x))
         x.requires_grad_()
@@ -79,9 +80,9 @@ def orbit_gradient(
                 )
             with explaining_new_shape(x, moved):
                 moved = moved if scale == 1 else zoomed(moved, scale)
-                chosen = subject.forward(moved).gather(1, index).sum()
+                chosen = class_logits(run(moved), len(x)).gather(1, index).sum()
             if not chosen.requires_grad:
-                raise ValueError("The logits have no gradient. Give a model in floating point that stays in torch.")
+                raise ValueError("The logits have no gradient with respect to the input.")
             (gradient,) = torch.autograd.grad(chosen, x if aligned else moved, materialize_grads=True)
             total += resized(gradient, x.shape[2:])
             if gradient.reshape(len(x), -1).eq(0).all(dim=1).any():

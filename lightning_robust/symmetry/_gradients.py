@@ -1,0 +1,29 @@
+"""A model whose input gradients are not hidden by rounding, `detach` or `no_grad`."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from lightning_robust._discovery import Model
+from lightning_robust._logits import find_logits
+from lightning_robust.core.probe.gradient_cuts import Cut, GradientCuts
+from lightning_robust.core.probe.straight_through import working_passage
+from lightning_robust.core.rows import first_rows
+
+
+def differentiable(model: Model, x: Tensor, advice: str) -> Model:
+    """Use it inside the guard. It refuses a model whose gradient would still leave out a part."""
+    with first_rows(x) as probe:
+        with GradientCuts(len(probe)) as cuts:
+            output = find_logits(model(probe.detach().requires_grad_().clone()))
+        cut = cuts.before(output)
+        passage = working_passage(model, probe) if Cut.PASSABLE in cut else nullcontext
+    if passage is None or Cut.OPAQUE in cut or not (cut or output.requires_grad):
+        raise ValueError(f"The model, or a part of it, is quantised or leaves torch, and has no gradient. {advice}")
+
+    def run(inputs: Tensor) -> Any:
+        with passage():
+            return model(inputs.clone())
+
+    return run
