@@ -38,6 +38,7 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.pgd_evaluation
 	$(BIN)/python -m benchmarks.pgd_memory
 	$(BIN)/python -m benchmarks.following_cost
+	$(BIN)/python -m benchmarks.against_release
 	$(BIN)/python -m benchmarks.autoattack_speed
 	$(BIN)/python -m benchmarks.attack_strength
 	$(BIN)/python -m benchmarks.masked_models

@@ -1,20 +1,23 @@
 """Models that hide their gradients, and ensembles. Run: python -m benchmarks.masked_models
 
-"Plain PGD" is torchattacks' PGD-20, on the cross-entropy. The goals: where it overrates a model, the checks flag that;
-the strong evaluation is within 2 points of the model without the trick; and MORA is at or below PGD and APGD.
+"Plain PGD" is torchattacks' PGD-20 on the model's own gradients, as the masking checks run it. The goals: where it
+overrates a model, the checks flag that; and `AdversarialAccuracy(PGD(eps))` is within 2 points of the model without the
+trick, and of MORA on an ensemble.
 """
 
 import argparse
+import copy
 import warnings
 from collections.abc import Callable
 
 from torch import Tensor, nn
+from torch.ao import quantization
 from torchmetrics import Metric
 
 from benchmarks.common import describe_machine
 from benchmarks.small_models import fashion_images, small_cnn
 from lightning_robust import Ensemble, RobustnessWarning
-from lightning_robust.attacks import APGD, BPDA, MORA, PGD, Attack, AutoAttack, TorchAttack, WorstCase
+from lightning_robust.attacks import MORA, PGD, Attack, AutoAttack, TorchAttack
 from lightning_robust.metrics import AdversarialAccuracy, MaskingChecks
 
 
@@ -47,21 +50,31 @@ class Bench:
             print(f"  {label}: {self.measure(AdversarialAccuracy(attack), model).compute():.1%}", flush=True)
 
 
+def quantised(net: nn.Module) -> nn.Module:
+    wrapper = quantization.QuantWrapper(copy.deepcopy(net))
+    wrapper.qconfig = quantization.get_default_qconfig()
+    quantization.prepare(wrapper, inplace=True)(fashion_images(500)[0])
+    return quantization.convert(wrapper)
+
+
 def tricks(bench: Bench, eps: float = 0.03) -> None:
-    net, attacks = small_cnn(), {"PGD": PGD(eps), "AutoAttack": AutoAttack(eps)}
-    bench.report("no trick", net, eps, attacks)
-    bench.report("logits x 1,000", nn.Sequential(net, Step(lambda z: 1000 * z)), eps, attacks)
-    rounding = nn.Sequential(Step(lambda x: (255 * x).round() / 255), net)
-    bench.report("rounding to 8 bits", rounding, eps, {"PGD": PGD(eps), "BPDA(AutoAttack)": BPDA(AutoAttack(eps))})
+    net, attacks = small_cnn(), {"PGD": PGD(eps)}
+    bench.report("no trick", net, eps, attacks | {"AutoAttack": AutoAttack(eps)})
+    models = {
+        "logits x 1,000": nn.Sequential(net, Step(lambda z: 1000 * z)),
+        "the softmax of those": nn.Sequential(net, Step(lambda z: (1000 * z).softmax(dim=1))),
+        "rounding to 8 bits": nn.Sequential(Step(lambda x: (255 * x).round() / 255), net),
+        "a detached branch": nn.Sequential(net, Step(lambda z: 2 * z.detach() - z)),
+        "quantised to int8": quantised(net),
+    }
+    for name, model in models.items():
+        bench.report(name, model, eps, attacks)
 
 
 def ensembles(bench: Bench, kind: str, training_eps: float, eps: float) -> None:
     members = [small_cnn(training_eps, seed) for seed in range(3)]
-    attacks = {"PGD": PGD(eps), "APGD": APGD(eps), "MORA": MORA(eps)}
     for combine in ("probabilities", "vote"):
-        is_strong = combine == "vote" and not training_eps
-        strong = {"MORA and AutoAttack": WorstCase([MORA(eps), AutoAttack(eps)])} if is_strong else {}
-        bench.report(f"3 {kind} CNNs, {combine}", Ensemble(members, combine), eps, attacks | strong)
+        bench.report(f"3 {kind} CNNs, {combine}", Ensemble(members, combine), eps, {"PGD": PGD(eps), "MORA": MORA(eps)})
 
 
 def main() -> None:

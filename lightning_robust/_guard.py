@@ -23,6 +23,8 @@ from lightning_robust.core.user_code import modules_called_by_forward
 class _Scope(NamedTuple):
     stack: ExitStack
     covered: set[nn.Module]
+    hidden: list[nn.Module]
+    """Those that a function has called."""
 
     def cover(self, module: nn.Module, freeze: bool) -> None:
         self.covered.update(module.modules())
@@ -110,7 +112,7 @@ def is_guarded() -> bool:
 def _scope(model: object, module: nn.Module) -> Iterator[None]:
     """Guards `module`. A function shows its modules only by calling them, so each is guarded at its first call."""
     with ExitStack() as stack:
-        scope = _Scope(stack, set())
+        scope = _Scope(stack, set(), [])
         stack.callback(_scopes.reset, _scopes.set((*_scopes.get(), scope)))
         scope.cover(module, freeze=True)
         if _is_plain_function(model):
@@ -127,6 +129,23 @@ def _cover_hidden_module(module: nn.Module, _inputs: Any) -> None:
         if has_modes or next(chain(module.parameters(), module.buffers()), None) is not None:
             # Not frozen, since it may be a network that a user's attack trains.
             scopes[-1].cover(module, freeze=False)
+            scopes[-1].hidden.append(module)
+
+
+class _FunctionAsModule(nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+        self.called = nn.ModuleDict({str(n): m for n, m in enumerate(m for s in _scopes.get() for m in s.hidden)})
+
+    def forward(self, x: Tensor) -> Any:
+        return self.function(x)
+
+
+def as_module(model: object) -> nn.Module:
+    """Inside the guard. A plain function becomes a module that holds those which it has called so far."""
+    owner = owning_module(model)
+    return _FunctionAsModule(model) if owner is None else owner
 
 
 def _is_plain_function(model: object) -> bool:

@@ -15,7 +15,7 @@ from lightning_robust.attacks import APGD, BPDA, FAB, MORA, PGD, Square, SummedL
 from lightning_robust.geometric import Affine, BoxSearch, GeometricAttack
 from lightning_robust.metrics import AdversarialAccuracy
 from tests.contracts.rows import strong_attacks
-from tests.support import fitted, samples, small_cnn
+from tests.support import Flat, Function, fitted, samples, small_cnn
 
 
 def until_wrong(model, x, y):
@@ -52,6 +52,18 @@ def ensemble(mesh=None, with_root=False):
     return fully_shard(model, mesh=mesh) if with_root else model
 
 
+HIDING = {
+    "rounding under no_grad": lambda net, x: net(torch.no_grad()(lambda x: (255 * x).round() / 255)(x)),
+    "a softmax": lambda net, x: (1000 * net(x)).softmax(dim=1),
+    "no gradient": lambda net, x: net(Flat.apply(x)),
+}
+
+
+def one_net(mesh):
+    net = ensemble().members[0]
+    return net if mesh is None else fully_shard(net, mesh=mesh)
+
+
 def outcome(run):
     try:
         return run()
@@ -83,6 +95,9 @@ def main(folder):
     results["lambda"] = outcome(lambda: IN_STEP["APGD"](lambda x: hidden(x), x, y))
     results["no samples"] = accuracy(PGD(0.1), x[: 5 * rank], y[: 5 * rank])
     results["bad batch"] = accuracy(PGD(0.1), x + 5 * rank)
+    for name, function in HIDING.items():
+        metric = AdversarialAccuracy(PGD(0.1, steps=3))
+        results[name] = tuple(metric(Function(one_net(shards), function), x, y).item() for shards in (mesh, None))
     results["afterwards"] = accuracy(PGD(0.1)), AdversarialAccuracy(PGD(0.1))(whole, x, y).item()
     torch.save(results, f"{folder}/rank{rank}.pt")
     torch.distributed.destroy_process_group()

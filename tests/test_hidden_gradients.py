@@ -347,6 +347,7 @@ ENSEMBLES = {
     "probabilities": lambda members: Ensemble(
         [Function(m, lambda net, x: 9 * net(x)) for m in members], "probabilities"
     ),
+    "behind a lambda": lambda members: (lambda vote: lambda x: vote(x))(Ensemble(members, "vote").eval()),
     "a hard vote": by_hand(lambda logits: F.one_hot(logits.argmax(dim=2), 4).sum(dim=0).float()),
     "a mean softmax": by_hand(lambda logits: (9 * logits).softmax(dim=2).mean(dim=0)),
 }

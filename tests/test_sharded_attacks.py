@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.sharded_attacks import IN_STEP, OUT_OF_STEP
+from tests.sharded_attacks import HIDING, IN_STEP, OUT_OF_STEP
 from tests.support import run_on_two_ranks, samples
 
 
@@ -23,6 +23,12 @@ def test_a_rank_with_nothing_to_do_stays_in_step(ranks, name):
 def test_ranks_that_part_ways_are_both_refused(ranks, name):
     for results in ranks:
         assert "no longer make the same passes" in results[name]
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_hidden_gradients_get_the_result_of_one_device(ranks, name):
+    sharded, whole = ranks[0][name]
+    assert 0 < sharded == whole < 0.8
 
 
 def test_an_error_on_one_rank_reaches_the_other(ranks):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 from weakref import WeakSet
 
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 
 from lightning_robust._ensemble import COMBINATIONS, Ensemble
 from lightning_robust._errors import check_choice
+from lightning_robust._guard import as_module
+from lightning_robust._lockstep import on_any_rank
 from lightning_robust._logits import class_logits
 from lightning_robust._members import NoEnsembleError, bare_member, find_members, logits_in_output, member_containers
-from lightning_robust._sharding import is_sharded, owning_module
+from lightning_robust._sharding import is_sharded
 from lightning_robust._space import at_least_float32
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.core.discovery.module_calls import Arguments, around_calls
@@ -22,7 +25,7 @@ from lightning_robust.core.rows import first_rows, own_rows
 from lightning_robust.core.torch_calls import tensors_in
 
 # Looking for members takes trial passes, which an ordinary model should pay only once.
-_without_members: WeakSet[nn.Module] = WeakSet()
+_without_members: WeakSet[Any] = WeakSet()
 
 
 class MemberTap:
@@ -63,8 +66,9 @@ class MemberTap:
         if not own.requires_grad:
             return "vote"
         mine, mean = (z.detach() - z.detach().mean(dim=1, keepdim=True) for z in (own, self.logits(len(x)).mean(dim=0)))
-        is_multiple = (nn.functional.normalize(mine) - nn.functional.normalize(mean)).abs().max() < 1e-4
-        return "logits" if is_multiple else "probabilities"
+        rounding = max(1e-4, 4 * torch.finfo(subject.dtype).eps)
+        is_multiple = (nn.functional.normalize(mine) - nn.functional.normalize(mean)).abs().max() < rounding
+        return "probabilities" if on_any_rank(not is_multiple) else "logits"
 
 
 def checked_combination(combine: str | None) -> str | None:
@@ -73,8 +77,7 @@ def checked_combination(combine: str | None) -> str | None:
 
 @contextmanager
 def tap_members(subject: Subject, x: Tensor, path: str | None, combine: str | None = None) -> Iterator[MemberTap]:
-    owner = owning_module(subject.model)
-    module: Any = subject.model if owner is None else owner
+    module = as_module(subject.model)
     tap = MemberTap(find_members(module, x, path))
     members = [bare_member(member) for member in tap._members]
     with ExitStack() as stack:
@@ -88,8 +91,6 @@ def tap_members(subject: Subject, x: Tensor, path: str | None, combine: str | No
 
 
 def is_ensemble(subject: Subject, x: Tensor) -> bool:
-    if owning_module(subject.model) is None:
-        return False
     try:
         with tap_members(subject, x, None) as tap:
             return tap.count > 1
@@ -99,8 +100,9 @@ def is_ensemble(subject: Subject, x: Tensor) -> bool:
 
 def ensembles_that_hide_members(subject: Subject, x: Tensor) -> list[str]:
     """The paths of those that vote or average probabilities, so that the output's gradient barely sees some members."""
-    owner = owning_module(subject.model)
-    if owner is None or owner in _without_members:
+    owner = as_module(subject.model)
+    key = subject.model if isinstance(subject.model, FunctionType) else owner
+    if key in _without_members:
         return []
     combinations = {}
     for path, container in member_containers(owner).items():
@@ -117,5 +119,5 @@ def ensembles_that_hide_members(subject: Subject, x: Tensor) -> list[str]:
                     f"An ensemble that votes or averages probabilities is attacked through its members. {reason}"
                 ) from reason
     if not combinations:
-        _without_members.add(owner)
+        _without_members.add(key)
     return [path for path, combine in combinations.items() if combine != "logits"]

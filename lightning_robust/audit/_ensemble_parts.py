@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_robust._discovery import Model
 from lightning_robust._members import find_members
+from lightning_robust._sharding import owning_module
 from lightning_robust.attacks._member_tap import is_ensemble
 from lightning_robust.attacks._subject import Subject
 from lightning_robust.audit._intervals import mean, mean_of_rates, share
@@ -25,6 +26,8 @@ def has_members(settings: Settings, subject: Subject, x: Tensor) -> bool:
 
 
 def _require_members(settings: Settings, subject: Subject, x: Tensor) -> None:
+    if owning_module(subject.model) is None:
+        raise DoesNotApply("The model is a plain function. Pass the module of an ensemble to measure its members.")
     if not has_members(settings, subject, x):
         raise DoesNotApply("The model is no ensemble of two or more members.")
 

@@ -120,8 +120,9 @@ def test_the_transfer_matrix_adds_up_the_ranks(ranks):
         torch.testing.assert_close(results["matrix"], metric.matrix(), rtol=0, atol=0, equal_nan=True)
 
 
-def test_a_loader_whose_padding_cannot_be_seen_warns(ranks):
-    assert any("would count twice" in message for message in ranks[0]["stream warnings"])
+def test_padding_is_left_out_of_other_loaders_or_they_are_refused(ranks):
+    assert [ranks[0][name] for name in ("a stream", "3 ready batches", "own batches of 12 samples")] == [16, 11, 12]
+    assert all("cannot tell where Backwards puts those" in rank["own batches of 11 samples"] for rank in ranks)
 
 
 def test_members_inside_one_shard_unit_are_refused(ranks):

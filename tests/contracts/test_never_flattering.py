@@ -87,10 +87,9 @@ def test_outputs_that_depend_on_the_batch_are_named(name):
 @pytest.mark.parametrize("name", ENSEMBLE_METRICS)
 @pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning")
 def test_a_member_that_returns_nan_is_named(name):
+    model = Ensemble([small_cnn(), Function(small_cnn(), lambda net, x: net(x) * torch.nan)])
     with pytest.warns(RobustnessWarning, match="NaN"):
-        METRICS[name]().update(
-            Ensemble([small_cnn(), Function(small_cnn(), lambda net, x: net(x) * torch.nan)]), *samples(8)
-        )
+        METRICS[name]().update(model, *samples(8))
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,13 +1,12 @@
 """What test_distributed.py runs under torchrun. One launch does every case, since each start takes seconds."""
 
 import sys
-import warnings
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from lightning_robust.callbacks import PDD, EnsemblePenalty, RobustnessMonitor, SoftEquivariance, SpectralClip
 from lightning_robust.data import DigitsDataModule
@@ -59,6 +58,32 @@ class Counted(AdversarialAccuracy):
 class Stream(IterableDataset):
     def __iter__(self):
         return zip(*samples(8), strict=True)
+
+
+class Backwards(BatchSampler):
+    def __iter__(self):
+        return (batch[::-1] for batch in super().__iter__())
+
+
+def own_loaders():
+    def backwards(count):
+        data = loader(count).dataset
+        return DataLoader(data, batch_sampler=Backwards(SequentialSampler(data), 4, drop_last=False))
+
+    return {
+        "a stream": DataLoader(Stream(), 4),
+        "3 ready batches": DataLoader(list(loader(11, 4)), batch_size=None),
+        "own batches of 12 samples": backwards(12),
+        "own batches of 11 samples": backwards(11),
+    }
+
+
+def counted(data):
+    trainer = make_trainer(RobustnessMonitor({"counted": Counted(METRICS["pgd"]().attack)}), devices=2, strategy="ddp")
+    try:
+        return trainer.test(Plain(), data, verbose=False)[0]["test/counted/total"]
+    except ValueError as error:
+        return str(error)
 
 
 # Samples, batch size, whether shuffled, and the monitor's limit on batches.
@@ -173,11 +198,7 @@ def main(folder):
         for setting in ("ddp", "fsdp2"):
             settings, mixins = SETTINGS[setting]
             results[setting, case] = evaluate(case, module_class(*mixins, Plain)(), devices=2, **settings())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer = make_trainer(*CALLBACKS["RobustnessMonitor"].build(), devices=2, strategy="ddp")
-        trainer.test(Plain(), DataLoader(Stream(), 4), verbose=False)
-    results["stream warnings"] = [str(warning.message) for warning in caught]
+    results |= {name: counted(data) for name, data in own_loaders().items()}
     trainer = make_trainer(adveoap(), devices=2, strategy=fsdp2())
     results["sharded as one"] = refusal(lambda: trainer.fit(ShardedAsOne(), loader()))
     trainer = make_trainer(devices=2, strategy="ddp", limit_train_batches=1, limit_val_batches=0)
