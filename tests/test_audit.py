@@ -143,7 +143,7 @@ def test_rounding_and_noise_get_the_attack_that_they_call_for(model):
     assert abs(rounded["robust_accuracy"]["count"] - honest) <= 2
     noisy = run(Function(model, lambda net, x: net(x + 0.05 * torch.randn_like(x))), loader(8, 8), [])
     assert noisy["parts"]["attacks"]["turns"][-1]["name"] == "APGD-DLR"
-    assert any("'random_outputs' failed and was answered" in message for message in noisy["warnings"])
+    assert noisy["doubts"] == []
 
 
 def test_nan_counts_as_wrong_and_the_report_is_still_json(model):
@@ -178,8 +178,7 @@ def test_normalised_batches_give_the_figures_of_pixels(model):
 
 def test_an_extra_attack_joins_the_worst_case(model):
     blind = Function(model, lambda net, x: net(torch.cat([x[..., :1], Flat.apply(x[..., 1:])], dim=-1)))
-    with pytest.warns(RobustnessWarning):
-        report = run(blind, loader(30, 30), [], extra_attacks={"twin": Transfer(PGD(EPS), model)})
+    report = run(blind, loader(30, 30), [], extra_attacks={"twin": Transfer(PGD(EPS), model)})
     assert report["broken_by"]["Extra: twin"] > 5
 
 

@@ -170,7 +170,7 @@ def test_a_pair_without_a_transfer_rate_reaches_the_report(model):
         [False, True],
         [False, False],
     ]
-    assert any("leaves out the pairs" in note for note in notes_of(report))
+    assert any("no transfer rate" in note for note in notes_of(report))
 
 
 def test_doubts_and_notes_are_apart_in_the_summary_and_on_the_page():

@@ -86,7 +86,7 @@ def test_points_are_uniform_in_the_ball(norm):
 
 
 def test_a_misclassified_point_caps_the_estimate():
-    estimate = clever_estimates(lambda x: (x > 0.5) - 0.5 + 1e-3 * x, torch.tensor([[0.6]]), radius=0.5)
+    estimate = clever_estimates(lambda x: (x > 0.5).float() - 0.5 + 1e-3 * x, torch.tensor([[0.6]]), radius=0.5)
     assert estimate.item() == pytest.approx(0.1, abs=0.02)
 
 

@@ -274,6 +274,7 @@ def logs_on_the_way(x):
 
 KEPT = {
     "an estimator": lambda x: (soft := (x - 0.5).square()) + (x.round() - soft).detach(),
+    "a plain estimator": lambda x: (x + (x.round() - x).detach()).exp(),
     "a mirrored estimator": lambda x: (soft := (x - 0.5).square()) - (soft - x.round()).detach(),
     "a hard softmax": one_hot_with_a_soft_gradient,
     "an interpolation": interpolated,

@@ -132,14 +132,6 @@ def test_a_surrogate_without_gradients_is_refused(nets):
         Transfer(FULL, Function(nets[0], lambda net, x: net((x > 0.5).float())))(nets[2], *samples(20))
 
 
-def test_a_member_that_is_never_fooled_does_not_lower_the_mean(nets):
-    stubborn = Function(nets[2], lambda net, x: 1e-3 * net(x) + torch.tensor([5.0, 0, 0, 0]))
-    (x, y), attack = samples(100, seed=3), PGD(0.15, 5)
-    with pytest.warns(RobustnessWarning, match="never fooled"):
-        mean = TransferRate(attack)(Ensemble([*nets[:2], stubborn]), x, y)
-    assert mean == TransferRate(attack)(Ensemble(nets[:2]), x, y) > 0.3
-
-
 def test_transfer_needs_no_gradient_of_the_model(nets):
     x, y = samples(50, seed=3)
     metric = AdversarialAccuracy(Transfer(FULL, nets[0]))

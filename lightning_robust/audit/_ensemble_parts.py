@@ -16,7 +16,7 @@ from lightning_robust.audit._intervals import mean, mean_of_rates, share
 from lightning_robust.audit._part import DoesNotApply, Findings, Part, Row, as_rows
 from lightning_robust.audit._settings import Settings
 from lightning_robust.metrics import DiversityDecomposition, TransferRate
-from lightning_robust.metrics._transfer import PAIRS_LEFT_OUT, is_never_fooled
+from lightning_robust.metrics._transfer import PAIRS_LEFT_OUT
 
 
 def has_members(settings: Settings, subject: Subject, x: Tensor) -> bool:
@@ -45,21 +45,15 @@ class Transfers(Part):
 
     def summarise(self, rows: list[Row]) -> Row:
         hits, chances = (np.array([row[name] for row in rows], dtype=bool) for name in ("transferred", "fooled"))
-        members, counted = range(self._size), _counted(chances)
+        members = range(self._size)
         return {
-            "mean": mean_of_rates((hits & counted).reshape(len(rows), -1), counted.reshape(len(rows), -1)),
+            "mean": mean_of_rates(hits.reshape(len(rows), -1), chances.reshape(len(rows), -1)),
             "matrix": [[share(hits[chances[:, i, j], i, j]) for j in members] for i in members],
         }
 
     def findings(self, records: list[Row], parts: Mapping[str, Part]) -> Findings:
-        fooled = np.array([record["transfer"]["fooled"] for record in records], dtype=bool)
-        pairs = int(_counted(fooled).any(axis=0).sum())
-        return Findings([], [PAIRS_LEFT_OUT] if fooled.any() and pairs < self._size * (self._size - 1) else [])
-
-
-def _counted(fooled: np.ndarray) -> np.ndarray:
-    """Of `(samples, sources, targets)`, what goes into the mean."""
-    return fooled & ~is_never_fooled(torch.from_numpy(fooled.sum(axis=0))).numpy()
+        rated = int(np.any([record["transfer"]["fooled"] for record in records], axis=0).sum())
+        return Findings([], [PAIRS_LEFT_OUT] if 0 < rated < self._size * (self._size - 1) else [])
 
 
 class Diversity(Part):

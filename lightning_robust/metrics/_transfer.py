@@ -23,17 +23,16 @@ _MOST_MEMBERS = 128
 _LARGEST_LABELLED_PLOT = 12
 
 PAIRS_LEFT_OUT = (
-    "The mean transfer rate leaves out the pairs that have no rate, and those with a member that was never fooled, "
-    "which may be one that always gives the same answer. Check the matrix and each member."
+    "Some pairs have no transfer rate and are left out of the mean. A member that cannot be fooled may be one that "
+    "always gives the same answer. Check the matrix and each member."
 )
 
 
 class TransferRate(ModelMetric):
     """Of the samples that two members get right and an attack on the first fools it on, the share that fools both.
 
-    `compute` gives the mean over ordered pairs of members. A pair without such samples is NaN and is left out, and
-    so are the pairs of a member that was never fooled. A low rate says that members fail differently. It does not say
-    that the ensemble is robust: attack that as a whole too.
+    `compute` gives the mean over ordered pairs of members. A pair without such samples is NaN and is left out. A low
+    rate says that members fail differently. It does not say that the ensemble is robust: attack that as a whole too.
 
     Args:
         attack: An untargeted attack or a function `(model, x, y)`, without early stopping as for `Transfer`. With a
@@ -65,7 +64,7 @@ class TransferRate(ModelMetric):
         zeros = torch.zeros(_MOST_MEMBERS, _MOST_MEMBERS, dtype=torch.long)
         super().__init__(dict.fromkeys(("fooled", "transferred", "measured"), zeros), **kwargs)
         self.attack = evaluation_attack(attack, type(self).__name__).without_early_stop()
-        self.per_pair, self._pairs_members = per_pair, not isinstance(self.attack, Transfer)
+        self.per_pair = per_pair
         self._members_path = members
 
     def _find_model(self, model: Model) -> Model:
@@ -113,13 +112,12 @@ class TransferRate(ModelMetric):
     def compute(self) -> Tensor | dict[str, Tensor]:
         """The mean rate, which is NaN if no pair has one; or with `per_pair` a dict."""
         rates = self.transferred / self.fooled
-        counted = rates.masked_fill(is_never_fooled(self.fooled) & self._pairs_members, math.nan)
-        if self.fooled.any() and counted[self.measured > 0].isnan().any():
+        if self.fooled.any() and rates[self.measured > 0].isnan().any():
             warn(PAIRS_LEFT_OUT)
         if not self.per_pair:
-            return counted.nanmean()
+            return rates.nanmean()
         pairs = {f"{source}_to_{target}": rates[source, target] for source, target in self.measured.nonzero().tolist()}
-        return {"mean": counted.nanmean(), **pairs}
+        return {"mean": rates.nanmean(), **pairs}
 
     def matrix(self) -> Tensor:
         """The rates, with a row for each source and a column for each target, and NaN on the diagonal.
@@ -144,11 +142,6 @@ class TransferRate(ModelMetric):
         ax = pyplot.subplots()[1] if ax is None else ax
         draw_rates(ax, rates.cpu())
         return ax.figure, ax
-
-
-def is_never_fooled(fooled: Tensor) -> Tensor:
-    """From counts by source and target. As a target, a member that always gives one answer would lower the mean."""
-    return ~fooled.any(dim=1)
 
 
 def draw_rates(ax: Any, rates: Tensor) -> None:

@@ -155,7 +155,7 @@ class StraightThrough(TorchFunctionMode):
             return result
         as_written = func(first, second) if first is not args[0] or second is not args[1] else None
         if cancels and as_written is not None and result.is_floating_point():
-            return with_gradient_of(result, as_written)
+            result = with_gradient_of(result, as_written)
         self._sums[result] = _Sum([*left, *right], result if as_written is None else as_written)
         return result
 
