@@ -15,6 +15,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from torch import nn
 
 from lightning_robust import callbacks, modules
+from lightning_robust.attacks import PGD
 from lightning_robust.audit import Report, audit
 from lightning_robust.audit._settings import OPTIONAL_PARTS
 from lightning_robust.cli import main
@@ -159,6 +160,7 @@ def test_a_file_as_people_save_it_gives_the_same_run():
     files = {
         "plain": CONFIG.encode(),
         "notepad": typed.replace("\n", "\r\n").encode("utf-8-sig"),
+        "quoted": typed.replace("8/255", '"8/255"').replace("1e-3", "'1/1000'").encode(),
         "powershell": typed.replace("8/255", "8.0 / 255").replace("1e-3", "1E-3").encode("utf-16"),
     }
     for name, content in files.items():
@@ -190,6 +192,30 @@ def test_a_mistake_in_a_file_names_its_line_or_key(capsys, old, new, message):
     error = capsys.readouterr().err.splitlines()[-1]
     assert error.startswith("error: ")
     assert re.search(message, error)
+
+
+@pytest.mark.parametrize("place", ["callback", "metric", "module"])
+def test_a_class_that_refuses_a_setting_is_quoted_alone(capsys, place):
+    with pytest.raises(ValueError, match="8/255") as refusal:
+        PGD(8)
+    attack = "{class_path: PGD, init_args: {eps: 8}}"
+    metrics = f"{{pgd: {{class_path: AdversarialAccuracy, init_args: {{attack: {attack}}}}}}}"
+    wrong = {
+        "callback": f"--trainer.callbacks={{class_path: AdversarialTraining, init_args: {{attack: {attack}}}}}",
+        "metric": f"--trainer.callbacks={{class_path: RobustnessMonitor, init_args: {{metrics: {metrics}}}}}",
+        "module": "--model={class_path: AdvEOAPEnsemble, init_args: {eps: 8, architecture: cnn4}}",
+    }
+    assert main(["fit", "--model=StandardCNN", wrong[place], *DATA, *QUIET]) == 2
+    assert capsys.readouterr().err.splitlines()[-1] == f"error: {refusal.value}"
+
+
+@pytest.mark.parametrize("given", [["-c", "names.yaml"], ["--class-names", "[0, 010, 2.50, no]", "--name=2024"]])
+def test_names_that_look_like_numbers_keep_their_spelling(saved, given):
+    Path("names.yaml").write_text("class_names: [0, 010, 2.50, no]\nname: 2024")
+    assert main(["audit", saved[1], *BRIEF, *given, "-c", '{eps: "3/255"}']) == 0
+    report = Report.load("audit").to_dict()
+    assert (report["class_names"], report["name"]) == (["0", "010", "2.50", "no"], "2024")
+    assert report["settings"]["eps"] == 3 / 255
 
 
 def test_a_killed_run_resumes_to_the_same_weights_with_three_callbacks():

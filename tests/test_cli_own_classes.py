@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, random_split
 from lightning_robust.audit import Report
 from lightning_robust.cli import main
 from tests.support import make_trainer
-from tests.test_cli import BRIEF, QUIET, Own, Patterns, audited_module, expected_outcomes, trained
+from tests.test_cli import BRIEF, QUIET, Bare, Own, Patterns, audited_module, expected_outcomes, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning")
 
@@ -60,6 +60,10 @@ def warnings_of(*args):
     return " ".join(Report.load("audit").warnings)
 
 
+def details():
+    return Report.load("audit").to_dict()["details"]
+
+
 def save(module, package=None):
     trainer = make_trainer(**({"package": package} if package else {}))
     trainer.strategy.connect(module)
@@ -103,9 +107,14 @@ def test_the_training_runs_seed_gives_its_split_and_each_doubt_is_in_the_report(
     assert "on_after_batch_transfer" not in seeded
     assert "random numbers" not in seeded
     assert Report.load("audit").to_dict()["details"]["Data"] == f"The test set of {HERE}.Split(fold=3)"
-    careless = warnings_of(path, f"--data={HERE}.Split", "--model.lr=1/2")
+    careless = warnings_of(path, f"--data={HERE}.Split", "--data.fold=0", "--model.lr=1/2")
     assert Split.used != held_out
-    assert all(part in careless for part in ("random numbers", "fold=0 in place of 3", "lr=0.5 in place of None"))
+    assert all(part in careless for part in ("random numbers", "fold=0 in place of 3"))
+    assert "lr=" not in careless
+    assert "lr=0.5 in place of None" in details()["Changed since training"]
+    assert "random numbers" in warnings_of(path, "-c", "run.yaml", "--seed_everything=41")
+    assert not any(doubt in warnings_of(path, "-c", "run.yaml") for doubt in ("random numbers", "in place of"))
+    assert details()["Data"] == f"The test set of {HERE}.Split(fold=3)"
 
 
 @pytest.mark.parametrize("key", ["checkpoint", "ckpt_path"])
@@ -118,7 +127,82 @@ def test_a_config_may_name_the_checkpoint_and_a_missing_one_is_said(key):
 
 def test_weights_of_another_type_are_said():
     save(Own(7).double())
-    assert "are float64, and were audited as float32" in warnings_of("saved.ckpt", "--model=tests.test_cli.Own")
+    assert warnings_of("saved.ckpt", "--model=tests.test_cli.Own") == ""
+    assert "are float64, and were audited as float32" in details()["Changed since training"]
+
+
+def loads_all() -> nn.Module:
+    net = Bare()
+    net.load_state_dict(torch.load("bare.pt"))
+    return net
+
+
+def loads_whole() -> nn.Module:
+    return torch.load("whole.pt", weights_only=False)
+
+
+def loads_under_other_names() -> nn.Module:
+    net = Bare()
+    net.load_state_dict({f"module.{name}": value for name, value in torch.load("bare.pt").items()}, strict=False)
+    return net
+
+
+def adds_a_head() -> nn.Module:
+    return loads_all().append(nn.Linear(4, 4))
+
+
+def adds_a_head_to_whole() -> nn.Module:
+    return loads_whole().append(nn.Linear(4, 4))
+
+
+def starts_again() -> nn.Module:
+    (net := loads_all())[1].reset_parameters()
+    return net
+
+
+def seeds_itself() -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(5)
+        return Bare()
+
+
+class LoadsInSetup(LightningModule):
+    def setup(self, stage):
+        self.net = loads_all()
+
+    def forward(self, x):
+        return self.net(x)
+
+
+@pytest.mark.parametrize(
+    ("factory", "doubted"),
+    [
+        *((name, False) for name in ("loads_all", "loads_whole", "LoadsInSetup")),
+        *((name, True) for name in ("loads_under_other_names", "adds_a_head", "adds_a_head_to_whole")),
+        *((name, True) for name in ("starts_again", "seeds_itself")),
+    ],
+)
+def test_without_a_checkpoint_only_weights_that_were_not_loaded_are_doubted(factory, doubted):
+    (net := Bare())[1].weight.data.normal_()
+    torch.save(net.state_dict(), "bare.pt")
+    torch.save(net, "whole.pt")
+    assert ("No checkpoint was given" in warnings_of(f"--model={HERE}.{factory}")) == doubted
+
+
+class Tagged(Patterns):
+    got = None
+
+    def __init__(self, ratio: str = "", tag: str | None = None, dropout: float = 0.0, out_dir=None):
+        super().__init__()
+        Tagged.got = ratio, tag, dropout, out_dir
+
+
+def test_the_type_of_a_setting_decides_between_number_and_text():
+    trained(Own(7), "own.ckpt")
+    settings = '{ratio: "80/20", tag: 007, dropout: "1/4", out_dir: "2026/12"}'
+    config = f"{{data: {{class_path: {HERE}.Tagged, init_args: {settings}}}}}"
+    warnings_of("own.ckpt", "--model=tests.test_cli.Own", "-c", config)
+    assert Tagged.got == ("80/20", "007", 0.25, "2026/12")
 
 
 def test_messages_name_the_options(capsys):

@@ -13,7 +13,8 @@ from lightning_robust.attacks import FGSM
 from lightning_robust.callbacks import LOTOS, AdvEOAP
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.modules import AdvEOAPEnsemble, Classifier, EnsembleClassifier, LOTOSEnsemble, ResNet, StandardCNN
-from tests.support import assert_same, loader, make_trainer, samples, small_cnn, weights
+from tests import padded_ranks
+from tests.support import assert_same, loader, make_trainer, run_on_two_ranks, samples, small_cnn, weights
 
 NAMED = {
     "StandardCNN": partial(StandardCNN, depth=4, width=4),
@@ -173,6 +174,21 @@ def test_a_cnn_learns_digits():
     assert result["test/accuracy"] == pytest.approx((logits.argmax(dim=1) == labels).float().mean().item())
     assert result["test/loss"] == pytest.approx(nn.functional.cross_entropy(logits, labels).item(), rel=1e-4)
     assert result["test/accuracy"] > 0.95
+
+
+def test_on_two_ranks_each_sample_counts_once(tmp_path):
+    modules = padded_ranks.modules()
+    for results in run_on_two_ranks("tests.padded_ranks", tmp_path):
+        assert len(results) == 4
+        for (name, stage), logs in results.items():
+            nets = getattr(modules[name], "members", [modules[name].model])
+            for index, (logged, (count, _)) in enumerate(zip(logs, padded_ranks.CASES.values(), strict=False)):
+                x, y = padded_ranks.data(count)
+                accuracy = (sum(net(x) for net in nets).argmax(dim=1) == y).float().mean().item()
+                loss = sum(nn.functional.cross_entropy(net(x), y) for net in nets).item()
+                expected = {"accuracy": accuracy, "loss": loss} | ({"clean": accuracy} if stage == "val" else {})
+                expected = {f"{stage}/{key}/dataloader_idx_{index}": value for key, value in expected.items()}
+                assert {key: logged[key] for key in expected} == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(

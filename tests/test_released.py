@@ -1,9 +1,11 @@
 """What earlier releases wrote still opens. Files in tests/released/ are never changed: a new format adds a folder.
 
-Each checkpoint came from `lightning-robust fit` with the config of its name, less ModelCheckpoint's paths.
+Each checkpoint of 0.1.0 came from `lightning-robust fit` with the config of its name, less ModelCheckpoint's paths.
+That of 0.2.0 is of a StandardCNN on `ImageFolderDataModule("shades", image_size=4, val_fraction=0.25, seed=1)`.
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,12 +14,15 @@ import torch
 from lightning_robust import modules, nets
 from lightning_robust.audit import Report
 from lightning_robust.cli import main
-from lightning_robust.data import DigitsDataModule
-from tests.support import ROOT, largest_gap
+from lightning_robust.data import DigitsDataModule, ImageFolderDataModule
+from lightning_robust.data._record import read_entry
+from tests.support import ROOT, largest_gap, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning", "ignore:The loaded checkpoint")
 
 RELEASE = ROOT / "tests/released/0.1.0"
+SECOND = ROOT / "tests/released/0.2.0"
+BRIEF = ["--eps=0.01", "--skip=[curve,masking,equivariance,geometric]", "--max-samples=12", "--progress=false"]
 CLASSES = {"single": "StandardCNN", "ensemble": "EnsembleClassifier", "equivariant": "EquivariantCNN"}
 
 
@@ -63,3 +68,40 @@ def test_a_checkpoint_that_does_not_name_its_class_needs_only_that():
     del checkpoint["lightning_robust"]
     torch.save(checkpoint, "older.ckpt")
     assert main(["test", "--ckpt_path=older.ckpt", "--model=StandardCNN", "--data=DigitsDataModule"]) == 0
+
+
+def test_a_checkpoint_of_version_1_is_migrated_and_gains_its_record_in_training():
+    path = RELEASE / "equivariant.ckpt"
+    assert read_entry(torch.load(path, weights_only=True)) == {"version": 2, "module": "EquivariantCNN", "data": None}
+    trainer = make_trainer(max_epochs=2, limit_train_batches=1)
+    trainer.fit(modules.EquivariantCNN.load_from_checkpoint(path), DigitsDataModule(), ckpt_path=path)
+    trainer.save_checkpoint("later.ckpt")
+    entry = torch.load("later.ckpt", weights_only=True)["lightning_robust"]
+    assert (entry["version"], entry["data"]["classes"], len(entry["data"]["held_out"])) == (2, list("0123456789"), 144)
+
+
+def test_the_split_of_version_1_is_doubted_until_it_is_given():
+    def is_doubted(*args):
+        assert main(["audit", f"{RELEASE}/single.ckpt", "--data=DigitsDataModule", *BRIEF, *args]) == 0
+        return any("does not record its validation split" in warning for warning in Report.load("audit").warnings)
+
+    assert [is_doubted("--split=val"), is_doubted("--split=val", "--data.seed=0"), is_doubted()] == [True, False, False]
+
+
+def test_a_checkpoint_of_version_2_brings_its_data_and_knows_its_samples():
+    shutil.copytree(SECOND / "shades", "shades")
+    held_out = ImageFolderDataModule("shades", val_fraction=0.25, seed=1).val_dataloader().dataset
+    shutil.copy("shades/train/dark/0.pgm", "shades/train/dark/00.pgm")
+    assert main(["audit", f"{SECOND}/shades.ckpt", "--split=val", *BRIEF]) == 0
+    report = Report.load("audit").to_dict()
+    assert (report["class_names"], report["clean_accuracy"]["value"]) == (["dark", "light"], 1)
+    assert [sample["label"] for sample in report["samples"]] == [label for _, label in held_out]
+    assert main(["audit", f"{SECOND}/shades.ckpt", "--split=val", "--data.seed=0", *BRIEF]) == 2
+
+
+def test_a_later_version_asks_for_an_upgrade():
+    checkpoint = torch.load(SECOND / "shades.ckpt", weights_only=True)
+    checkpoint["lightning_robust"]["version"] = 3
+    torch.save(checkpoint, "future.ckpt")
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+        modules.StandardCNN.load_from_checkpoint("future.ckpt")

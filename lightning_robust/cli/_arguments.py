@@ -1,16 +1,13 @@
 """The command line as jsonargparse gets it: files read by our rules, and fractions turned into numbers."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_robust import data, modules
+from lightning_robust.cli._text_settings import full_path, may_take_text
 from lightning_robust.cli._yaml import FRACTION, as_argument, parse_yaml, read_number, read_yaml
 
 _SECTIONS = ("model", "data", "trainer")
-_OUR_CLASSES = {"model": modules, "data": data}
-_NAMES_A_PLACE = re.compile(r"(dir|root|path|name|file|out|version|folder)$")
 
 Option = tuple[str, Any]
 """A word without a name has the name `""`, and a name without a value the value `None`."""
@@ -96,7 +93,11 @@ def _is_option(word: str) -> bool:
 def _read(name: str, text: str | None) -> Option:
     if text is None and name == "--config":
         raise ValueError("--config needs the path of a YAML file.")
-    if text is None or not name or _NAMES_A_PLACE.search(name):
+    if text is None or not name:
+        return name, text
+    if name.endswith(("class_names", "class-names")) and text.lstrip().startswith("["):
+        return name, parse_yaml(text, name, key="class_names")
+    if may_take_text(name):
         return name, text
     if FRACTION.match(text):
         return name, repr(read_number(text))
@@ -113,15 +114,9 @@ def _read(name: str, text: str | None) -> Option:
 def _prepared(key: str, value: Any, folder: Path) -> Any:
     if key in _SECTIONS and isinstance(value, str) and value.lower().endswith((".yaml", ".yml", ".json")):
         value = read_yaml(folder / Path(value).expanduser())
-    if key in _OUR_CLASSES and isinstance(value, dict) and "class_path" in value:
+    if key in ("model", "data") and isinstance(value, dict) and "class_path" in value:
         return {**value, "class_path": full_path(key, value["class_path"])}
-    return _stacking(value) if key == "trainer" else full_path(key, value) if key in _OUR_CLASSES else value
-
-
-def full_path(key: str, name: Any) -> Any:
-    """Our classes' names are theirs, even if another library has a ResNet too."""
-    package = _OUR_CLASSES[key]
-    return f"{package.__name__}.{name}" if name in package.__all__ else name
+    return _stacking(value) if key == "trainer" else full_path(key, value)
 
 
 def _stacking(trainer: Any) -> Any:

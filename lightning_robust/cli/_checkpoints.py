@@ -35,8 +35,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     raise ValueError(f'{path} holds no weights. Save the state_dict by itself, or under the key "state_dict".')
 
 
-def load_weights(module: nn.Module, checkpoint: dict[str, Any], path: Path) -> list[str]:
-    """Returns a sentence if the weights changed their type."""
+def load_weights(module: nn.Module, checkpoint: dict[str, Any], path: Path) -> str:
+    """Returns a sentence if the weights changed their type, and otherwise nothing."""
     if hasattr(module, "on_load_checkpoint") and "pytorch-lightning_version" in checkpoint:
         module.on_load_checkpoint(checkpoint)  # type: ignore[operator]
     own = {_uncompiled(name): name for name in module.state_dict()}
@@ -50,7 +50,7 @@ def load_weights(module: nn.Module, checkpoint: dict[str, Any], path: Path) -> l
             f"that it was trained with. {first_problem}"
         ) from error
     saved, loaded = (_float_types(weights) for weights in (state, module.state_dict()))
-    return [] if saved == loaded else [f"The checkpoint's weights are {saved}, and were audited as {loaded}."]
+    return "" if saved == loaded else f"The checkpoint's weights are {saved}, and were audited as {loaded}."
 
 
 def _float_types(state: Mapping[str, Any]) -> str:

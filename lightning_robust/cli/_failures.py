@@ -11,6 +11,7 @@ FAILED, _INTERRUPTED = 2, 130
 # jsonargparse lists every type that a value fails to be, and repeats whole sections of the config.
 _CLUTTER = re.compile(
     r"Does not validate|Subtypes:|Errors:|Given value type|Given value: [{[N]|.*'NoneType'|Expected a path"
+    r"|Expected a dot import path string|Subclass types expect|a class path \(str\)|a dict with"
 )
 # By command and by a part of a message that was written for Python.
 _HINTS = {
@@ -18,6 +19,7 @@ _HINTS = {
     ("audit", 'model="dotted.path"'): "Here that is --submodule.",
     ("", "subclass of Lightning"): "This command takes classes from `lightning`, not from `pytorch_lightning`.",
 }
+_PARSERS = ("jsonargparse", "argparse")
 _DEBUG = "LIGHTNING_ROBUST_DEBUG"
 
 
@@ -31,18 +33,31 @@ def exit_status_of(command: str, run: Callable[[], int]) -> int:
         if os.environ.get(_DEBUG) or not _explains_itself(error):
             traceback.print_exc()
         else:
-            hints = [hint for (name, sign), hint in _HINTS.items() if name in ("", command) and sign in str(error)]
-            print("error:", _in_one_line(str(error)), *hints, file=sys.stderr)
+            message = str(_behind_the_parser(error))
+            hints = [hint for (name, sign), hint in _HINTS.items() if name in ("", command) and sign in message]
+            print("error:", _in_one_line(message), *hints, file=sys.stderr)
         return FAILED
 
 
 def _explains_itself(error: Exception) -> bool:
     """Errors from the user's own code, and from torch, keep their traceback."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_ours = frame.f_globals.get("__name__", "").startswith(("lightning_robust.", "jsonargparse", "argparse"))
+    is_ours = _raised_in(error).startswith(("lightning_robust.", *_PARSERS))
     is_a_refusal = isinstance(error, ValueError | TypeError | ImportError | argparse.ArgumentError)
     is_about_the_setup = isinstance(error, OSError) or type(error).__name__ == "MisconfigurationException"
     return is_about_the_setup or (is_ours and is_a_refusal)
+
+
+def _behind_the_parser(error: BaseException) -> BaseException:
+    """The parser wraps a class's own error in one for each other type that the setting could have had."""
+    cause: BaseException | None = error
+    while cause is not None and _raised_in(cause).startswith(_PARSERS):
+        cause = cause.__cause__
+    return cause if cause is not None and _raised_in(cause).startswith("lightning_robust.") else error
+
+
+def _raised_in(error: BaseException) -> str:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return frames[-1].f_globals.get("__name__", "") if frames else ""
 
 
 def _in_one_line(message: str) -> str:

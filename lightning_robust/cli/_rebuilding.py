@@ -1,18 +1,24 @@
-"""The class and the settings of a module: those of its checkpoint, with the user's on top."""
+"""The class and the settings of a module and of its data: those of its checkpoint, with the user's on top."""
 
 import inspect
 import pkgutil
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser
 
-from lightning_robust import modules
-from lightning_robust.cli._arguments import Section, as_words, full_path
-from lightning_robust.modules._classifier import CHECKPOINT_KEY
+from lightning_robust import data, modules
+from lightning_robust.cli._arguments import Section, as_words
+from lightning_robust.cli._changed_settings import is_harmless, names_a_class
+from lightning_robust.cli._text_settings import full_path
+from lightning_robust.core.discovery.transfer_hooks import own_hook
+from lightning_robust.data._record import read_entry, read_record
+
+_OUR_DATA = {full_path("data", name) for name in data.__all__}
 
 
 def with_saved_class(section: Section, checkpoint: dict[str, Any]) -> Section:
-    saved = checkpoint.get(CHECKPOINT_KEY, {}).get("module")
+    saved = read_entry(checkpoint)["module"]
     if section.class_path is None and saved not in modules.__all__:  # importing what a file names would run code
         raise ValueError(
             "No checkpoint names a module of this library. Name the class, as in --model StandardCNN or "
@@ -30,12 +36,44 @@ def saved_settings(section: Section, checkpoint: dict[str, Any]) -> dict[str, An
     if whole is not None and whole.kind is not whole.VAR_KEYWORD:  # from save_hyperparameters(config)
         saved = {whole.name: saved}
     saved = {key: value for key, value in saved.items() if (takes_any or key in accepted) and key not in section.keys}
-    if objects := [key for key, value in saved.items() if _names_a_class(value)]:
+    if objects := [key for key, value in saved.items() if names_a_class(value)]:
         raise ValueError(
             f"The checkpoint's settings {objects} are objects, which are never built from a checkpoint. Give the "
             "--config that it was trained with."
         )
     return saved
+
+
+def with_saved_data(section: Section, checkpoint: dict[str, Any], model: Section, split: str) -> Section:
+    """Without a class, that of training if it is ours, unless the module has a loader of its own."""
+    record = read_record(checkpoint)
+    if section.class_path is not None or record is None or record.source not in _OUR_DATA or record.settings is None:
+        return section
+    has_loader = own_hook(_find_class(model, "model"), f"{split}_dataloader") is not None
+    return section if has_loader and not section.keys else section._replace(class_path=record.source)
+
+
+def saved_data_settings(section: Section, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint's arguments for the data's class, less those that the user gave."""
+    record, hparams = read_record(checkpoint), checkpoint.get("datamodule_hyper_parameters", {})
+    is_same_class = section.class_path in {record and record.source, hparams.get("_class_path")} - {None}
+    if section.class_path not in _OUR_DATA and not is_same_class:
+        return {}
+    accepted = inspect.signature(_find_class(section, "data")).parameters
+    if section.class_path in _OUR_DATA:
+        saved = dict(record.settings or {}) if record else {}
+        size = {"image_size": saved.pop("image_size")} if "image_size" in saved else {}
+        saved = (saved if is_same_class else {}) | (size if "image_size" in accepted else {})
+        if "root" in saved and not Path(saved["root"]).exists() and isinstance(accepted["root"].default, str):
+            del saved["root"]  # on this machine the files may be in their default place
+    else:
+        saved = {
+            key: value
+            for key, value in hparams.items()
+            if key in accepted and not is_harmless(key) and isinstance(value, bool | int | float | str | list | tuple)
+        }
+        saved = {key: value for key, value in saved.items() if not names_a_class(value)}
+    return {key: value for key, value in saved.items() if key not in section.keys}
 
 
 def build(key: str, section: Section, saved: dict[str, Any]) -> Any:
@@ -52,17 +90,6 @@ def build(key: str, section: Section, saved: dict[str, Any]) -> Any:
     return kind(**saved, **{name: given[key][name] for name in section.keys})
 
 
-def changed_settings(built: object, saved: dict[str, Any]) -> list[str]:
-    """A sentence if the module or data module now has other hyperparameters than in training."""
-    own = getattr(built, "hparams", {})
-    changes = [
-        f"{key}={own[key]!r} in place of {value!r}"
-        for key, value in saved.items()
-        if key in own and not key.startswith("_") and not _names_a_class(value) and _plain(own[key]) != _plain(value)
-    ]
-    return [f"{type(built).__name__} has other settings than in training: {', '.join(changes)}."] if changes else []
-
-
 def _find_class(section: Section, key: str) -> Any:
     try:
         return pkgutil.resolve_name(str(section.class_path))
@@ -71,17 +98,3 @@ def _find_class(section: Section, key: str) -> Any:
             f"Cannot import the {key} {section.class_path!r}: {error}. Give the name of a class of this library, or a "
             "path such as my_package.MyClass."
         ) from error
-
-
-def _names_a_class(value: Any) -> bool:
-    if isinstance(value, dict):
-        return "class_path" in value or any(map(_names_a_class, value.values()))
-    return isinstance(value, list | tuple) and any(map(_names_a_class, value))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(entry) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return value.tolist() if hasattr(value, "tolist") else value

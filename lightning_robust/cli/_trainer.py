@@ -1,5 +1,6 @@
 """`fit`, `validate` and `test`, which are Lightning's own."""
 
+import copy
 import itertools
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,15 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveCon
 # A class can go by its bare name once it is imported.
 from lightning_robust import callbacks, geometric, metrics  # noqa: F401
 from lightning_robust._errors import warn
-from lightning_robust.cli._arguments import Arguments, as_words
+from lightning_robust.cli._arguments import Arguments, Section, as_words
+from lightning_robust.cli._changed_settings import changed_settings
 from lightning_robust.cli._checkpoints import read_checkpoint
-from lightning_robust.cli._rebuilding import changed_settings, saved_settings, with_saved_class
+from lightning_robust.cli._rebuilding import saved_data_settings, saved_settings, with_saved_class, with_saved_data
+from lightning_robust.data._base import ImageDataModule
+from lightning_robust.data._record import DataRecord, read_record
 
 _LEFT_TO_LIGHTNING = ("best", "last", "hpc", "null")
+_SPLITS = {"fit": "train", "validate": "val", "test": "test"}
 
 
 def run_trainer(command: str, words: list[str]) -> None:
@@ -25,9 +30,20 @@ def run_trainer(command: str, words: list[str]) -> None:
         model = with_saved_class(arguments.take_section("model"), checkpoint)
         settings = saved_settings(model, checkpoint) | model.settings
         arguments.options[:0] = [("--model", {"class_path": model.class_path, "init_args": settings}), *model.flags]
-    saved = checkpoint.get("hyper_parameters", {})
+        _add_saved_data(arguments, checkpoint, model, _SPLITS[command])
+    saved = [checkpoint.get(key, {}) for key in ("hyper_parameters", "datamodule_hyper_parameters")]
+    record = read_record(checkpoint)
     del checkpoint  # Lightning reads the weights itself
-    _RobustCLI([command, *as_words(arguments.options)], saved)
+    _RobustCLI([command, *as_words(arguments.options)], saved, record)
+
+
+def _add_saved_data(arguments: Arguments, checkpoint: dict[str, Any], model: Section, split: str) -> None:
+    given = copy.deepcopy(arguments).take_section("data")
+    data = with_saved_data(given, checkpoint, model, split)
+    if saved := saved_data_settings(data, checkpoint):
+        # A class has to come before its settings, and a change of class would drop them.
+        place = 0 if given.class_path is None else len(arguments.options)
+        arguments.options.insert(place, ("--data", {"class_path": data.class_path, "init_args": saved}))
 
 
 class _SaveEachConfig(SaveConfigCallback):
@@ -41,8 +57,8 @@ class _SaveEachConfig(SaveConfigCallback):
 
 
 class _RobustCLI(LightningCLI):
-    def __init__(self, args: list[str], saved: dict[str, Any]) -> None:
-        self._saved = saved
+    def __init__(self, args: list[str], saved: list[dict[str, Any]], record: DataRecord | None) -> None:
+        self._saved, self._record = saved, record
         settings = {"prog": "lightning-robust", "exit_on_error": False}
         super().__init__(args=args, parser_kwargs=settings, save_config_callback=_SaveEachConfig)
 
@@ -56,8 +72,12 @@ class _RobustCLI(LightningCLI):
         self.config[self.config.subcommand].weights_only = True
 
     def after_instantiate_classes(self) -> None:
-        for message in changed_settings(self.model, self._saved):
-            warn(message)
+        if isinstance(self.datamodule, ImageDataModule):  # Lightning restores only the class that was saved
+            self.datamodule._restored = self._record
+        for built, saved in zip((self.model, self.datamodule), self._saved, strict=True):
+            changes = changed_settings(built, saved)
+            for message in filter(None, changes if self.subcommand == "fit" else [changes.of_result]):
+                warn(message)  # the user asked for them, so the result is right
 
     def after_fit(self) -> None:
         if self.trainer.limit_train_batches and self.trainer.num_training_batches == 0:

@@ -7,10 +7,13 @@ from typing import Any
 
 import yaml
 
+from lightning_robust.cli._text_settings import full_path, may_take_text, takes_only_text
+
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
 FRACTION = re.compile(rf"({_NUMBER}) */ *({_NUMBER})$")
 _EXPONENT = re.compile(rf"[-+]?{_NUMBER}[eE][-+]?\d+$")
 _PADDED = re.compile(r"0\d+$")
+_TEXT, _NULL = "tag:yaml.org,2002:str", "tag:yaml.org,2002:null"
 
 
 def read_number(text: str) -> float:
@@ -47,6 +50,27 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
+def _retag(node: Any, keys: list[str], class_path: str | None, seen: set[Any]) -> None:
+    """YAML types a value by its looks. Here the setting decides: `"8/255"` may be a number, and `007` a name."""
+    if node in seen:  # an alias
+        return
+    seen.add(node)
+    key = keys[-1] if keys else ""
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _retag(item, keys, class_path, seen)
+    elif isinstance(node, yaml.MappingNode):
+        named = next((value.value for name, value in node.value if name.value == "class_path"), None)
+        class_path = class_path if key == "init_args" else named and str(full_path(key, named))
+        for name, value in node.value:
+            _retag(value, [*keys, str(name.value)], class_path, seen)
+    elif node.tag != _NULL and (node.tag != _TEXT or FRACTION.match(node.value.strip())):
+        if takes_only_text(key, class_path, is_top_level=len(keys) == 1):
+            node.tag = _TEXT
+        elif node.tag == _TEXT and not may_take_text(key):
+            node.tag = "!number"
+
+
 def _problem(node: Any, text: str) -> Exception:
     return yaml.MarkedYAMLError(problem=text, problem_mark=node.start_mark)
 
@@ -60,9 +84,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return settings
 
 
-def parse_yaml(content: bytes | str, source: str) -> Any:
+def parse_yaml(content: bytes | str, source: str, key: str = "") -> Any:
+    """`key` is the setting that the content is the value of."""
     try:
-        return yaml.load(content, _Loader)
+        loader = _Loader(content)
+        if (root := loader.get_single_node()) is None:
+            return None
+        _retag(root, [key] if key else [], None, set())
+        return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         line = (error.problem_mark or error.context_mark).line + 1
@@ -79,7 +108,7 @@ def as_argument(settings: dict[str, Any] | list[Any]) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> Any:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')
+        return self.represent_scalar(_TEXT, data, style='"')
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)

@@ -1,4 +1,4 @@
-"""Data modules. Batches are `(pixels in [0, 1], labels)`, and validation uses a split of the training set."""
+"""Data modules. Batches are `(pixels in [0, 1], labels)`, and validation never uses the test set."""
 
 from lightning_robust.data._cifar import CIFAR10DataModule, CIFAR100DataModule
 from lightning_robust.data._digits import DigitsDataModule

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_robust.data._base import StoredImages
+from lightning_robust.data._datasets import StoredImages
 from lightning_robust.data._published import PublishedDataModule
 
 
@@ -19,17 +19,16 @@ class _CIFARDataModule(PublishedDataModule):
         layout = self._torchvision_class()
         return all((folder / name).is_file() for name, _ in layout.train_list + layout.test_list)
 
-    def _load(self, train: bool) -> StoredImages:
+    def _load(self, part: str) -> StoredImages:
         folder = self._find_folder()
         try:
-            dataset = self._torchvision_class()(folder.parent, train=train)
+            dataset = self._torchvision_class()(folder.parent, train=part == "train")
         except RuntimeError as error:
             raise ValueError(
                 f"The files in {folder} fail their checksums. Delete them and fetch them again."
             ) from error
-        return StoredImages(
-            torch.from_numpy(dataset.data).permute(0, 3, 1, 2).contiguous(), torch.tensor(dataset.targets)
-        )
+        images = torch.from_numpy(dataset.data).permute(0, 3, 1, 2).contiguous()
+        return StoredImages(images, torch.tensor(dataset.targets), dataset.classes)
 
 
 class CIFAR10DataModule(_CIFARDataModule):

@@ -3,16 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import Dataset
+from lightning_robust._errors import check_count
+from lightning_robust.data._base import ImageDataModule
+from lightning_robust.data._images import ImageFiles, is_hidden
+from lightning_robust.data._record import DataRecord, listed
 
-from lightning_robust._errors import check_count, import_extra
-from lightning_robust.data._base import ImageDataModule, Sample
+_PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_PARTS |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
 class ImageFolderDataModule(ImageDataModule):
-    """RGB images in `root/train/CLASS/`, with a test set in `root/test/` or else `root/val/`.
+    """RGB images in `root/train/CLASS/`, `root/val/CLASS/` and `root/test/CLASS/`, with those names in any case.
 
-    Without `root/train/`, the class folders are in `root` itself and there is no test set.
+    With only one of `val/` and `test/`, that is the test set, and validation uses a split of the training set. With
+    the class folders in `root` itself, there is no test set.
 
     Args:
         root: The folder.
@@ -20,7 +24,7 @@ class ImageFolderDataModule(ImageDataModule):
         settings: `batch_size`, `val_fraction`, `augment`, `num_workers` and `seed`.
 
     Attributes:
-        classes: The folder names, sorted. A label is a position in this list.
+        classes: The folder names, sorted, or the classes of the model being measured. A label is a position in them.
         mean: With `std`, ImageNet's statistics.
     """
 
@@ -31,44 +35,68 @@ class ImageFolderDataModule(ImageDataModule):
         super().__init__(**settings)
         self.root = Path(root).expanduser()
         self.image_size = check_count("image_size", image_size)
-        self._train_folder = self.root / "train" if (self.root / "train").is_dir() else self.root
-        self.classes = _class_folders(self._train_folder)
+        self._folders = _folders_of_parts(self.root)
+        self._has_val_set = "val" in self._folders
+        first = self._folders.get("train") or self._folders["test"]
+        self.classes, self._owner_of_classes = _class_folders(first), str(first)
         self.num_classes = len(self.classes)
 
-    def _load(self, train: bool) -> Dataset[Sample]:
-        folder = self._train_folder if train else self._test_folder()
-        present = _class_folders(folder)
-        if unknown := sorted(set(present) - set(self.classes)):
-            raise ValueError(f"{folder} has classes that {self._train_folder} lacks: {unknown}. Rename or remove them.")
-        vision = import_extra("torchvision", "vision")
-        steps = vision.transforms
-        transform = steps.Compose([steps.Resize(self.image_size), steps.CenterCrop(self.image_size), steps.ToTensor()])
-        dataset = vision.datasets.ImageFolder(folder, transform, allow_empty=True)
-        # torchvision numbers each folder's classes on its own, which shifts the labels of a test set that lacks one.
-        labels = {index: self.classes.index(name) for name, index in dataset.class_to_idx.items() if name in present}
-        dataset.samples = [
-            (path, labels[index]) for path, index in dataset.samples if index in labels and not _is_hidden(Path(path))
-        ]
-        if not dataset.samples:
-            raise FileNotFoundError(f"Found no images in the class folders of {folder}.")
-        return dataset
+    def _image_size(self) -> int:
+        return self.image_size
 
-    def _test_folder(self) -> Path:
-        for name in ("test", "val"):
-            if self._train_folder != self.root and (self.root / name).is_dir():
-                return self.root / name
-        raise FileNotFoundError(
-            f"There is no test set. Put the class folders in {self.root}/train and {self.root}/test."
-        )
+    def _load(self, part: str) -> ImageFiles:
+        if part not in self._folders:
+            raise FileNotFoundError(
+                f"There is no {part} set. Put the class folders in {self.root}/train and {self.root}/test."
+            )
+        folder = self._folders[part]
+        if unknown := sorted(set(_class_folders(folder)) - set(self.classes)):
+            raise ValueError(
+                f"{folder} has classes that {self._owner_of_classes} lacks: {unknown}. Remove them, or give each its "
+                f"name from {listed(self.classes)}."
+            )
+        return ImageFiles(folder, self.classes, self.image_size)
+
+    def _keep_to(self, earlier: DataRecord | None, part: str) -> None:
+        if earlier is None:
+            return
+        size = (earlier.settings or {}).get("image_size", self.image_size)
+        if size != self.image_size:
+            raise ValueError(
+                f"The model was trained with image_size={size}, and this data has {self.image_size}. Give it "
+                f"image_size={size}. To measure at another size on purpose, load only the state_dict into a new module."
+            )
+        is_comparable = earlier.is_ours or set(self.classes) & set(earlier.classes or ())
+        if earlier.classes and earlier.classes != self.classes and is_comparable:
+            # Labels follow the names, so that a class that is missing here does not shift the others.
+            self.classes, self.num_classes = list(earlier.classes), len(earlier.classes)
+            self._owner_of_classes = "the model's training data"
+            self._sets, self._names, self._indices = {}, [], None
+
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "root": str(self.root)}
+
+
+def _folders_of_parts(root: Path) -> dict[str, Path]:
+    names = _class_folders(root)
+    found = {part: [name for name in names if _PARTS.get(name.lower()) == part] for part in ("train", "val", "test")}
+    # A class may be called "train" too, and then holds images.
+    if sum(map(len, found.values())) < len(names) and not any(_subfolders(root / name) for name in found["train"]):
+        return {"train": root}
+    for rivals in found.values():
+        if len(rivals) > 1:
+            raise ValueError(f"{root} has both {rivals[0]}/ and {rivals[1]}/. Merge them, or move one away.")
+    folders = {part: root / rivals[0] for part, rivals in found.items() if rivals}
+    if "val" in folders and "test" not in folders:
+        folders["test"] = folders.pop("val")
+    return folders
 
 
 def _class_folders(folder: Path) -> list[str]:
-    names = sorted(path.name for path in folder.glob("*") if path.is_dir() and not _is_hidden(path))
-    if not names:
+    if not (names := _subfolders(folder)):
         raise FileNotFoundError(f"Found no class folders in {folder}. Expected images such as {folder}/cat/1.png.")
     return names
 
 
-def _is_hidden(path: Path) -> bool:
-    """What notebooks and archivers leave behind."""
-    return path.name.startswith(".") or path.name == "__MACOSX"
+def _subfolders(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.glob("*") if path.is_dir() and not is_hidden(path.name))

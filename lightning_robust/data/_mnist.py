@@ -9,16 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust.data._base import StoredImages
+from lightning_robust.data._datasets import DIGITS, StoredImages
 from lightning_robust.data._published import PublishedDataModule
 
 _DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+_CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 
 
 class _IdxDataModule(PublishedDataModule):
     """Reads the IDX files itself, since torchvision cannot use compressed ones or a folder that is read-only."""
 
     num_classes, in_channels = 10, 1
+    _classes: tuple[str, ...]
 
     def _folders(self) -> list[Path]:
         return [self.root / self._torchvision_name / "raw", self.root / "raw", self.root]
@@ -26,12 +28,12 @@ class _IdxDataModule(PublishedDataModule):
     def _holds_data(self, folder: Path) -> bool:
         return all(path.is_file() for train in (True, False) for path in _files(folder, train))
 
-    def _load(self, train: bool) -> StoredImages:
-        image_file, label_file = _files(self._find_folder(), train)
+    def _load(self, part: str) -> StoredImages:
+        image_file, label_file = _files(self._find_folder(), part == "train")
         images, labels = _read_idx(image_file, dimensions=3), _read_idx(label_file, dimensions=1)
         if len(images) != len(labels):
             raise ValueError(f"{image_file} has {len(images)} images for {len(labels)} labels. Fetch both files again.")
-        return StoredImages(images.unsqueeze(1), labels)
+        return StoredImages(images.unsqueeze(1), labels, self._classes)
 
 
 class MNISTDataModule(_IdxDataModule):
@@ -39,6 +41,7 @@ class MNISTDataModule(_IdxDataModule):
 
     mean, std = (0.1307,), (0.3081,)
     _torchvision_name = "MNIST"
+    _classes = DIGITS
     _may_mirror = False
 
 
@@ -47,6 +50,7 @@ class FashionMNISTDataModule(_IdxDataModule):
 
     mean, std = (0.2860,), (0.3530,)
     _torchvision_name = "FashionMNIST"
+    _classes = _CLOTHES
 
     def _folders(self) -> list[Path]:
         return [*super()._folders(), _DEBIAN_FASHION_MNIST]

@@ -35,6 +35,9 @@ class PublishedDataModule(ImageDataModule):
         if self.download and not any(map(self._holds_data, self._folders())):
             self._torchvision_class()(self.root, download=True)
 
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "root": str(self.root)}
+
     def _find_folder(self) -> Path:
         if self.trainer is None:  # otherwise the Trainer has done this, on one rank only
             self.prepare_data()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 
 from lightning_robust._batches import BatchReader
@@ -12,6 +13,8 @@ from lightning_robust._ensemble import Ensemble
 from lightning_robust._labels import main_classes, read_labels
 from lightning_robust._logits import class_logits, find_logits, is_correct
 from lightning_robust._space import PerChannel, at_least_float32
+from lightning_robust.data._base import ImageDataModule
+from lightning_robust.data._record import DataRecord, as_entry, read_record, record_of_classes
 from lightning_robust.modules._optimization import (
     UNSAVED,
     OptimizerFactory,
@@ -20,11 +23,9 @@ from lightning_robust.modules._optimization import (
     optimizer_factory,
     scheduler_config,
 )
+from lightning_robust.modules._padding import repeated_rows
 from lightning_robust.nets import export
 from lightning_robust.nets._normalize import normalised
-
-# Under it a checkpoint names its class, so that the command line can rebuild the module.
-CHECKPOINT_KEY = "lightning_robust"
 
 
 class Classifier(LightningModule):
@@ -40,6 +41,10 @@ class Classifier(LightningModule):
         scheduler: `"cosine"`, which falls to 0 step by step, or a function from the optimiser to a scheduler or to
             one of Lightning's scheduler dicts.
     """
+
+    _trained_on: DataRecord | None = None  # our data modules read it too
+    # Given a checkpoint's weights, which include mean and std, these have no effect on the outputs.
+    _training_settings: tuple[str, ...] = ("mean", "std", "optimizer", "lr", "weight_decay", "scheduler")
 
     def __init__(
         self,
@@ -70,7 +75,21 @@ class Classifier(LightningModule):
         return find_logits(self.model(x))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[CHECKPOINT_KEY] = {"version": 1, "module": type(self).__name__ if _is_ours(type(self)) else None}
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            self._note_training_data()  # a subclass may have its own on_train_start
+        checkpoint |= as_entry(type(self).__name__ if _is_ours(type(self)) else None, self._trained_on)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._trained_on = read_record(checkpoint)
+
+    def on_train_start(self) -> None:
+        self._note_training_data()
+
+    def on_validation_start(self) -> None:
+        self._check_classes("validate")
+
+    def on_test_start(self) -> None:
+        self._check_classes("test")
 
     def export(self) -> nn.Module:
         """A copy of the net in eval mode, with plain layers in the place of group layers. See `nets.export`."""
@@ -80,10 +99,10 @@ class Classifier(LightningModule):
         return self._step(batch, "train")
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._step(batch, "val")
+        self._step(batch, "val", self._repeated_rows("val", batch_idx, dataloader_idx))
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._step(batch, "test")
+        self._step(batch, "test", self._repeated_rows("test", batch_idx, dataloader_idx))
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else BatchReader().inputs(batch))
@@ -94,19 +113,53 @@ class Classifier(LightningModule):
             return optimizer
         return {"optimizer": optimizer, "lr_scheduler": scheduler_config(self._scheduler, optimizer, self.trainer)}
 
-    def _step(self, batch: Any, stage: str) -> Tensor:
+    def _note_training_data(self) -> None:
+        source = self.trainer.fit_loop._data_source.instance  # trainer.datamodule may be that of an earlier run
+        if isinstance(source, ImageDataModule):
+            self._trained_on = source._written
+        else:  # after ddp_spawn there is none, since other processes have read the data
+            self._trained_on = None if source is None else record_of_classes(source, self.trainer.train_dataloader)
+
+    def _check_classes(self, loop: str) -> None:
+        """Of data that is not ours. Our data modules see to it themselves, and can adapt."""
+        state = getattr(self._trainer, "state", None)
+        if self._trained_on is None or state is None or (state.fn, state.status) != (loop, "running"):
+            return
+        source = getattr(self.trainer, f"{loop}_loop")._data_source.instance
+        if not isinstance(source, ImageDataModule):
+            for loader in self._loaders("test" if loop == "test" else "val"):
+                self._trained_on.check_classes(record_of_classes(source, loader))
+
+    def _repeated_rows(self, stage: str, batch_idx: int, dataloader_idx: int) -> slice | None:
+        if getattr(self._trainer, "world_size", 1) == 1:
+            return None
+        return repeated_rows(self._loaders(stage)[dataloader_idx], batch_idx)
+
+    def _loaders(self, stage: str) -> list[Any]:
+        return CombinedLoader(getattr(self.trainer, f"{stage}_dataloaders"), "sequential").flattened
+
+    def _step(self, batch: Any, stage: str, repeats: slice | None = None) -> Tensor:
         x, y = BatchReader().read(batch)
         output, trained_outputs = self._outputs(x)
         logits = class_logits(output, len(x))
         labels = read_labels(y, len(x), logits.shape[1])
+        reduction = "mean" if repeats is None else "none"
         losses = [
-            nn.functional.cross_entropy(at_least_float32(class_logits(trained, len(x))), labels)
+            nn.functional.cross_entropy(at_least_float32(class_logits(trained, len(x))), labels, reduction=reduction)
             for trained in trained_outputs
         ]
-        loss = torch.stack(losses).sum()
-        accuracy = is_correct(logits, main_classes(labels)).float().mean()
+        loss, correct = torch.stack(losses).sum(dim=0), is_correct(logits, main_classes(labels)).float()
+        if repeats is None:
+            accuracy, count = correct.mean(), len(x)
+        else:
+            counts = torch.ones(len(x), dtype=torch.bool, device=correct.device)
+            counts[repeats] = False
+            count = int(counts.sum())
+            loss, accuracy = (torch.where(counts, values, 0).sum() / max(count, 1) for values in (loss, correct))
+        # Lightning averages the ranks' counts, and would round that average down if they were integers.
+        weight: Any = float(count)
         values = {f"{stage}/loss": loss, f"{stage}/accuracy": accuracy}
-        self.log_dict(values, batch_size=len(x), sync_dist=stage != "train")
+        self.log_dict(values, batch_size=weight, sync_dist=stage != "train")
         return loss
 
     def _outputs(self, x: Tensor) -> tuple[Tensor, Iterable[Tensor]]:

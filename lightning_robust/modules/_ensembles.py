@@ -37,6 +37,12 @@ _ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
 class _MethodEnsemble(EnsembleClassifier):
     """Brings one callback, unless the Trainer has one of that class."""
 
+    _training_settings = (
+        *EnsembleClassifier._training_settings,
+        *("eps", "steps", "step_size", "logdet_weight", "entropy_weight", "task_weight"),
+        *("weight", "mal", "k", "max_norm"),
+    )
+
     def _use_method(self, method: type[Callback], *settings: Any) -> None:
         self._method, self._build_method = method, partial(method, *settings)
         self._build_method()  # a wrong setting fails here rather than in fit

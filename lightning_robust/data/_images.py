@@ -1,0 +1,94 @@
+"""Reading image files as a viewer shows them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_robust._errors import import_extra
+from lightning_robust.data._datasets import LabelledImages, Sample
+
+
+class ImageFiles(LabelledImages):
+    """The images in `folder/CLASS/`, at any depth, as RGB squares. A label is a position in `classes`."""
+
+    def __init__(self, folder: Path, classes: Sequence[str], size: int) -> None:
+        self._folder, self._size, self.classes, suffixes = folder, size, list(classes), _readable_suffixes()
+
+        def is_image(path: str) -> bool:
+            return Path(path).suffix.lower() in suffixes and not any(map(is_hidden, self._relative(path).parts))
+
+        self.samples: list[tuple[str, int]] = import_extra("torchvision.datasets.folder", "vision").make_dataset(
+            folder, {name: label for label, name in enumerate(classes)}, is_valid_file=is_image, allow_empty=True
+        )
+        if not self.samples:
+            raise FileNotFoundError(f"Found no images in the class folders of {folder}.")
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Sample:
+        path, label = self.samples[index]
+        try:
+            return _read_image(path, self._size), label
+        except OSError as error:
+            raise OSError(f"Cannot read the image {path} ({error}). Replace or remove it.") from error
+
+    def name(self, index: int) -> str:
+        return self._relative(self.samples[index][0]).as_posix()
+
+    def content(self, index: int) -> bytes:
+        return Path(self.samples[index][0]).read_bytes()
+
+    def _relative(self, path: str) -> Path:
+        return Path(path).relative_to(self._folder)
+
+
+def is_hidden(name: str) -> bool:
+    """What notebooks and archivers leave behind."""
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _readable_suffixes() -> set[str]:
+    pillow, stub = import_extra("PIL.Image", "vision"), import_extra("PIL.ImageFile", "vision").StubImageFile
+    formats = pillow.registered_extensions()
+    # Pillow recognises videos and HDF5 files, for example, but cannot decode them. It reads MPO as JPEG.
+    stubs = {"MPEG", *(kind.format for kind in stub.__subclasses__())}
+    return {suffix for suffix, name in formats.items() if name in {*pillow.OPEN, "MPO"} - stubs}
+
+
+def _read_image(path: str, size: int) -> Tensor:
+    pillow, vision = import_extra("PIL.Image", "vision"), import_extra("torchvision.transforms.functional", "vision")
+    with pillow.open(path) as file:
+        image = import_extra("PIL.ImageOps", "vision").exif_transpose(file)
+    white = 1
+    if image.mode.startswith(("I", "F")):  # converting these to RGB would clip them at 255
+        grey = torch.from_numpy(np.array(image, np.float32))
+        is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and file.format in ("PNG", "PPM"))
+        white = 65535 if is_16_bit else _white_of(grey, path)
+        image = pillow.fromarray(grey.masked_fill(grey == image.info.get("transparency", -1), white).numpy())
+    elif image.has_transparency_data:
+        image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    else:
+        image = image.convert("RGB")
+    pixels = vision.to_tensor(vision.center_crop(vision.resize(image, size), size))
+    return (pixels / white).clamp(0, 1).expand(3, -1, -1).contiguous()
+
+
+def _white_of(grey: Tensor, path: str) -> int:
+    """A file of 32-bit numbers does not say which of them is white."""
+    lowest, highest = map(float, torch.aminmax(grey))
+    is_whole = grey.equal(grey.round())
+    if lowest >= 0:
+        if highest <= 1:
+            return 1
+        if highest <= 255 and (highest > 2 or is_whole):  # just above 1 may as well be an overshoot
+            return 255
+        if highest <= 65535 and is_whole:
+            return 65535
+    raise ValueError(
+        f"The pixels of {path} run from {lowest:g} to {highest:g}, which does not tell black and white. "
+        "Save it with floats from 0 to 1, or with 8 or 16 bits."
+    )
