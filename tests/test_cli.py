@@ -181,6 +181,8 @@ def test_a_file_as_people_save_it_gives_the_same_run():
         ("0.03137254901960784", "8/0", "line 15: 8/0 divides by zero"),
         ("0.03137254901960784", "0,03", '"eps"'),
         ("0.03137254901960784", "8", "8/255"),
+        ("class_path: StandardCNN", "class_path:", "line 3: class_path is empty"),
+        ("StandardCNN", "STANDARDCNN", "STANDARDCNN"),
         ("max_steps", "max_stepz", "max_stepz"),
         ("für", "f\udcfcr", "line 1: .*UTF-8"),
         (CONFIG, "", "holds no settings"),

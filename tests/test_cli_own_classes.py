@@ -125,6 +125,14 @@ def test_a_config_may_name_the_checkpoint_and_a_missing_one_is_said(key):
     assert "No checkpoint was given" in warnings_of("--model=tests.test_cli.Own", "--model.width=7")
 
 
+def test_a_checkpoint_of_the_users_own_classes_fills_in_the_datas_settings():
+    training = ["--model=tests.test_cli.Own", "--model.width=7", "--trainer.max_steps=1", "--trainer.logger=false"]
+    assert main(["fit", *training, f"--data={HERE}.Split", "--data.fold=3", *QUIET]) == 0
+    (path,) = map(str, Path("checkpoints").iterdir())
+    assert "in place of" not in warnings_of(path, training[0], f"--data={HERE}.Split")
+    assert details()["Data"] == f"The test set of {HERE}.Split(fold=3)"
+
+
 def test_weights_of_another_type_are_said():
     save(Own(7).double())
     assert warnings_of("saved.ckpt", "--model=tests.test_cli.Own") == ""

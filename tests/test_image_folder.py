@@ -16,6 +16,7 @@ BYTES = (RAMP * 255).round().astype("u1")
 
 
 def read(image, name, size=8, **saving):
+    write_images("one/train", a=2)
     Path("one/test/a").mkdir(parents=True)
     image.save(f"one/test/a/{name}", **saving)
     return ImageFolderDataModule("one", image_size=size).test_dataloader().dataset[0][0]

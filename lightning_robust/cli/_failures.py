@@ -11,7 +11,7 @@ FAILED, _INTERRUPTED = 2, 130
 # jsonargparse lists every type that a value fails to be, and repeats whole sections of the config.
 _CLUTTER = re.compile(
     r"Does not validate|Subtypes:|Errors:|Given value type|Given value: [{[N]|.*'NoneType'|Expected a path"
-    r"|Expected a dot import path string|Subclass types expect|a class path \(str\)|a dict with"
+    r"|Subclass types expect|a class path \(str\)|a dict with"
 )
 # By command and by a part of a message that was written for Python.
 _HINTS = {

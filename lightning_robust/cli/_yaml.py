@@ -31,6 +31,9 @@ class _Loader(yaml.SafeLoader):
             if key.value in seen:
                 raise _problem(key, f"the key {key.value!r} is there twice, and one value would be lost")
             seen.add(key.value)
+        for key, value in node.value:
+            if key.value == "class_path" and value.tag == _NULL:
+                raise _problem(key, "class_path is empty, and has to name a class")
         return super().construct_mapping(node, deep)
 
     def construct_number(self, node: Any) -> float:

@@ -61,12 +61,13 @@ def _readable_suffixes() -> set[str]:
 
 def _read_image(path: str, size: int) -> Tensor:
     pillow, vision = import_extra("PIL.Image", "vision"), import_extra("torchvision.transforms.functional", "vision")
-    with pillow.open(path) as file:
-        image = import_extra("PIL.ImageOps", "vision").exif_transpose(file)
-    white = 1
+    with pillow.open(path) as image:
+        image.load()
+        import_extra("PIL.ImageOps", "vision").exif_transpose(image, in_place=True)
+    white = None
     if image.mode.startswith(("I", "F")):  # converting these to RGB would clip them at 255
         grey = torch.from_numpy(np.array(image, np.float32))
-        is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and file.format in ("PNG", "PPM"))
+        is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
         white = 65535 if is_16_bit else _white_of(grey, path)
         image = pillow.fromarray(grey.masked_fill(grey == image.info.get("transparency", -1), white).numpy())
     elif image.has_transparency_data:
@@ -74,7 +75,7 @@ def _read_image(path: str, size: int) -> Tensor:
     else:
         image = image.convert("RGB")
     pixels = vision.to_tensor(vision.center_crop(vision.resize(image, size), size))
-    return (pixels / white).clamp(0, 1).expand(3, -1, -1).contiguous()
+    return pixels if white is None else (pixels / white).clamp(0, 1).repeat(3, 1, 1)
 
 
 def _white_of(grey: Tensor, path: str) -> int:
