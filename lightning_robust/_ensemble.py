@@ -77,8 +77,6 @@ def _as_logits(member: nn.Module, output: Tensor, x: Tensor, args: tuple[Any, ..
     """A member may end in a sigmoid or a softmax, which its first call shows."""
     if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():  # torch.export has no values
         return _output_kinds.get(member, OutputKind.LOGITS).to_logits(output)
-    if torch.compiler.is_dynamo_compiling() and output.numel() > len(output):  # not worth a break in the graph
-        return output
     return _kind_of(member, output, x, args, kwargs).to_logits(output)
 
 

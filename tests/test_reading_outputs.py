@@ -78,6 +78,7 @@ def test_members_that_return_probabilities_combine_like_their_logits(combine, we
     nets = [linear(*(factor * weight for weight in weights)) for factor in (4, -1, 2)]
     squashed = Ensemble([nn.Sequential(net, squash) for net in nets], combine)
     torch.testing.assert_close(squashed(X - 0.5), Ensemble(nets, combine)(X - 0.5))
+    torch.testing.assert_close(torch.compile(squashed, backend="eager")(X - 0.5), Ensemble(nets, combine)(X - 0.5))
     assert AdversarialAccuracy(PGD(0.1))(Function(squashed, lambda net, x: net(x - 0.5)), X, Y) == 0.8
 
 

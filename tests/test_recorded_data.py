@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_robust.audit import Report
+from lightning_robust.audit import Report, audit
 from lightning_robust.audit._settings import OPTIONAL_PARTS
 from lightning_robust.cli import main
 from lightning_robust.data import DigitsDataModule, FashionMNISTDataModule, ImageFolderDataModule, MNISTDataModule
@@ -127,6 +127,14 @@ def test_a_trainer_refuses_another_size_another_split_and_renamed_classes(kind):
     rename("blue", "sky")
     with pytest.raises(ValueError, match=r"\['sky'\].*'blue', 'green', 'red'"):
         accuracy(kind(), colours())
+
+
+def test_an_audit_in_python_keeps_to_the_record_of_a_loaded_module():
+    fit_colours()
+    module, brief = Ours.load_from_checkpoint("run.ckpt"), {"skip": OPTIONAL_PARTS, "progress": False}
+    assert audit(module, colours(), 0.01, **brief).clean_accuracy == 1
+    with pytest.raises(ValueError, match="Give it image_size=8"):
+        audit(module, colours(image_size=16), 0.01, **brief)
 
 
 @pytest.mark.parametrize("kind", [Ours, Theirs])

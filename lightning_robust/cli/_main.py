@@ -20,7 +20,7 @@ _COMMANDS = {
 def main(args: Sequence[str] | None = None) -> int:
     """Run `lightning-robust` with `args`, or those of the process, and return its exit status.
 
-    That is 0, or 1 for an audit below `--fail-under`, or 2 after an error.
+    That is 0, or 1 for an audit that does not pass `--fail-under`, or 2 after an error.
     """
     args = list(sys.argv[1:] if args is None else args)
     parser = argparse.ArgumentParser("lightning-robust", epilog="For its options, run: lightning-robust COMMAND --help")

@@ -43,7 +43,8 @@ class TransferHooks:
                 stack.enter_context(eval_mode(self._lightning_module))
             if not self._is_evaluating:
                 attributes = _TESTING if self._trainer is not None else _TESTING | _WITHOUT_A_TRAINER
-                trainer = StandIn(self._trainer, **attributes, datamodule=self._datamodule)
+                owners = {"datamodule": self._datamodule, "lightning_module": self._lightning_module}
+                trainer = StandIn(self._trainer, **attributes, **owners)
                 for owner, name in ((self._lightning_module, "_trainer"), (self._datamodule, "trainer")):
                     if owner is not None:
                         stack.enter_context(shadowed(owner, name, trainer))
