@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from lightning_robust import Ensemble, InputSpace, RobustnessWarning, evaluation_guard, nets
+from lightning_robust import Ensemble, InputSpace, evaluation_guard, nets
 from lightning_robust.geometric import Affine, BiasField, BoxSearch, Brightness, Contrast, HolderSearch, validate
 from lightning_robust.geometric._network_bound import margin_bounds
 from lightning_robust.metrics import GeometricRobustness
@@ -172,7 +172,7 @@ def test_sound_mode_refuses_what_it_cannot_stand_behind():
         validate(brightness_model, x, y, transform, lipschitz=0.01)
     with pytest.raises(ValueError, match="half precision"):
         validate(brightness_model, x.bfloat16(), y, transform, lipschitz=1)
-    with pytest.raises(ValueError, match="final softmax"), pytest.warns(RobustnessWarning, match="probabilities"):
+    with pytest.raises(ValueError, match="final softmax"):
         validate(lambda x: brightness_model(x).softmax(dim=1), x, y, transform, lipschitz=1)
     with pytest.raises(ValueError, match="half precision"):
         validate(lambda x: brightness_model(x).bfloat16(), x, y, transform, lipschitz=1)

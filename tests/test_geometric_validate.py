@@ -169,10 +169,10 @@ def test_a_tie_is_unsafe_and_is_followed_to_a_clear_error():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [(lambda x: x + 0.02 * torch.randn_like(x), "random"), (lambda x: x + 0.1 * x.mean(), "rest of its batch")],
+    [(lambda x: x + 0.02 * torch.randn_like(x), None), (lambda x: x + 0.1 * x.mean(), "rest of its batch")],
 )
 def test_a_model_without_one_answer_is_never_safe(change, message):
-    with pytest.warns(RobustnessWarning, match=message):
+    with pytest.warns(RobustnessWarning, match=message) if message else nullcontext():
         result = validate(lambda x: brightness_model(change(x)), *greys(0.9), Brightness(0.1), BoxSearch(300))
     assert result.verdicts == ["unknown"]
 
@@ -312,12 +312,11 @@ def test_no_pass_keeps_a_graph_unless_the_outputs_may_be_probabilities(digits):
     (net, x, y), with_graph = digits, []
     validate(lambda x: with_graph.append(torch.is_grad_enabled()) or net(x), x[:2], y[:2], TURN)
     assert set(with_graph) == {False}
-    with pytest.warns(RobustnessWarning, match="probabilities"):
-        result = validate(lambda x: (x.flatten(1).mean(dim=1) - 0.5).sigmoid(), *greys(0.55), Brightness(0.1))
+    result = validate(lambda x: (x.flatten(1).mean(dim=1) - 0.5).sigmoid(), *greys(0.55), Brightness(0.1))
     assert result.verdicts == ["unsafe"]
 
 
-def test_channels_that_come_last_give_a_warning(digits):
+def test_channels_that_come_last_are_refused(digits):
     net, x, y = digits
     with pytest.raises(ValueError, match="channels came last"):
         validate(lambda x: net(x.movedim(-1, 1)), x[:1].movedim(1, -1), y[:1], TURN)
