@@ -230,7 +230,33 @@ def test_the_metric_and_the_attack_agree_with_the_verdicts(digits):
     shares = {kind: result.verdicts.count(kind) / 30 for kind in ("safe", "unsafe", "unknown")}
     assert min(shares.values()) > 0
     assert GeometricRobustness(TURN, search)(*digits) == pytest.approx(shares)
-    assert AdversarialAccuracy(GeometricAttack(TURN, search))(*digits) == pytest.approx(1 - shares["unsafe"])
+    assert AdversarialAccuracy(GeometricAttack(TURN, search))(*digits) == pytest.approx(shares["safe"])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda attack: attack,
+        lambda attack: attack.without_early_stop(),
+        lambda attack: WorstCase([attack, PGD(0.01)]),
+        lambda attack: WorstCase([PGD(0.01), WorstCase([attack])]),
+    ],
+)
+def test_an_undecided_image_never_counts_as_robust(wrap):
+    """Of the greys, only 0.9 stays above 0.5 when it is 0.2 darker. One query sees the clean image alone."""
+    for queries, expected in ((1, 0), (2000, 1 / 3)):
+        attack = wrap(GeometricAttack(Brightness(0.2), BoxSearch(queries)))
+        assert AdversarialAccuracy(attack)(brightness_model, *greys(0.4, 0.6, 0.9)) == pytest.approx(expected)
+
+
+def test_a_function_cannot_hide_undecided_images():
+    def through_function(queries):
+        attack = GeometricAttack(Brightness(0.2), BoxSearch(queries))
+        return AdversarialAccuracy(lambda *args: attack(*args))(brightness_model, *greys(0.4, 0.6, 0.9))
+
+    assert through_function(2000) == pytest.approx(1 / 3)
+    with pytest.raises(ValueError, match=r"undecided.*WorstCase"):
+        through_function(1)
 
 
 def test_the_attack_in_a_worst_case(digits):

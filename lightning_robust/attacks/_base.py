@@ -39,6 +39,8 @@ class Outcome(NamedTuple):
     """The user's own model's logits on `inputs`, if the attack needed them anyway."""
     stuck: Tensor | None = None
     """If it follows the model's gradient: for each sample, whether that was dead or left out a part of the model."""
+    undecided: Tensor | None = None
+    """If it gives verdicts: the samples that it could not decide, which never count as robust."""
 
 
 AttackRunner = Callable[["Attack", Subject, Tensor, Tensor], Outcome]
@@ -84,11 +86,11 @@ class Attack(ABC):
             self._check_inputs(x)
             if not self._is_in_training:
                 refuse_real_targets(y)
-            for ball in filter(None, {leaf._ball() for leaf in self._leaves()}):
-                if not self._is_in_training:
-                    ball.refuse_if_lost_in_rounding(x)
-                elif ball.is_lost_in_rounding(x):
-                    warn(f"eps is close to the rounding step of {x.dtype} inputs, so training uses a part of it.")
+            if any(ball.is_lost_in_rounding(x) for leaf in self._leaves() if (ball := leaf._ball())):
+                warn(
+                    f"eps is close to the rounding step of {x.dtype} inputs, so the attack uses only a part of it. "
+                    "Keep the inputs in float32, as mixed precision does, or in float64."
+                )
             with evaluation_guard(model, x, y.to(x.device)) as (x, y):
                 yield self.without_early_stop() if _runs_every_step.get() else self, model, x, y
 

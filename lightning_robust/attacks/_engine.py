@@ -159,22 +159,6 @@ def has_no_gradient(gradient: Tensor) -> Tensor:
     return (largest == 0) | ~largest.isfinite()
 
 
-def vetted_gradient(gradient: Tensor) -> Tensor:
-    largest = gradient.reshape(len(gradient), -1).abs().amax(dim=1)
-    if (largest == 0).any():
-        warn(
-            "The input gradients are all zero for some samples, so the attack cannot move them and the figure may be "
-            "too good. Look for rounding, detach(), no_grad or saturated activations in the model, and see BPDA."
-        )
-    if largest.isfinite().all():
-        return gradient
-    warn(
-        "The input gradients contain NaN or infinity, so the attack is partly blind and the figure may be too good. "
-        "Look for a sqrt, log or division at zero in the model."
-    )
-    return gradient.nan_to_num()
-
-
 def _relative_error(value: Tensor, reference: Tensor) -> float:
     value, reference = at_least_float32(value), at_least_float32(reference)
     return ((value - reference).norm() / reference.norm().clamp(min=torch.finfo(reference.dtype).tiny)).item()

@@ -49,7 +49,8 @@ class FollowedUp(AttackWrapper):
         self.early_stop = False
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
-        return Outcome(self._search(subject, x, y, None).inputs)
+        search = self._search(subject, x, y, None)
+        return Outcome(search.inputs, undecided=search.undecided)
 
     def survivors(self, subject: Subject, x: Tensor, classes: Tensor, clean: Tensor | None = None) -> Tensor:
         """Which samples are right both as they are and after the attacks. `clean` is `subject.logits(x)`, if known."""
@@ -91,7 +92,13 @@ class FollowedUp(AttackWrapper):
             return attack._perturb(subject, x, y)
         inner = copy.copy(self)
         inner.attack, inner._run = attack, type(attack)._perturb  # its own `__call__`, if it has one, is running
-        return inner._perturb(subject, x, y)
+        outcome = inner._perturb(subject, x, y)
+        if outcome.undecided is not None and outcome.undecided.any():
+            raise ValueError(
+                f"{type(attack).__name__} left samples undecided, and through a function they would count as robust. "
+                "Give it to the metric as it is, or in a WorstCase."
+            )
+        return outcome
 
 
 class _Search:
@@ -100,11 +107,13 @@ class _Search:
     Attributes:
         standing: The samples that more attacks could still break.
         stuck: Those on which the first attack's gradient was of no use.
+        undecided: Those that the first attack could not decide.
     """
 
     def __init__(self, subject: Subject, x: Tensor, y: Tensor, first: Outcome, clean: Tensor | None) -> None:
         self._subject, self._x, self._y = subject, x, y
         self._goal = Goal(main_classes(read_labels(y, len(x), subject.num_classes)))
+        self.undecided = x.new_zeros(len(x), dtype=torch.bool) if first.undecided is None else first.undecided
         self.inputs, self._logits = first.inputs, self._logits_of(first, None)
         self._clean = self._clean_logits() if clean is None else clean
         self.had_no_gradient = torch.zeros_like(self.standing) if first.stuck is None else first.stuck
@@ -118,7 +127,7 @@ class _Search:
 
     def verdict(self) -> Tensor:
         logits = self._logits if self._subject.repeatable else self._subject.logits(self.inputs)
-        return self._is_correct(logits) & self._is_correct(self._clean)
+        return self._is_correct(logits) & self._is_correct(self._clean) & ~self.undecided
 
     def go_on(self, attack: Attack, wanted: Tensor) -> Tensor:
         """Attack those of these samples that are standing. Returns which of them this attack was stuck on."""

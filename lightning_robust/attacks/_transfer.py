@@ -110,7 +110,7 @@ class Transfer(AttackWrapper):
                     )
                 clean = subject.logits(x)
                 self._check_source(clean, target, x, classes)
-                inputs, _, stuck = run_attack(attack, subject, x, y)
+                inputs, _, stuck, _ = run_attack(attack, subject, x, y)
                 if stuck is not None and stuck.all() and len(x) >= PROBE_SIZE:
                     raise ValueError(
                         "The surrogate has no usable gradient, so nothing is made on it that could transfer. Use a "

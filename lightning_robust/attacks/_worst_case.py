@@ -60,33 +60,34 @@ class AttackSeries(Attack):
         with self._guarded(model, x, y) as (series, model, x, y):
             if not len(x):
                 return WorstCaseResult(x, [], [])
-            names, hunt, stuck = series._hunt(self._subject(model, x, y), x, y)
-        warn_if_stuck(stuck)
+            names, hunt, outcome = series._hunt(self._subject(model, x, y), x, y)
+        warn_if_stuck(outcome.stuck)
         turns = zip(hunt.found_in.tolist(), hunt.reached.tolist(), strict=True)
         broken_by = [[*names, _CLEAN][turn] if broken else None for turn, broken in turns]
         return WorstCaseResult(hunt.inputs, broken_by, names)
 
     def _perturb(self, subject: Subject, x: Tensor, y: Tensor) -> Outcome:
-        _, hunt, stuck = self._hunt(subject, x, y)
-        return Outcome(hunt.inputs, stuck=stuck)
+        return self._hunt(subject, x, y)[2]
 
-    def _hunt(self, subject: Subject, x: Tensor, y: Tensor) -> tuple[list[str], Hunt, Tensor]:
-        """The names of the parts, their results, and the samples on which every gradient was stuck."""
+    def _hunt(self, subject: Subject, x: Tensor, y: Tensor) -> tuple[list[str], Hunt, Outcome]:
+        """The names of the parts, their results, and what those come to. A sample is stuck if every gradient was."""
         parts = self._parts(subject, x)
         subject = subject.undivided() if self._has_sharded_surrogate() else subject
         hunt = Hunt(subject, x, Goal(read_labels(y, len(x), subject.num_classes), self.targeted), self.early_stop)
-        tried, moved = torch.zeros_like(hunt.reached), torch.zeros_like(hunt.reached)
+        tried, moved, left_open = (torch.zeros_like(hunt.reached) for _ in range(3))
 
         def take_turn(attack: Attack, index: Tensor) -> None:
             attack = attack if self.early_stop else attack.without_early_stop()
             with on_rows(index):
-                inputs, logits, stuck = run_attack(attack, subject, x[index], y[index])
+                inputs, logits, stuck, undecided = run_attack(attack, subject, x[index], y[index])
             hunt.note(index, inputs, subject.logits(inputs, index) if logits is None else logits)
             if stuck is not None:
                 tried[index], moved[index[~stuck]] = True, True
+            if undecided is not None:
+                left_open[index] |= undecided
 
         hunt.run_all([partial(take_turn, attack) for attack in parts.values()])
-        return list(parts), hunt, tried & ~moved & ~hunt.reached
+        return list(parts), hunt, Outcome(hunt.inputs, None, tried & ~moved & ~hunt.reached, left_open)
 
 
 class WorstCase(AttackSeries):

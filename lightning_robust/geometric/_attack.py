@@ -1,5 +1,6 @@
 """The search as an attack."""
 
+import torch
 from torch import Tensor
 
 from lightning_robust._errors import check_count
@@ -7,6 +8,7 @@ from lightning_robust._labels import main_classes, read_labels
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._base import Attack, Outcome
 from lightning_robust.attacks._subject import Subject
+from lightning_robust.geometric._inquiry import Verdict
 from lightning_robust.geometric._search import Search
 from lightning_robust.geometric._transform import Transform, checked_transform
 from lightning_robust.geometric._validate import Validator
@@ -15,7 +17,8 @@ from lightning_robust.geometric._validate import Validator
 class GeometricAttack(Attack):
     """Gives each image under the worst transform that the search found.
 
-    Accuracy under it counts unknown images as right, so it is the safe and unknown shares together.
+    A metric never counts an unknown image as robust under it. `GeometricRobustness` and `validate` show those
+    apart, which the returned inputs cannot.
 
     Args:
         transform: The range, such as `Affine(degrees=20)`.
@@ -25,6 +28,8 @@ class GeometricAttack(Attack):
         max_memory_mb: For the tensors of one forward pass.
         batch_size: The inputs in one pass, if the memory limit is not to decide that.
     """
+
+    _needs_gradients = False
 
     def __init__(
         self,
@@ -53,7 +58,8 @@ class GeometricAttack(Attack):
         result = self._validator().run(subject, x, classes, share=self.strength, early_stop=self.early_stop)
         if result.interrupted:
             raise KeyboardInterrupt
-        return Outcome(self.transform._apply(x, result.parameters))
+        undecided = torch.tensor([verdict is Verdict.UNKNOWN for verdict in result.verdicts], device=x.device)
+        return Outcome(self.transform._apply(x, result.parameters), undecided=undecided)
 
     def _prepare_for_training(self, strength: float) -> None:
         self.early_stop, self.strength = False, self.strength * strength

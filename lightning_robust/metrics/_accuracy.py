@@ -89,7 +89,7 @@ def still_standing(
         return standing
     with on_rows(index):
         if clean is None:
-            inputs, logits, _ = run_attack(attack, subject, x[index], classes[index])
+            inputs, logits, *_ = run_attack(attack, subject, x[index], classes[index])
             correct = is_correct(subject.logits(inputs) if logits is None else logits, classes[index])
         else:
             correct = FollowedUp(attack).survivors(subject, x[index], classes[index], clean[index])

@@ -62,6 +62,7 @@ def test_a_disguise_does_not_change_a_metric(name, disguise, model):
 @pytest.mark.parametrize("name", [*ENSEMBLE_METRICS, "eta"])
 @pytest.mark.parametrize("disguise", list(DISGUISES)[1:])
 def test_a_disguised_member_does_not_change_a_metric(name, disguise, model):
+    torch.manual_seed(1)  # or it would be the same net
     (x, y), other = samples(24, seed=3), fitted(small_cnn())
     plain, disguised = (Ensemble([other, member]) for member in (model, Function(model, DISGUISES[disguise])))
     assert flat(name, METRICS[name]()(disguised, x, y)) == pytest.approx(flat(name, METRICS[name]()(plain, x, y)), 1e-2)
@@ -163,10 +164,10 @@ def test_deliberate_gradients_give_no_warning():
 
 @every_attack
 @pytest.mark.filterwarnings("ignore:AutoAttack departs")
-def test_inputs_too_coarse_for_the_budget_are_refused(name):
+def test_inputs_too_coarse_for_the_budget_are_refused_by_metrics(name):
     model, x, y = nn.Linear(10_000, 2).bfloat16(), torch.rand(2, 10_000).bfloat16(), torch.tensor([0, 1])
     ATTACKS[name](8 / 255)(model, x, y)
-    with pytest.raises(ValueError, match=r"rounding step of torch\.bfloat16"):
+    with pytest.warns(RobustnessWarning, match=r"rounding step of torch\.bfloat16"):
         ATTACKS[name](0.5, norm="l2")(model, x, y)
     with pytest.raises(ValueError, match="Keep the inputs in float32"):
         AdversarialAccuracy(ATTACKS[name](0.5, norm="l2"))(model, x, y)
