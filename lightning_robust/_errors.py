@@ -77,6 +77,11 @@ def check_count(name: str, value: int, *, at_least: int = 1, at_most: float = ma
     return int(value)
 
 
+def check_restarts(restarts: int, length: int, longest: int) -> int:
+    """All runs together may be ten times as long as one may."""
+    return check_count("restarts", restarts, at_most=min(MOST_RESTARTS, 10 * longest // length))
+
+
 def check_choice(name: str, value: str, choices: Collection[str]) -> str:
     choice = str(value).strip().lower()
     if choice not in choices:

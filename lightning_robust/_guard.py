@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from itertools import chain
@@ -102,6 +102,12 @@ def seed_global_generators(seed: int, device: torch.device) -> None:
     if device.type not in ("cpu", "meta"):
         state = torch.Generator(device).manual_seed(seed).get_state()
         torch.get_device_module(device).set_rng_state(state, device)
+
+
+def at_end_of_guard(callback: Callable[[], None]) -> None:
+    """Of the innermost one, if there is any."""
+    for scope in _scopes.get()[-1:]:
+        scope.stack.callback(callback)
 
 
 def is_guarded() -> bool:

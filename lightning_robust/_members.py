@@ -74,9 +74,11 @@ def _scope_of(module: nn.Module) -> nn.Module:
     return module.scope if isinstance(module, StepModel) else module
 
 
-def member_containers(module: nn.Module) -> dict[str, nn.Module]:
-    """The outermost `Ensemble`s, or else the outermost `ModuleList`s, by path."""
-    for kind in (Ensemble, nn.ModuleList):
+def member_containers(
+    module: nn.Module, kinds: tuple[type[nn.Module], ...] = (Ensemble, nn.ModuleList)
+) -> dict[str, nn.Module]:
+    """By path, the outermost modules of the first of these kinds that there is."""
+    for kind in kinds:
         found: dict[str, nn.Module] = {}
         for name, child in _scope_of(module).named_modules():
             nested = any(outer == "" or name.startswith(f"{outer}.") for outer in found)

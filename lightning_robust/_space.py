@@ -11,6 +11,7 @@ PerChannel = float | Sequence[float]
 
 _FEWEST_VALUES_TO_JUDGE = 64
 _FEWEST_LEVELS = 8
+_ROUNDING_OF_A_LEVEL = 0.01  # by a normalisation and its inverse
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,10 @@ class InputSpace:
         if self.std is None or x.numel() < _FEWEST_VALUES_TO_JUDGE or x.min() < 0 or not 0 < x.max() <= 1:
             return
         black = self.from_pixels(torch.full_like(pixels[:1], (self.bounds or (0.0,))[0]))
-        if black.min() > -0.1 or are_whole(255 * pixels):
+        rounding = max(255 * torch.finfo(x.dtype).eps / 2, _ROUNDING_OF_A_LEVEL)
+        if black.min() > -0.1 or are_whole(255 * pixels, rounding):
             return
-        has_levels = are_whole(255 * x.double()) and len(x.unique()) >= _FEWEST_LEVELS
+        has_levels = are_whole(255 * x.double(), rounding) and len(x.unique()) >= _FEWEST_LEVELS
         if has_levels or ((x == 0).float().mean() >= 0.01 and x.max() > 0.9):
             raise ValueError(
                 f"The inputs are plain pixels in [0, 1], but mean={self.mean} and std={self.std} say that they arrive "
@@ -120,9 +122,8 @@ class InputSpace:
             )
 
 
-def are_whole(values: Tensor) -> bool:
-    """Up to the rounding of a normalisation and its inverse."""
-    return bool(((values - values.round()).abs() < 0.01).all())
+def are_whole(values: Tensor, rounding: float = _ROUNDING_OF_A_LEVEL) -> bool:
+    return bool(((values - values.round()).abs() < rounding).all())
 
 
 def check_statistics(

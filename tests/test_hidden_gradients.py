@@ -28,9 +28,12 @@ from lightning_robust.attacks import (
     WorstCase,
     clever_estimates,
 )
+from lightning_robust.audit import audit
 from lightning_robust.callbacks import RobustnessMonitor
-from lightning_robust.metrics import AccuracyCurve, AdversarialAccuracy, MaskingChecks, TransferRate
+from lightning_robust.metrics import CLEVER, AccuracyCurve, AdversarialAccuracy, MaskingChecks, TransferRate
 from tests.support import Function, counting, fitted, make_trainer, samples, small_cnn, survivors
+
+pytestmark = pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
 
 EPS = 25 / 255
 WEIGHT = torch.tensor([1.0, -2, 0.5, 1, -1, 0.5])
@@ -72,6 +75,11 @@ def integers_in_place(x):
     return linear(levels.float() / 255)
 
 
+class Same(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
 PASSABLE = {
     "round": lambda x: linear(torch.round(x * 255) / 255),
     "round in place": lambda x: linear(x.mul_(255).round_().div_(255)),
@@ -83,6 +91,9 @@ PASSABLE = {
     "detach": lambda x: linear(x.detach()),
     "data": lambda x: linear(x.data),
     "a detached branch that outweighs": lambda x: 3 * linear(x).detach() - 2 * linear(x),
+    "torch.tensor beside a live branch": lambda x: 3 * torch.tensor(linear(x)) - 2 * linear(x),
+    "a remainder": lambda x: linear(((levels := 255 * x + 0.5) - levels % 1) / 255),
+    "a custom function under no_grad": lambda x: 3 * torch.no_grad()(Same.apply)(linear(x)) - 2 * linear(x),
     "no_grad": torch.no_grad()(linear),
     "no_grad, in place": in_place_without_gradients,
     "set_grad_enabled": lambda x: set_grad_enabled(x) if torch.is_grad_enabled() else linear(x),
@@ -93,13 +104,15 @@ PASSABLE = {
     "softmax by hand": lambda x: F.log_softmax(1e4 * linear(x), dim=1).exp(),
     "log of a softmax": lambda x: torch.log((1e4 * linear(x)).softmax(dim=1) + 1e-8),
     "mean of softmaxes": lambda x: sum((scale * linear(x)).softmax(dim=1) for scale in (1e4, 2e4)) / 2,
+    "softmax, by keyword": lambda x: F.dropout(
+        torch.softmax(input=1e4 * linear(x), dim=1), training=False
+    ).nan_to_num(),
     "sigmoid": lambda x: torch.sigmoid(1e4 * linear(x)[:, 1:]),
     "sigmoid and its complement": lambda x: torch.cat([1 - (p := (1e4 * linear(x)[:, 1:]).sigmoid()), p], dim=1),
 }
 
 
-class Backwards(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.clone())
+class Backwards(Same):
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
@@ -114,19 +127,34 @@ def optimises_at_test_time(x):
     return linear(moved.detach() + 0 * moved.grad)
 
 
-def half_in_numpy(x):
-    return linear(torch.cat([x[:, :3], through_numpy(x)[:, 3:]], dim=1))
-
-
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     TRACED = torch.jit.trace(lambda x: (x * 255).round() / 255, X)
 
 
+def with_half(hide):
+    return lambda x: linear(torch.cat([x[:, :3], hide(x[:, 3:])], dim=1))
+
+
+def into_bytes(x):
+    levels = torch.zeros_like(x, dtype=torch.uint8)
+    levels[:] = 255 * x + 0.5
+    return levels / 255
+
+
+def replaces_data(x):
+    kept = 0 * x
+    kept.data = x.data
+    return kept
+
+
 OPAQUE = {
+    "half in a lookup": with_half(lambda x: (torch.arange(256) / 255)[(x * 255 + 0.5).long()]),
+    "half written into bytes": with_half(into_bytes),
+    "half with its data replaced": with_half(replaces_data),
     "numpy": lambda x: linear(through_numpy(x)),
     "numpy without detach": lambda x: linear(torch.tensor(x.numpy())),
-    "half in numpy": half_in_numpy,
+    "half in numpy": with_half(through_numpy),
     "a lookup": lambda x: linear((torch.arange(256) / 255)[(x * 255 + 0.5).long()]),
     "comparisons": lambda x: linear((x.unsqueeze(2) > (torch.arange(255) + 0.5) / 255).float().mean(dim=2)),
     "a wrong backward pass": lambda x: linear(Backwards.apply(x)),
@@ -160,7 +188,7 @@ def test_every_gradient_attack_gets_through_by_itself(name, attack):
 def test_metrics_need_no_black_box_where_gradients_pass(name):
     model, sizes = counting(PASSABLE[name])
     assert AdversarialAccuracy(PGD(EPS))(model, X, Y).item() == truth()
-    assert len(sizes) < 40
+    assert len(sizes) < 60  # a search would take 300
 
 
 @pytest.mark.parametrize("name", ["round", "no_grad", "softmax"])
@@ -194,6 +222,58 @@ def test_a_black_box_search_takes_over_where_they_cannot_pass(name, attack):
 def test_the_black_box_search_works_in_every_norm(norm, eps, dual):
     exact = (MARGINS.abs() / WEIGHT.norm(dual) > eps).float().mean()
     assert exact <= AdversarialAccuracy(PGD(eps, norm=norm))(OPAQUE["numpy"], X, Y) <= exact + 0.03 < 0.6
+
+
+SQUASHED = {
+    "percentages": lambda z: 100 * (1e4 * z).softmax(dim=1),
+    "classes that are merged": lambda z: (1e4 * z).softmax(dim=1) @ torch.eye(2),
+    "a softmax of sigmoids": lambda z: (1e4 * z).sigmoid().softmax(dim=1),
+    "tanh": lambda z: (1e4 * z).tanh(),
+    "labels": lambda z: F.one_hot(z.argmax(dim=1), 2).float(),
+    "labels from max": lambda z: F.one_hot(z.max(dim=1).indices, 2).float(),
+    "signs with a gate": lambda z: z.sign() * (2 + 0 * z),
+}
+WIDE = 8
+
+
+def wide(x):
+    """So many entries that a search without scores does not find the worst corner by chance."""
+    return linear(x.view(len(x), WIDE, -1).mean(dim=1))
+
+
+@pytest.mark.parametrize("name", SQUASHED)
+def test_an_output_that_is_flat_is_attacked_from_before_its_squash(name):
+    assert AdversarialAccuracy(PGD(EPS))(lambda x: SQUASHED[name](wide(x)), X.repeat(1, WIDE), Y).item() == truth()
+
+
+def test_labels_with_nothing_to_see_behind_them_are_refused():
+    def labels(x):
+        return (wide(x) > 0).float()
+
+    for metric in (AdversarialAccuracy(PGD(EPS)), CLEVER(0.2, "linf", batches=2, points=1)):
+        with pytest.raises(ValueError, match="returns its logits"):
+            metric(labels, X.repeat(1, WIDE), Y)
+    with pytest.raises(ValueError, match="returns its logits"):
+        audit(labels, [(X.repeat(1, WIDE), Y)], EPS, progress=False)
+    assert AdversarialAccuracy(Transfer(PGD(EPS), wide))(labels, X.repeat(1, WIDE), Y).item() == truth()
+
+
+def test_a_constant_model_is_robust_and_gets_only_a_short_search():
+    model, sizes = counting(lambda x: 0 * wide(x))
+    assert AdversarialAccuracy(PGD(EPS))(model, X.repeat(1, WIDE), Y) == (Y == 0).float().mean()
+    assert len(sizes) < 320
+
+
+def test_what_a_model_logs_is_left_without_a_graph():
+    logged = []
+
+    def logs(x):
+        scores = PASSABLE["round"](x)
+        logged.extend([scores.detach(), scores.detach()[0], torch.no_grad()(scores.mean)()])
+        return scores
+
+    AdversarialAccuracy(PGD(EPS, 3))(logs, X, Y)
+    assert not any(tensor.requires_grad for tensor in copy.deepcopy(logged))
 
 
 def test_the_curve_and_other_peoples_attacks_are_followed_up():
@@ -279,7 +359,7 @@ KEPT = {
     "a hard softmax": one_hot_with_a_soft_gradient,
     "an interpolation": interpolated,
     "a fraction": lambda x: (3 * x - 1).square() + (place := 9 * x) - place.floor(),
-    "a signed root": lambda x: (x - 0.51).sign() * (x - 0.51).abs().sqrt() + 9 * x.roll(1, 1),
+    "a signed root": lambda x: (z := x - 0.51).sign() * z.abs().sqrt() + 9 * x.roll(1, 1),
     "logging": logs_on_the_way,
     "checkpointing": lambda x: checkpoint(lambda x: (x - 0.5).square(), x, use_reentrant=False),
 }
@@ -297,9 +377,9 @@ def test_gradients_that_are_true_or_chosen_stay(name):
 def test_an_ordinary_model_gets_the_attack_alone(model):
     (x, y), (counted, sizes) = samples(60, seed=1), counting(model)
     alone = survivors(PGD(0.1), counted, x, y).float().mean()
-    passes, sizes[:] = len(sizes), []
+    passes, sizes[:] = sum(sizes), []
     assert AdversarialAccuracy(PGD(0.1))(counted, x, y) == alone
-    assert len(sizes) == passes
+    assert sum(sizes) <= passes + 4  # a trial pass, where the clean pass takes fewer samples
 
 
 def test_the_verdict_is_the_models_own_where_its_probabilities_tie():
@@ -349,6 +429,10 @@ ENSEMBLES = {
         [Function(m, lambda net, x: 9 * net(x)) for m in members], "probabilities"
     ),
     "behind a lambda": lambda members: (lambda vote: lambda x: vote(x))(Ensemble(members, "vote").eval()),
+    "in a dict": lambda members: Function(
+        nn.ModuleDict(zip("abc", members, strict=True)),
+        lambda nets, x: sum(F.one_hot(net(x).argmax(dim=1), 4) for net in nets.values()).float(),
+    ),
     "a hard vote": by_hand(lambda logits: F.one_hot(logits.argmax(dim=2), 4).sum(dim=0).float()),
     "a mean softmax": by_hand(lambda logits: (9 * logits).softmax(dim=2).mean(dim=0)),
 }
@@ -358,7 +442,10 @@ ENSEMBLES = {
 @pytest.mark.parametrize("name", ENSEMBLES)
 def test_a_metric_steers_by_the_members_of_a_vote_or_a_mean_of_probabilities(members, name):
     model, (x, y) = ENSEMBLES[name](members), samples(200, seed=1)
-    pgd, mora = (survivors(attack, model, x, y).float().mean() for attack in (PGD(0.1), MORA(0.1, 40)))
+    pgd, mora = (
+        survivors(attack, model, x, y).float().mean()
+        for attack in (PGD(0.1), MORA(0.1, 40, members="inner" if "dict" in name else None))
+    )
     assert 0.05 < AdversarialAccuracy(PGD(0.1))(model, x, y) <= mora + 0.005 < pgd - 0.01
     assert AccuracyCurve(PGD(0.1), [0.1])(model, x, y)["eps_0.1"] <= mora + 0.005
 

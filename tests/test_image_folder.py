@@ -121,3 +121,11 @@ def test_other_files_are_skipped_and_a_damaged_image_is_named():
     Path("pets/test/cat/cut.png").write_bytes(Path("pets/test/cat/0.png").read_bytes()[:45])
     with pytest.raises(OSError, match=r"cut\.png"):
         contents(ImageFolderDataModule("pets").test_dataloader())
+
+
+def test_a_dark_image_of_32_bits_has_the_scale_of_the_others(tmp_path):
+    for name, level in (("dark", 196), ("light", 60_000)):
+        (tmp_path / "test" / name).mkdir(parents=True)
+        Image.new("I", (8, 8), level).save(tmp_path / "test" / name / "1.tif")
+    images, _ = next(iter(ImageFolderDataModule(tmp_path, image_size=8).test_dataloader()))
+    assert images.flatten(1).mean(dim=1).tolist() == pytest.approx([196 / 65535, 60_000 / 65535], rel=1e-4)

@@ -1,5 +1,7 @@
 """Random models: gradients are averaged, and the verdict comes from draws that the attack has not seen."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -88,6 +90,34 @@ def test_each_batch_and_sample_gets_a_draw_of_its_own(batch_size, seed):
         metric(coin, X[:batch_size], Y[:batch_size])  # the same inputs each time
     assert metric.compute().item() == pytest.approx(0.5, abs=0.1)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+class OwnCoin(nn.Module):
+    def __init__(self, seed, chance):
+        super().__init__()
+        self.generator, self.chance = random.Random(seed), chance
+
+    def forward(self, x):
+        return 5 * (x.flip(1) if self.generator.random() < self.chance else x)
+
+
+@pytest.mark.parametrize("chance", [0.5, 0.1])
+@pytest.mark.parametrize("seed", range(8))
+def test_one_draw_for_a_pass_from_the_models_own_generator_is_noticed(seed, chance):
+    model = OwnCoin(seed, chance)
+    for given in (model, lambda x: model(x)):
+        assert CleanAccuracy()(given, X, Y).item() == pytest.approx(1 - chance, abs=0.07)
+
+
+def test_a_vote_over_noisy_copies():
+    def smoothed(x):
+        copies = x.mean(dim=2) + NOISE * torch.randn(3, *x.shape[:2])
+        return nn.functional.one_hot(copies.argmax(dim=2), 2).float().mean(dim=0)
+
+    single = truth(0.1).expected
+    majority = single**3 + 3 * single**2 * (1 - single)
+    result = AdversarialAccuracy(PGD(0.1, 3))(smoothed, X[:, :, None].repeat(1, 1, 20), Y)
+    assert result.item() == pytest.approx(majority, abs=0.05)
 
 
 @pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning")

@@ -135,6 +135,14 @@ def test_an_audit_in_python_keeps_to_the_record_of_a_loaded_module():
     assert audit(module, colours(), 0.01, **brief).clean_accuracy == 1
     with pytest.raises(ValueError, match="Give it image_size=8"):
         audit(module, colours(image_size=16), 0.01, **brief)
+    with pytest.raises(ValueError, match="Give it image_size=8"):
+        audit(module, colours(image_size=16).test_dataloader(), 0.01, **brief)
+    shutil.copytree("colours/train", "copied/test")
+    (doubt,) = audit(module, colours("copied").test_dataloader(), 0.01, **brief).doubts
+    assert "trained on" in doubt
+    rename("blue", "sky")
+    with pytest.raises(ValueError, match="Label 0 is 'green'"):
+        audit(module, colours().test_dataloader(), 0.01, **brief)
 
 
 @pytest.mark.parametrize("kind", [Ours, Theirs])
@@ -265,7 +273,7 @@ def test_an_audit_of_the_validation_set_takes_the_split_of_training(capsys):
 def test_an_audit_doubts_a_test_folder_with_training_images():
     fit_colours()
     shutil.copytree("colours/train", "colours/test", dirs_exist_ok=True)
-    assert audited(OURS).warnings == ["The test set holds images that the model was trained on. Remove them."]
+    assert audited(OURS).warnings == ["The data holds images that the model was trained on. Remove them."]
 
 
 def test_an_audit_refuses_reordered_classes_of_the_users_data_module(capsys):

@@ -37,7 +37,7 @@ def users_of(attack):
     ensemble = Ensemble([nn.Sequential(nn.Flatten(), nn.LazyLinear(2)) for _ in range(2)])
 
     def transfer_rate(x):
-        ensemble(x)
+        ensemble(x.float())
         return TransferRate(attack)(ensemble, x, Y)
 
     return [
@@ -126,8 +126,14 @@ def test_a_curve_may_start_within_one_grey_level():
 
 @pytest.mark.parametrize(
     "x",
-    [BYTES / 255, (BYTES // 2 + 30) / 255, (BYTES // 15).clamp(max=16) / 16, (BYTES * 1.01 - 100).clamp(min=0) / 160],
-    ids=["bytes", "dim bytes", "17 levels", "resized, on black"],
+    [
+        BYTES / 255,
+        (BYTES / 255).half(),
+        (BYTES // 2 + 30) / 255,
+        (BYTES // 15).clamp(max=16) / 16,
+        (BYTES * 1.01 - 100).clamp(min=0) / 160,
+    ],
+    ids=["bytes", "half precision", "dim bytes", "17 levels", "resized, on black"],
 )
 @pytest.mark.parametrize("space", [IMAGENET, InputSpace(mean=0.5, std=0.5), InputSpace(None, 0.13, 0.31)])
 def test_plain_pixels_declared_as_normalised_are_refused(x, space):
@@ -156,7 +162,9 @@ def test_pixels_that_are_normalised_run(pixels, space):
     ("build", "limit"),
     [
         *((lambda n, kind=kind: kind(0.1, steps=n), 10**6) for kind in (PGD, APGD, FAB, MORA, AutoAttack)),
-        *((lambda n, kind=kind: kind(0.1, restarts=n), 10**4) for kind in (PGD, APGD, Square)),
+        *((lambda n, kind=kind: kind(0.1, restarts=n), 10**4) for kind in (PGD, APGD)),
+        (lambda n: PGD(0.1, 10**6, restarts=n), 10),
+        (lambda n: Square(0.1, 10**5, restarts=n), 1000),
         *((lambda n, kind=kind: kind(0.1, queries=n), 10**7) for kind in (Square, AutoAttack)),
         (lambda n: EOT(FGSM(0.1), n), 10**4),
         (lambda n: AccuracyCurve(FGSM(0.1), torch.linspace(0, 1, n)), 1000),

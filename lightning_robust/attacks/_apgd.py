@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_robust._errors import MOST_RESTARTS, MOST_STEPS, check_choice, check_count
+from lightning_robust._errors import MOST_STEPS, check_choice, check_count, check_restarts
 from lightning_robust._progress import report_progress
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._ball_attack import HuntingAttack
@@ -60,7 +60,7 @@ class APGD(HuntingAttack):
         self.steps = check_count("steps", steps, at_most=MOST_STEPS)
         self.targets = check_count("targets", targets, at_least=0)
         self.loss = _LOSS_NAMES[check_choice("loss", loss or ("dlr" if targets else "ce"), _LOSS_NAMES)]
-        self.restarts = check_count("restarts", restarts, at_most=MOST_RESTARTS)
+        self.restarts = check_restarts(restarts, self.steps, MOST_STEPS)
         self.early_stop = early_stop
         if targets and targeted:
             raise ValueError("targets= picks wrong classes itself, and targeted=True reads them from y. Give one.")

@@ -21,7 +21,7 @@ from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._norms import NORMS, norm_name
 from lightning_robust.attacks._region import Ball, Region, check_radius_fits, checked_space
 from lightning_robust.attacks._square import black_box_search
-from lightning_robust.attacks._subject import Subject, warn_if_invalid
+from lightning_robust.attacks._subject import LABELS_FOR_SCORES, Subject, warn_if_invalid
 from lightning_robust.attacks._weibull import weibull_endpoint
 from lightning_robust.core.rows import on_rows
 
@@ -102,6 +102,8 @@ class CleverEstimator:
         if stuck.any() if subject.divisible else on_any_rank(bool(stuck.any())):
             rows = stuck.nonzero().squeeze(1) if subject.divisible else chosen
             with on_rows(rows):
+                if (stuck[rows] & subject.gives_labels(x[rows])).any():
+                    raise ValueError(LABELS_FOR_SCORES)
                 found = self._black_box_distances(subject, region[rows], classes[rows])
             estimates[rows] = torch.where(
                 stuck[rows], torch.fmin(estimates[rows], found).clamp(max=self.radius), estimates[rows]

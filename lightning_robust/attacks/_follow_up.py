@@ -19,11 +19,13 @@ from lightning_robust.attacks._noise import derive_seed
 from lightning_robust.attacks._pgd import PGD
 from lightning_robust.attacks._region import Ball
 from lightning_robust.attacks._square import Square, black_box_search
-from lightning_robust.attacks._subject import Subject
+from lightning_robust.attacks._subject import LABELS_FOR_SCORES, Subject
 from lightning_robust.attacks._wrapper import AttackWrapper
 from lightning_robust.core.rows import on_rows
 
 _MORA_STEPS = 20
+_QUERIES_TO_FIND_A_SLOPE = 250  # a search that has seen no output change by then has nothing to climb
+_ENTRIES_THAT_CHANCE_COVERS = 4
 _L1_STEPS = 100  # each moves few entries
 
 
@@ -31,6 +33,7 @@ class FollowedUp(AttackWrapper):
     """Runs `attack`, and then on the samples that survive it:
 
     - `MORA`, if `through_members` and the model takes a vote or a mean of probabilities;
+    - else `PGD` on the scores from before any squashes that the model ends in;
     - `PGD` and then `Square`, where the gradient was dead, left out a part of the model, or led away from an error.
 
     An attack that takes no gradients from the model is left as it is.
@@ -66,19 +69,29 @@ class FollowedUp(AttackWrapper):
                 "The model gives the attack no gradient for some samples, and without a budget no black-box search "
                 "can take over. Give TorchAttack eps= and norm=."
             )
-        stuck = search.stuck
         for ball in (ball for ball in balls if ball is not None and ball.eps):
-            own = [leaf for leaf in leaves if leaf._ball() == ball]
-            if self.through_members and not any(isinstance(leaf, MORA) for leaf in own):
-                for path in ensembles_that_hide_members(subject, x):
-                    search.go_on(self._through_members(ball, path), search.standing)
-            pgd = PGD(
-                ball.eps, norm=ball.norm, early_stop=self.early_stop, space=ball.space, seed=derive_seed(self.seed)
-            )
-            still_stuck, square = search.go_on(pgd, stuck), black_box_search(ball, x, self.seed, self.early_stop)
-            if not any(isinstance(leaf, Square) and leaf.queries >= square.queries for leaf in own):
-                search.go_on(square, still_stuck)
+            self._follow_up(search, ball, [leaf for leaf in leaves if leaf._ball() == ball], subject, x)
         return search
+
+    def _follow_up(self, search: "_Search", ball: Ball, own: list[Attack], subject: Subject, x: Tensor) -> None:
+        """`own` are the attacks that have run in this ball."""
+        eps, norm, space = ball
+        pgd = PGD(eps, norm=norm, early_stop=self.early_stop, space=space, seed=derive_seed(self.seed))
+        stuck, has_mora = search.stuck, any(isinstance(leaf, MORA) for leaf in own)
+        paths = ensembles_that_hide_members(subject, x) if self.through_members and not has_mora else []
+        for path in paths:
+            stuck = stuck & search.go_on(self._through_members(ball, path), search.standing)
+        if not (paths or has_mora) and (unsquashed := subject.unsquashed(x)) is not None:
+            stuck = stuck & search.go_on(pgd, search.standing, unsquashed)
+        stuck = search.go_on(pgd, stuck)
+        square = black_box_search(ball, x, self.seed, self.early_stop)
+        if not any(isinstance(leaf, Square) and leaf.queries >= square.queries for leaf in own):
+            glance = copy.copy(square)
+            glance.queries = min(square.queries, _QUERIES_TO_FIND_A_SLOPE)
+            search.go_on(glance, stuck)
+            search.go_on(square, stuck & ~search.is_flat & (glance.queries < square.queries))
+        if x.shape[1:].numel() > _ENTRIES_THAT_CHANCE_COVERS:
+            search.refuse_labels(stuck)
 
     def _through_members(self, ball: Ball, path: str) -> Attack:
         if ball.norm == "l1":
@@ -125,18 +138,32 @@ class _Search:
             return torch.ones_like(self._goal.labels, dtype=torch.bool)
         return self._is_correct(self._logits) & self._is_correct(self._clean)
 
+    @property
+    def is_flat(self) -> Tensor:
+        """No attack has changed these samples' outputs for the worse."""
+        return (self._goal.loss(self._logits) <= self._goal.loss(self._clean)) & (not self._subject.is_random)
+
+    def refuse_labels(self, stuck: Tensor) -> None:
+        unmoved = stuck & self.standing & self.is_flat
+        if self._any(unmoved) and (unmoved & self._subject.gives_labels(self._x)).any():
+            raise ValueError(LABELS_FOR_SCORES)
+
+    def _any(self, mask: Tensor) -> bool:
+        return bool(mask.any()) if self._subject.divisible else on_any_rank(bool(mask.any()))
+
     def verdict(self) -> Tensor:
         logits = self._logits if self._subject.repeatable else self._subject.logits(self.inputs)
         return self._is_correct(logits) & self._is_correct(self._clean) & ~self.undecided
 
-    def go_on(self, attack: Attack, wanted: Tensor) -> Tensor:
+    def go_on(self, attack: Attack, wanted: Tensor, seen_as: Subject | None = None) -> Tensor:
         """Attack those of these samples that are standing. Returns which of them this attack was stuck on."""
         wanted, subject = wanted & self.standing, self._subject
-        if not (wanted.any() if subject.divisible else on_any_rank(bool(wanted.any()))):
+        if not self._any(wanted):
             return wanted
         index = wanted.nonzero().squeeze(1) if subject.divisible else torch.arange(len(wanted), device=wanted.device)
         with on_rows(index):
-            outcome = run_attack(attack, subject, self._x[index], self._y[index])
+            outcome = run_attack(attack, seen_as or subject, self._x[index], self._y[index])
+        outcome = outcome if seen_as is None else outcome._replace(logits=None)
         logits, goal = self._logits_of(outcome, index), self._goal[index]
         better = wanted[index] & (goal.merit(logits) > goal.merit(self._logits[index]))
         self.inputs = self.inputs.index_put((index[better],), outcome.inputs[better])

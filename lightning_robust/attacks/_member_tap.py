@@ -105,7 +105,7 @@ def ensembles_that_hide_members(subject: Subject, x: Tensor) -> list[str]:
     if key in _without_members:
         return []
     combinations = {}
-    for path, container in member_containers(owner).items():
+    for path, container in (member_containers(owner, (nn.ModuleDict,)) | member_containers(owner)).items():
         if getattr(container, "combine", None) == "logits":
             combinations[path] = "logits"
             continue

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from lightning_robust._errors import MOST_RESTARTS, MOST_STEPS, check_count, check_number
+from lightning_robust._errors import MOST_STEPS, check_count, check_number, check_restarts
 from lightning_robust._progress import report_progress
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._ball_attack import BallAttack
@@ -65,7 +65,7 @@ class PGD(BallAttack):
         super().__init__(eps, norm, targeted, space, seed, tuned, precision)
         self.steps = check_count("steps", steps, at_most=MOST_STEPS)
         self.step_size = None if step_size is None else check_number("step_size", step_size, positive=self.eps > 0)
-        self.restarts = check_count("restarts", restarts, at_most=MOST_RESTARTS)
+        self.restarts = check_restarts(restarts, self.steps, MOST_STEPS)
         self.early_stop = early_stop
         self.random_start = random_start
 

@@ -5,7 +5,7 @@ import bisect
 import torch
 from torch import Tensor
 
-from lightning_robust._errors import MOST_QUERIES, MOST_RESTARTS, check_count, check_number
+from lightning_robust._errors import MOST_QUERIES, check_count, check_number, check_restarts
 from lightning_robust._progress import report_progress
 from lightning_robust._space import InputSpace
 from lightning_robust.attacks._ball_attack import HuntingAttack
@@ -62,7 +62,7 @@ class Square(HuntingAttack):
         super().__init__(eps, norm, targeted, space, seed, tuned, "float32")
         self.queries = check_count("queries", queries, at_most=MOST_QUERIES)
         self.first_area = check_number("first_area", first_area, at_most=1, positive=True)
-        self.restarts = check_count("restarts", restarts, at_most=MOST_RESTARTS)
+        self.restarts = check_restarts(restarts, self.queries, MOST_QUERIES)
         self.early_stop = early_stop
 
     def _search(self, engine: Engine, region: Region, goal: Goal) -> Outcome:

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_robust._discovery import Model
 from lightning_robust._errors import DEPENDS_ON_BATCH, warn
 from lightning_robust._guard import refuse_bound_inputs, seed_global_generators
+from lightning_robust._lockstep import on_any_rank
 from lightning_robust._logits import agree, class_logits, find_logits, is_invalid
 from lightning_robust._sharding import is_sharded
 from lightning_robust._space import at_least_float32
@@ -23,9 +24,11 @@ from lightning_robust.core.probe.exact_logits import ExactLogits, may_saturate
 from lightning_robust.core.probe.gradient_cuts import Cut, GradientCuts
 from lightning_robust.core.probe.output_items import has_unnamed_items, refuse_if_another_item_fits
 from lightning_robust.core.probe.output_kind import OutputKind, ValueRanges
-from lightning_robust.core.probe.straight_through import Passage, with_gradient_of, working_passage
+from lightning_robust.core.probe.passage import find_passage
+from lightning_robust.core.probe.straight_through import with_gradient_of
+from lightning_robust.core.probe.unsquashed import SQUASHES, Unsquashed
 from lightning_robust.core.random_state import RandomState, forked_random_state, generators_of
-from lightning_robust.core.rows import first_rows, on_rows, runs_whole_batch
+from lightning_robust.core.rows import PROBE_SIZE, first_rows, on_rows, runs_whole_batch
 
 _Result = TypeVar("_Result")
 
@@ -40,6 +43,11 @@ _SIZES_OF_CHUNK = 10
 _PASSES_BEFORE_EXACT_SIZE = 100
 _REPEATS_WHEN_DRAWING = 16
 _DRAWS_FOR_A_GRADIENT = 20  # as in the published AutoAttack for random models
+
+LABELS_FOR_SCORES = (
+    "The model gives labels, or probabilities that are all 0 and 1, and no scores can be seen behind them. No search "
+    "can tell how near an error is, so the result would be far too good. Give it a model that returns its logits."
+)
 
 
 class Steering(NamedTuple):
@@ -80,8 +88,8 @@ class Subject:
         is_classifier: bool = True,
         forward_only: bool = False,
     ) -> None:
-        self.model = model
-        sharded, tape, before = is_sharded(model), Tape(), RandomState({x.device})
+        self.model, self._generators = model, generators_of(model)
+        sharded, tape, before = is_sharded(model), Tape(), RandomState({x.device}, self._generators)
         with first_rows(x) as probe:
             with (
                 nullcontext() if sharded or forward_only else tape,
@@ -96,10 +104,15 @@ class Subject:
             self.num_classes, self.dtype = reference.shape[1], reference.dtype
             self.output_kind = ranges.kind_of(output, model, probe) if is_classifier else OutputKind.LOGITS
             self._has_one_output = output.numel() == len(probe)
-            self._may_saturate = is_classifier and may_saturate(model, probe, self.output_kind, cuts.called)
-            self._find_passage(probe, Cut.NONE if forward_only else cuts.before(output))
+            is_squashed = is_classifier and may_saturate(model, probe, self.output_kind, cuts.called)
+            self._read_logits: type[ExactLogits | Unsquashed] | None = ExactLogits if is_squashed else None
+            self._may_be_squashed = is_classifier and not SQUASHES.isdisjoint(cuts.called)
+            cut = cuts.before(output) if self._takes_gradients else Cut.PASSABLE | Cut.OPAQUE
+            self.passing_gradients, self.is_partly_opaque = find_passage(
+                model, probe, Cut.NONE if forward_only else cut
+            )
             self.is_random = self._varies(probe, reference, draws)
-            self._depends_on_batch = self._check_batch_dependence(probe, reference)
+            self._depends_on_batch = self._check_batch_dependence(probe, reference, draws)
         self.steering = Steering(samples=_DRAWS_FOR_A_GRADIENT if self.is_random else 1)
         self._verdict_draws = self._reserved_draws(x) if self.is_random else None
         self._has_unnamed_items = has_unnamed_items(first)
@@ -120,32 +133,31 @@ class Subject:
         if self._has_unnamed_items:
             refuse_if_another_item_fits(self.model, x, y)
 
-    def _find_passage(self, probe: Tensor, cut: Cut) -> None:
-        is_needed = Cut.PASSABLE in cut or not self._takes_gradients
-        passage = working_passage(self.model, probe) if is_needed else None
-        self.passing_gradients: Passage = passage or nullcontext
-        self.is_partly_opaque = Cut.OPAQUE in cut or not self._takes_gradients or (is_needed and passage is None)
-
     @torch.no_grad()
     def _varies(self, probe: Tensor, reference: Tensor, draws: bool) -> bool:
-        # All passes run whatever the earlier ones showed, which keeps the ranks of a sharded model in step.
         if not draws:
             return not agree(self._outputs(probe), reference)
-        first, *others = (self.forward(probe).to(self.dtype) for _ in range(_REPEATS_WHEN_DRAWING))
-        return not all(agree(logits, first) for logits in others)
+        # Under FSDP2 all passes run whatever the earlier ones showed, which keeps the ranks in step.
+        varies, is_in_step = False, is_sharded(self.model)
+        for number in range(PROBE_SIZE):
+            with on_rows(rows := [number % len(probe)] * 2):  # batch statistics need two
+                first, *others = (self.forward(probe[rows]) for _ in range(_REPEATS_WHEN_DRAWING))
+            varies |= not all(agree(logits.to(self.dtype), first.to(self.dtype)) for logits in others)
+            if varies and not is_in_step:
+                break
+        return varies
 
     @torch.no_grad()
-    def _check_batch_dependence(self, probe: Tensor, reference: Tensor) -> bool:
+    def _check_batch_dependence(self, probe: Tensor, reference: Tensor, draws: bool) -> bool:
         if runs_whole_batch():
             return False
-        same_draws = partial(forked_random_state, {probe.device}, generators_of(self.model) if self.is_random else ())
-        if self.is_random or is_sharded(self.model):  # one rank alone may have seen it vary
-            with same_draws():
+        if draws:
+            with forked_random_state({probe.device}, self._generators):
                 reference = self._outputs(probe)
         with on_rows([-1]):
             alone = self._outputs(probe[-1:].expand_as(probe).contiguous())
         # With the same draws, only the same row gets the same noise.
-        if agree(alone[-1:] if self.is_random else alone[:1], reference[-1:]):
+        if agree(alone[-1:] if draws else alone[:1], reference[-1:]):
             return False
         if not self.is_random:
             refuse_bound_inputs(self.model, probe)
@@ -154,7 +166,7 @@ class Subject:
 
     def _reserved_draws(self, x: Tensor) -> RandomState:
         """Random numbers for the verdicts, which no search gets to see."""
-        state = RandomState({x.device}, generators_of(self.model))
+        state = RandomState({x.device}, self._generators)
         seed_global_generators(int(torch.randint(2**62, ())), x.device)
         return state
 
@@ -172,22 +184,47 @@ class Subject:
     def is_adapted(self) -> bool:
         """Whether attacks get other gradients than the model gives, or are followed by a search that needs none."""
         return (
-            self.passing_gradients is not nullcontext or self._may_saturate or self.is_random or self.is_partly_opaque
+            self.passing_gradients is not nullcontext
+            or self._read_logits is not None
+            or self.is_random
+            or self.is_partly_opaque
         )
 
     def unadapted(self) -> "Subject":
         """With the gradients that the model itself gives, one draw at a time."""
         twin = self.steered(self.steering._replace(samples=1))
-        twin.passing_gradients, twin._may_saturate = nullcontext, False
+        twin.passing_gradients, twin._read_logits = nullcontext, None
         return twin
+
+    @torch.no_grad()
+    def unsquashed(self, x: Tensor) -> "Subject | None":
+        """With the scores from before the model's last squashes, if `forward` does not give those already."""
+        if not self._may_be_squashed:
+            return None
+        with first_rows(x) as probe:
+            with forked_random_state({x.device}, self._generators), Unsquashed() as mode:
+                output = find_logits(self._call(probe))
+            if (scores := mode.behind(output, self.output_kind)) is None:
+                return None
+            is_known = agree(class_logits(scores, len(probe)).float(), self.forward(probe).float())
+        twin = copy.copy(self)
+        twin._read_logits = Unsquashed
+        return twin if on_any_rank(not is_known) else None
+
+    @torch.no_grad()
+    def gives_labels(self, x: Tensor) -> Tensor:
+        """For each sample: whether its outputs are whole numbers, as one-hot rows and saturated probabilities are."""
+        outputs = at_least_float32(self._outputs(x))
+        is_a_tie = (outputs.amax(dim=1) == outputs.amin(dim=1)) & (self.output_kind is OutputKind.LOGITS)
+        return ((outputs - outputs.round()).abs() < 1e-6).all(dim=1) & ~is_a_tie
 
     def forward(self, x: Tensor) -> Tensor:
         """`(B, K)` logits in float32 or wider, of which the largest is the model's own answer."""
-        if not self._may_saturate:
+        if self._read_logits is None:
             return self._as_logits(self._outputs(x))
-        with ExactLogits() as logarithms:
+        with self._read_logits() as mode:
             output = find_logits(self._call(x))
-        own, exact = self._as_logits(class_logits(output, len(x))), logarithms.behind(output, self.output_kind)
+        own, exact = self._as_logits(class_logits(output, len(x))), mode.behind(output, self.output_kind)
         if exact is None:
             return own
         exact = class_logits(exact, len(x)).to(own)
@@ -239,7 +276,7 @@ class Subject:
             if self._verdict_draws is None:
                 logits = torch.cat(self.chunk_by_chunk(lambda chunk: self.padded(self.forward, x[chunk]), len(x)))
             else:
-                with forked_random_state({x.device}, generators_of(self.model)):
+                with forked_random_state({x.device}, self._generators):
                     self._verdict_draws.restore()
                     logits = self._with_a_draw_for_each(x)
         warn_if_invalid(logits)

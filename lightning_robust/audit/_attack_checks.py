@@ -45,7 +45,7 @@ def judge_masking(found: Mapping[str, str], surviving: set[str], attacks: Mappin
         kinds = ANSWERS.get(check, ())
         answers = [name for name, attack in attacks.items() if any(isinstance(a, kinds) for a in _within(attack))]
         if answers or check not in surviving:
-            answer = f"includes {answers[0]}" if answers else "broke the samples that show it"
+            answer = f"includes {answers[0]}" if answers else "broke those samples, or adapted to the cause"
             findings.notes.append(f"Masking check {check!r} failed and was answered: the worst case {answer}.")
         else:
             such_as = f", such as {' or '.join(kind.__name__ for kind in kinds)}" if kinds else " that breaks them too"

@@ -157,6 +157,9 @@ def audit(
         if not ranks.agree_on(weights):
             raise ValueError("The ranks hold different weights or buffers. Load the same checkpoint on each.")
         loader = loader if datamodule is None else _test_loader_of(datamodule, ranks)
+        if (record := getattr(module, "_trained_on", None)) is not None:  # one of our modules, from a checkpoint
+            record.check_loader(trainer.datamodule if trainer and trainer.evaluating else datamodule, loader)
+            caveats = [*dict.fromkeys([*_listed(caveats), *record.doubts_about(getattr(loader, "dataset", None))])]
         samples = Samples(loader, reader, hooks, ranks, limit, settings.seed)
         follower = StepFollower(model, hooks.step, reader, submodule if is_lightning_module(model) else None)
         examiner = Examiner(follower, settings, samples)

@@ -7,7 +7,7 @@ from functools import partial
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lightning_robust._errors import check_number, warn
+from lightning_robust._errors import check_number
 from lightning_robust.callbacks._ensemble_callback import EnsembleCallback, Term
 
 
@@ -61,8 +61,10 @@ class EnsemblePenalty(EnsembleCallback):
             if not isinstance(penalty, Tensor) or penalty.numel() != 1:
                 got = f"the shape {tuple(penalty.shape)}" if isinstance(penalty, Tensor) else repr(penalty)
                 raise ValueError(f"{self.name} must return a tensor of one number, such as a mean; got {got}.")
-            if not penalty.requires_grad:
-                warn(f"{self.name} returned a value with no gradient, which trains nothing. Is it detached?")
+            if not penalty.requires_grad and penalty != 0:  # a plain 0 says that there is nothing to penalise
+                raise ValueError(
+                    f"{self.name} returned a value with no gradient, which trains nothing. Is it detached?"
+                )
             return self.weight * penalty.reshape(()), {"penalty": penalty.reshape(())}
 
         return term

@@ -140,8 +140,7 @@ class AuditInputs:
         if not isinstance(source, ImageDataModule) or self._path is None:
             return None
         if split == "test" or source._has_val_set:
-            is_trained = record is not None and record.was_trained_on(source._set(split))
-            return f"The {split} set holds images that the model was trained on. Remove them." if is_trained else None
+            return None if record is None else next(iter(record.doubts_about(source._set(split))), None)
         if "seed" in self._data.keys or (record is not None and record.probes):
             return None
         return (

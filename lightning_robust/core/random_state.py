@@ -6,12 +6,16 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
+from torch import nn
 
 from lightning_robust._sharding import class_names, owning_module
+from lightning_robust.core.user_code import values_named_by
 
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _Access = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -48,9 +52,11 @@ def forked_random_state(devices: Iterable[torch.device], generators: Iterable[An
 
 
 def generators_of(model: object) -> list[Any]:
-    """Those that the model's modules hold as attributes."""
-    modules = module.modules() if (module := owning_module(model)) is not None else ()
-    return [value for part in modules for value in vars(part).values() if is_generator(value)]
+    """Those that the model's modules hold as attributes, or that a function or its modules do."""
+    named = values_named_by(model) if (owner := owning_module(model)) is None else [owner]
+    modules = (part for module in named if isinstance(module, nn.Module) for part in module.modules())
+    held = (value for part in modules for name, value in vars(part).items() if name not in _OF_EVERY_MODULE)
+    return [value for value in chain(named, held) if is_generator(value)]
 
 
 def is_generator(value: object) -> bool:

@@ -37,8 +37,14 @@ def modules_called_by_forward(function: object) -> list[nn.Module]:
     """Those that a function names, if it calls a `forward` itself, which no hook sees."""
     if not isinstance(function, FunctionType) or "forward" not in function.__code__.co_names:
         return []
+    return [value for value in values_named_by(function) if isinstance(value, nn.Module)]
+
+
+def values_named_by(function: object) -> list[Any]:
+    if not isinstance(function, FunctionType):
+        return []
     named = (*closure_of(function).values(), *map(function.__globals__.get, function.__code__.co_names))
-    return [value for value in (*named, *(function.__defaults__ or ())) if isinstance(value, nn.Module)]
+    return [*named, *(function.__defaults__ or ())]
 
 
 def has_branched(frames: Iterable[FrameType], module: nn.Module) -> bool:

@@ -60,12 +60,7 @@ class ImageFolderDataModule(ImageDataModule):
     def _keep_to(self, earlier: DataRecord | None, part: str) -> None:
         if earlier is None:
             return
-        size = (earlier.settings or {}).get("image_size", self.image_size)
-        if size != self.image_size:
-            raise ValueError(
-                f"The model was trained with image_size={size}, and this data has {self.image_size}. Give it "
-                f"image_size={size}. To measure at another size on purpose, load only the state_dict into a new module."
-            )
+        earlier.check_image_size(self.image_size)
         is_comparable = earlier.is_ours or set(self.classes) & set(earlier.classes or ())
         if earlier.classes and earlier.classes != self.classes and is_comparable:
             # Labels follow the names, so that a class that is missing here does not shift the others.

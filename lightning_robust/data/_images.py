@@ -1,6 +1,9 @@
 """Reading image files as a viewer shows them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +13,14 @@ from torch import Tensor
 from lightning_robust._errors import import_extra
 from lightning_robust.data._datasets import LabelledImages, Sample
 
+_FILES_FOR_THE_SCALE = 64
+
 
 class ImageFiles(LabelledImages):
     """The images in `folder/CLASS/`, at any depth, as RGB squares. A label is a position in `classes`."""
 
     def __init__(self, folder: Path, classes: Sequence[str], size: int) -> None:
-        self._folder, self._size, self.classes, suffixes = folder, size, list(classes), _readable_suffixes()
+        self._folder, self.size, self.classes, suffixes = folder, size, list(classes), _readable_suffixes()
 
         def is_image(path: str) -> bool:
             return Path(path).suffix.lower() in suffixes and not any(map(is_hidden, self._relative(path).parts))
@@ -32,9 +37,19 @@ class ImageFiles(LabelledImages):
     def __getitem__(self, index: int) -> Sample:
         path, label = self.samples[index]
         try:
-            return _read_image(path, self._size), label
+            return _read_image(path, self.size, lambda: self._white), label
         except OSError as error:
             raise OSError(f"Cannot read the image {path} ({error}). Replace or remove it.") from error
+
+    @cached_property
+    def _white(self) -> int:
+        """For 32-bit images. A dark one does not show its scale, so others of the set have a say."""
+        whites = [1]
+        for path, _ in self.samples[:: math.ceil(len(self.samples) / _FILES_FOR_THE_SCALE)]:
+            with suppress(OSError, ValueError), import_extra("PIL.Image", "vision").open(path) as image:
+                if image.mode in ("I", "F"):
+                    whites.append(_white_of(torch.from_numpy(np.array(image, np.float32)), path))
+        return max(whites)
 
     def name(self, index: int) -> str:
         return self._relative(self.samples[index][0]).as_posix()
@@ -59,7 +74,7 @@ def _readable_suffixes() -> set[str]:
     return {suffix for suffix, name in formats.items() if name in {*pillow.OPEN, "MPO"} - stubs}
 
 
-def _read_image(path: str, size: int) -> Tensor:
+def _read_image(path: str, size: int, white_of_set: Callable[[], int]) -> Tensor:
     pillow, vision = import_extra("PIL.Image", "vision"), import_extra("torchvision.transforms.functional", "vision")
     with pillow.open(path) as image:
         image.load()
@@ -68,7 +83,7 @@ def _read_image(path: str, size: int) -> Tensor:
     if image.mode.startswith(("I", "F")):  # converting these to RGB would clip them at 255
         grey = torch.from_numpy(np.array(image, np.float32))
         is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
-        white = 65535 if is_16_bit else _white_of(grey, path)
+        white = 65535 if is_16_bit else max(_white_of(grey, path), white_of_set())
         image = pillow.fromarray(grey.masked_fill(grey == image.info.get("transparency", -1), white).numpy())
     elif image.has_transparency_data:
         image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import Subset
 
 from lightning_robust.data._datasets import LabelledImages
+from lightning_robust.data._images import ImageFiles
 
 CHECKPOINT_KEY = "lightning_robust"
 _VERSION = 2
@@ -50,6 +51,24 @@ class DataRecord(NamedTuple):
         probes = self.probes or {}
         return {name for at, name in enumerate(names) if name in probes and probes[name] == _hash(dataset.content(at))}
 
+    def check_image_size(self, size: int) -> None:
+        if (trained := (self.settings or {}).get("image_size", size)) != size:
+            raise ValueError(
+                f"The model was trained with image_size={trained}, and this data has {size}. Give it "
+                f"image_size={trained}. To measure at another size on purpose, load only the state_dict into a new "
+                "module."
+            )
+
+    def check_loader(self, source: object, loader: object) -> None:
+        """Refuses a loader whose classes or images do not fit."""
+        self.check_classes(record_of_classes(source, loader))
+        if isinstance(dataset := _whole_dataset(loader), ImageFiles):
+            self.check_image_size(dataset.size)
+
+    def doubts_about(self, dataset: object) -> list[str]:
+        is_trained = isinstance(dataset, LabelledImages) and self.was_trained_on(dataset)
+        return ["The data holds images that the model was trained on. Remove them."] * is_trained
+
     def check_classes(self, now: "DataRecord") -> None:
         """Unrelated code may spell a class in another way, so there only a name with a new label is evidence."""
         if self.classes is None or now.classes is None:
@@ -79,12 +98,17 @@ def _class_path(value: object) -> str:
 
 def record_of_classes(source: object, loader: object) -> DataRecord:
     """For data that is not ours: the `classes` of the data module, or else of the loader's data set."""
-    dataset = getattr(loader, "dataset", None)
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
+    dataset = _whole_dataset(loader)
     if class_names_of(source) is None and class_names_of(dataset) and not getattr(dataset, "target_transform", None):
         return record_of(source if hasattr(source, "prepare_data") else dataset, class_names_of(dataset))
     return record_of(source, class_names_of(source))
+
+
+def _whole_dataset(loader: object) -> Any:
+    dataset = getattr(loader, "dataset", None)
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return dataset
 
 
 def class_names_of(holder: object) -> list[str] | None:

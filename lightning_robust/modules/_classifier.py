@@ -128,7 +128,7 @@ class Classifier(LightningModule):
         source = getattr(self.trainer, f"{loop}_loop")._data_source.instance
         if not isinstance(source, ImageDataModule):
             for loader in self._loaders("test" if loop == "test" else "val"):
-                self._trained_on.check_classes(record_of_classes(source, loader))
+                self._trained_on.check_loader(source, loader)
 
     def _repeated_rows(self, stage: str, batch_idx: int, dataloader_idx: int) -> slice | None:
         if getattr(self._trainer, "world_size", 1) == 1:

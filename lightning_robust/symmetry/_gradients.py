@@ -1,14 +1,13 @@
 """A model whose input gradients are not hidden by rounding, `detach` or `no_grad`."""
 
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 
 from lightning_robust._discovery import Model
 from lightning_robust._logits import find_logits
-from lightning_robust.core.probe.gradient_cuts import Cut, GradientCuts
-from lightning_robust.core.probe.straight_through import working_passage
+from lightning_robust.core.probe.gradient_cuts import GradientCuts
+from lightning_robust.core.probe.passage import find_passage
 from lightning_robust.core.rows import first_rows
 
 
@@ -18,12 +17,12 @@ def differentiable(model: Model, x: Tensor, advice: str) -> Model:
         with GradientCuts(len(probe)) as cuts:
             output = find_logits(model(probe.detach().requires_grad_().clone()))
         cut = cuts.before(output)
-        passage = working_passage(model, probe) if Cut.PASSABLE in cut else nullcontext
-    if passage is None or Cut.OPAQUE in cut or not (cut or output.requires_grad):
+        passage = find_passage(model, probe, cut)
+    if passage.is_partial or not (cut or output.requires_grad):
         raise ValueError(f"The model, or a part of it, is quantised or leaves torch, and has no gradient. {advice}")
 
     def run(inputs: Tensor) -> Any:
-        with passage():
+        with passage.context():
             return model(inputs.clone())
 
     return run

@@ -23,6 +23,7 @@ _Lazy = Callable[[], Tensor]
 _SIGMOIDS = frozenset({"sigmoid", "special_expit"})
 _SOURCES = _SIGMOIDS | {"exp", "softmax"}
 _REARRANGEMENTS = RESHAPES | {"T", "expand", "getitem", "narrow", "permute", "select", "slice", "t", "transpose"}
+_REARRANGEMENTS |= {"flip", "gather", "index_select"}
 _COMBINATIONS: dict[str, Function] = {
     **dict.fromkeys(("add", "iadd", "radd"), torch.logaddexp),
     **dict.fromkeys(("imul", "mul", "rmul"), torch.add),
@@ -78,6 +79,8 @@ class ExactLogits(TorchFunctionMode):
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
+        if not args and "input" in kwargs:
+            args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
         tensors = list(tensors_in((args, kwargs))) if self._logs or self._exact else []
         is_followed = name in _SOURCES or any(tensor in self._logs for tensor in tensors)
         if not (is_followed or any(tensor in self._exact for tensor in tensors)) or not args:
@@ -125,7 +128,7 @@ class ExactLogits(TorchFunctionMode):
             return None
         if name == "rsub" and _is_one(args[1]) and logs.of_complement is not None:
             return _Logs(logs.of_complement, logs.of_value)
-        if name in COPIES or (name in ("clamp", "clamp_min", "clip") and _only_guards(args, kwargs)):
+        if _keeps_values(name, args, kwargs):
             return logs
         if name in _REARRANGEMENTS and not is_in_place(func):
             return logs.mapped(lambda log: func(log, *args[1:], **kwargs))
@@ -180,7 +183,9 @@ def _reduced(name: str, dim: Any, keepdim: bool, logs: Tensor) -> Tensor:
     return total - math.log(logs.numel() / total.numel()) if name == "mean" else total
 
 
-def _only_guards(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _keeps_values(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if name not in ("clamp", "clamp_min", "clip"):
+        return name in COPIES or name == "nan_to_num" or (name == "dropout" and not kwargs.get("training", True))
     least, most = argument(args, kwargs, 1, "min"), argument(args, kwargs, 2, "max")
     return (least is None or _is_guard(least)) and (
         most is None or (isinstance(most, int | float) and _is_guard(1 - most))

@@ -12,10 +12,11 @@ from lightning_robust.core.torch_calls import CASTS, Function, is_in_place, is_m
 
 DETACHES = frozenset({"data", "detach"})
 EXPORTS = frozenset({"array", "numpy", "tolist"})
-_IMPORTS = frozenset({"as_tensor", "asarray", "new_tensor", "tensor"})
+IMPORTS = frozenset({"as_tensor", "asarray", "new_tensor", "tensor"})
+REMAINDERS = frozenset({"fmod", "mod", "remainder"})
 FLOOR_DIVISIONS = frozenset({"floor_divide", "floordiv", "ifloordiv"})
 _ROUNDINGS = FLOOR_DIVISIONS | {"ceil", "fix", "floor", "round", "sgn", "sign", "trunc"}
-_MAY_CUT = _ROUNDINGS | DETACHES | EXPORTS | CASTS | {"div", "divide"}
+_MAY_CUT = _ROUNDINGS | DETACHES | EXPORTS | IMPORTS | REMAINDERS | CASTS | {"set", "setitem", "div", "divide"}
 
 
 class Cut(enum.Flag):
@@ -69,12 +70,12 @@ class GradientCuts(TorchFunctionMode):
         super().__init__()
         self._batch_size, self._gradients_off = batch_size, GradientsOff()
         self._cuts: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        self._has_rounded = self._has_exported = False
+        self._has_rounded, self._out_of_sight = False, Cut.NONE
         self.called: set[str] = set()
 
     def before(self, output: Tensor) -> Cut:
         # A rounding counts wherever it leads, since TorchScript would hide its way to the output.
-        is_passable = self._has_rounded or (len(self._cuts) and not output.requires_grad)
+        is_passable = self._has_rounded or ((self._cuts or self._out_of_sight) and not output.requires_grad)
         return self._cuts.get(output, Cut.NONE) | (Cut.PASSABLE if is_passable else Cut.NONE)
 
     def __torch_function__(
@@ -83,29 +84,35 @@ class GradientCuts(TorchFunctionMode):
         kwargs, name = kwargs or {}, name_of(func)
         self.called.add(name)
         is_off = self._gradients_off.applies_to(name, args)
+        if name == "set_grad_enabled" and not args[0]:  # TorchScript and custom functions would run unseen
+            self._out_of_sight |= Cut.PASSABLE
         is_quantised = "quantize" in f"{name}{getattr(func, '__module__', '')}" and not name.startswith("fake")
-        if not (is_off or is_quantised or name in _MAY_CUT or self._cuts or self._has_exported):
+        if not (is_off or is_quantised or name in _MAY_CUT or self._cuts or self._out_of_sight):
             return func(*args, **kwargs)
         tensors = list(tensors_in((args, kwargs)))
-        has_gradient = any(map(is_live, tensors if is_off else tensors[:1])) and (is_off or torch.is_grad_enabled())
+        has_gradient = any(map(is_live, tensors)) and (is_off or torch.is_grad_enabled())
         result = func(*args, **kwargs)
         if is_metadata(func) and not isinstance(result, Tensor):
             return result
-        cut = Cut.OPAQUE if is_quantised or any(map(self._comes_from_outside, tensors)) else Cut.NONE
+        cut = self._out_of_sight if any(map(self._comes_from_outside, tensors)) else Cut.NONE
+        if is_quantised or (name == "set" and any(tensor in self._cuts or is_live(tensor) for tensor in tensors[1:])):
+            cut |= Cut.OPAQUE  # the second is `x.data = ...`, which keeps the gradient of the old value
         for tensor in tensors:
             cut |= self._cuts.get(tensor, Cut.NONE)
         if has_gradient:
-            has_rounded = rounds(name, kwargs) or (name in CASTS and is_whole_numbers(result))
+            is_cast = name in (*CASTS, "setitem") and is_whole_numbers(args[0] if name == "setitem" else result)
+            has_rounded = is_cast or rounds(name, kwargs) or name in REMAINDERS
             self._has_rounded |= has_rounded
-            cut |= Cut.PASSABLE if has_rounded or is_off or name in DETACHES else Cut.NONE
-        self._has_exported |= name in EXPORTS and bool(cut)
+            is_detached = name in DETACHES or (name in IMPORTS and not is_live(result))
+            cut |= Cut.PASSABLE if has_rounded or is_off or is_detached else Cut.NONE
+        self._out_of_sight |= Cut.OPAQUE if name in EXPORTS and cut else Cut.NONE
         for tensor in tensors[:1] if is_in_place(func) else tensors_in(result):
-            if cut or (self._has_exported and name not in _IMPORTS):
+            if cut or (self._out_of_sight and name not in IMPORTS):
                 self._cuts[tensor] = cut
         return result
 
     def _comes_from_outside(self, tensor: Tensor) -> bool:
         """No mode sees `torch.from_numpy`, so this goes by a batch of floats that appears after values have left."""
-        if not self._has_exported or tensor in self._cuts or isinstance(tensor, nn.Parameter) or is_live(tensor):
+        if not self._out_of_sight or tensor in self._cuts or isinstance(tensor, nn.Parameter) or is_live(tensor):
             return False
         return tensor.is_floating_point() and tensor.ndim > 1 and len(tensor) == self._batch_size

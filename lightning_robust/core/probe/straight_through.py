@@ -3,32 +3,27 @@
 Every call still gives the value that the model computes. Only its gradient is taken from a stand-in.
 """
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_robust._logits import find_logits
 from lightning_robust.core.probe.gradient_cuts import (
     DETACHES,
     EXPORTS,
     FLOOR_DIVISIONS,
+    IMPORTS,
+    REMAINDERS,
     GradientsOff,
     is_live,
     is_whole_numbers,
     rounds,
 )
 from lightning_robust.core.torch_calls import CASTS, Function, is_in_place, name_of, tensors_in
-
-Passage = Callable[[], Any]
-"""Makes the context in which gradients pass."""
 
 _SIGNS = {"add": 1, "iadd": 1, "radd": 1, "isub": -1, "sub": -1, "subtract": -1}
 _SMOOTH_FORMS: dict[str, Function] = {
@@ -53,6 +48,18 @@ class _WithGradientOf(torch.autograd.Function):
         return None, gradient
 
 
+class _Alias(torch.autograd.Function):
+    """Shares memory as `detach` does. Unlike a view, it can be detached in place afterwards."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 class _Term(NamedTuple):
     source: Tensor
     sign: int
@@ -72,19 +79,39 @@ class StraightThrough(TorchFunctionMode):
 
     Where a tensor meets its own cut copy with the other sign, the model's gradient stays. That is a straight-through
     estimator which its author chose, or the fraction `x - x.floor()`, whose gradient is true.
+
+    Args:
+        made: Gets the tensors that the model's code is handed.
+        ignores_no_grad: Leave gradients on throughout, which reaches into TorchScript and custom functions. Otherwise
+            they are on only for the calls that have one to pass.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, made: WeakIdKeyDictionary | None = None, *, ignores_no_grad: bool = False) -> None:
         super().__init__()
-        self._gradients_off = GradientsOff()
+        self._made, self._ignores_no_grad = WeakIdKeyDictionary() if made is None else made, ignores_no_grad
+        self._gradients_off, self._ended_at_integers, self._kept_a_fraction = GradientsOff(), False, False
         self._floats: WeakIdKeyDictionary = WeakIdKeyDictionary()  # integers cannot hold a gradient themselves
         self._sums: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        self._signs: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._sources: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the name and the input of a sign or a remainder
+        self._without_sign: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the inputs of `abs`
+
+    @property
+    def has_lost_a_gradient(self) -> bool:
+        """As at the index of a lookup, unless that is a part of an interpolation."""
+        return self._ended_at_integers and not self._kept_a_fraction
 
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
+        if self._ignores_no_grad and name == "set_grad_enabled" and torch.is_grad_enabled():
+            return None
+        result = self._with_gradients_on(func, name, args, kwargs)
+        for tensor in tensors_in(result):
+            self._made[tensor] = None
+        return result
+
+    def _with_gradients_on(self, func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_off = self._gradients_off.applies_to(name, args) and "out" not in kwargs
         if is_off and (torch.is_inference_mode_enabled() or any(map(self.has_gradient, tensors_in((args, kwargs))))):
             with torch.inference_mode(False), torch.enable_grad():
@@ -96,17 +123,28 @@ class StraightThrough(TorchFunctionMode):
 
     def _call(self, func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first = args[0] if args else None
+        self._ended_at_integers |= name == "setitem" and is_whole_numbers(first) and is_live(args[2])
         if isinstance(first, Tensor) and is_live(first):
             if name in EXPORTS:
                 return func(first.detach(), *args[1:], **kwargs)
             if name in DETACHES or (name == "requires_grad" and is_in_place(func)):
-                return first if is_in_place(func) else self._note_cut(first.view_as(first), first)
+                return first if is_in_place(func) else self._note_cut(_Alias.apply(first), first)
             if rounds(name, kwargs):
                 return self._rounded(func, name, args, kwargs)
+            if name == "abs":
+                self._without_sign[first] = None
+            if name in REMAINDERS and not is_in_place(func):
+                self._sources[result := func(*args, **kwargs)] = "remainder", first
+                return result
+        if name in IMPORTS and args and is_live(source := args[-1]):
+            result = func(*args[:-1], source.detach(), **kwargs)
+            return self._note_cut(with_gradient_of(result, source), source) if result.is_floating_point() else result
+        if name == "sub" and len(args) == 2 and self._source_of(args[1], "remainder") is first is not None:
+            return with_gradient_of(func(*args, **kwargs), args[0])  # a floor, written as x - x % step
         if name in _SIGNS and len(args) == 2 and not kwargs:
             return self._sum(func, name, args)
-        if name == "mul" and len(args) == 2 and self._restores_a_sign(*args):
-            args = tuple(self._signs.get(factor, factor) for factor in args)
+        if name == "mul" and len(args) == 2 and all(map(is_live, args)) and args[0].shape == args[1].shape:
+            args = tuple(factor.detach() if self._restores_a_sign(factor) else factor for factor in args)
         result = self._through_integers(func, name, args, kwargs)
         if name in CASTS and is_live(first) and is_whole_numbers(result):
             self._floats[result] = with_gradient_of(result.float(), args[0])
@@ -129,13 +167,16 @@ class StraightThrough(TorchFunctionMode):
         if is_in_place(func):
             return source.copy_(result)
         if name in ("sgn", "sign"):
-            self._signs[result] = result.detach()
+            self._sources[result] = "sign", source
         return self._note_cut(result, smooth)
 
-    def _restores_a_sign(self, first: Any, second: Any) -> bool:
+    def _source_of(self, value: Any, kind: str) -> Tensor | None:
+        made_by, source = self._sources.get(value, (None, None)) if isinstance(value, Tensor) else (None, None)
+        return source if made_by == kind else None
+
+    def _restores_a_sign(self, factor: Tensor) -> bool:
         """As in `x.sign() * x.abs().sqrt()`, whose gradient is true."""
-        is_pair = is_live(first) and is_live(second) and first.shape == second.shape
-        return is_pair and (first in self._signs) != (second in self._signs)
+        return (source := self._source_of(factor, "sign")) is not None and source in self._without_sign
 
     def _terms(self, value: Any) -> list[_Term]:
         if not isinstance(value, Tensor):
@@ -155,7 +196,7 @@ class StraightThrough(TorchFunctionMode):
             return result
         as_written = func(first, second) if first is not args[0] or second is not args[1] else None
         if cancels and as_written is not None and result.is_floating_point():
-            result = with_gradient_of(result, as_written)
+            result, self._kept_a_fraction = with_gradient_of(result, as_written), True
         self._sums[result] = _Sum([*left, *right], result if as_written is None else as_written)
         return result
 
@@ -170,6 +211,7 @@ class StraightThrough(TorchFunctionMode):
             smooth = _SMOOTH_FORMS.get(name, func)(*floats, **named)
         result = func(*args, **kwargs)
         if not (isinstance(result, Tensor) and isinstance(smooth, Tensor) and smooth.requires_grad):
+            self._ended_at_integers |= smooth is None and (result is None or isinstance(result, Tensor))
             return result
         if smooth.shape == result.shape and is_whole_numbers(result):
             self._floats[result] = with_gradient_of(result.float(), smooth)
@@ -177,24 +219,3 @@ class StraightThrough(TorchFunctionMode):
             passing = with_gradient_of(result, smooth)
             return result.copy_(passing) if is_in_place(func) else passing
         return result
-
-
-@contextmanager
-def _saving_copies() -> Iterator[None]:
-    """Code that expects no gradient may overwrite what the backward pass needs."""
-    with saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy), StraightThrough():
-        yield
-
-
-def working_passage(model: Callable[[Tensor], Any], x: Tensor) -> Passage | None:
-    """The cheapest one with which the model runs both ways, if there is any."""
-    for passage in (StraightThrough, _saving_copies):
-        inputs = x.detach().requires_grad_()
-        with suppress(Exception), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of a passage that is not taken
-            with passage():
-                output = find_logits(model(inputs.clone()))
-            if output.requires_grad:
-                torch.autograd.grad(output.sum(), inputs, allow_unused=True)
-            return passage
-    return None

@@ -1,0 +1,65 @@
+"""Choosing how gradients pass through a model that cuts them."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lightning_robust._guard import at_end_of_guard
+from lightning_robust._logits import find_logits
+from lightning_robust._sharding import is_sharded
+from lightning_robust.core.probe.gradient_cuts import Cut
+from lightning_robust.core.probe.straight_through import StraightThrough
+
+
+class Passage(NamedTuple):
+    context: Callable[[], AbstractContextManager[Any]]
+    """For one pass that is to be differentiated."""
+    is_partial: bool
+    """Even there, the gradient leaves out a part of the model."""
+
+
+def find_passage(model: Callable[[Tensor], Any], x: Tensor, cut: Cut) -> Passage:
+    """The first with which the model runs both ways. Use it inside the guard, and no longer than that lasts."""
+    if Cut.PASSABLE not in cut:
+        return Passage(nullcontext, Cut.OPAQUE in cut)
+    made = WeakIdKeyDictionary()
+    at_end_of_guard(partial(_detach_in_place, made))
+    # FSDP2 moves its weights under no_grad.
+    for ignores_no_grad, saves_copies in product((False,) if is_sharded(model) else (True, False), (False, True)):
+        context, inputs = partial(_passing, made, ignores_no_grad, saves_copies), x.detach().requires_grad_()
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of a passage that is not taken
+            with context() as mode:
+                output = find_logits(model(inputs.clone()))
+            if output.requires_grad:
+                torch.autograd.grad(output.sum(), inputs, allow_unused=True)
+            return Passage(context, Cut.OPAQUE in cut or mode.has_lost_a_gradient)
+    return Passage(nullcontext, True)
+
+
+@contextmanager
+def _passing(made: WeakIdKeyDictionary, ignores_no_grad: bool, saves_copies: bool) -> Iterator[StraightThrough]:
+    with ExitStack() as stack:
+        if saves_copies:  # code that expects no gradient may overwrite what the backward pass needs
+            stack.enter_context(saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy))
+        yield stack.enter_context(StraightThrough(made, ignores_no_grad=ignores_no_grad))
+
+
+def _detach_in_place(made: WeakIdKeyDictionary) -> None:
+    """A model that logs `x.detach()` would otherwise be left holding a graph, which cannot even be copied."""
+    kept = [tensor for tensor in made if tensor.grad_fn is not None]
+    made.clear()
+    for tensor in kept:
+        with suppress(RuntimeError):
+            if tensor._base is None:
+                tensor.detach_()
+            else:  # a view cannot be detached in place
+                torch.utils.swap_tensors(tensor, tensor.detach())
