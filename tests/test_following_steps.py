@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import BinaryAccuracy, MulticlassAccuracy
 
-from lightning_robust import InputSpace
+from lightning_robust import InputSpace, RobustnessWarning
 from lightning_robust.attacks import FGSM, PGD
 from lightning_robust.audit import audit
 from lightning_robust.audit._settings import OPTIONAL_PARTS
@@ -610,7 +610,8 @@ def test_without_a_step_that_runs_the_model_another_one_is_followed():
     trainer = make_trainer(RobustnessMonitor({"pgd": AdversarialAccuracy(PGD(0.1))}))
     trainer.fit(module, batches(), batches())
     assert trainer.callback_metrics["val/pgd"] == pytest.approx(0.8)
-    assert audited(module) == (1.0, 0.8)
+    with pytest.warns(RobustnessWarning, match="in the training data"):
+        assert audited(module) == (1.0, 0.8)
     module.validation_step = lambda batch, batch_idx: None
     assert monitored(module) == (1.0, 0.8)
 

@@ -92,7 +92,7 @@ PASSABLE = {
     "data": lambda x: linear(x.data),
     "a detached branch that outweighs": lambda x: 3 * linear(x).detach() - 2 * linear(x),
     "torch.tensor beside a live branch": lambda x: 3 * torch.tensor(linear(x)) - 2 * linear(x),
-    "a remainder": lambda x: linear(((levels := 255 * x + 0.5) - levels % 1) / 255),
+    "a remainder": lambda x: linear((255 * x + 0.5 - (255 * x + 0.5) % 1) / 255),
     "a custom function under no_grad": lambda x: 3 * torch.no_grad()(Same.apply)(linear(x)) - 2 * linear(x),
     "no_grad": torch.no_grad()(linear),
     "no_grad, in place": in_place_without_gradients,

@@ -80,7 +80,8 @@ def normalised_weights(k: int, vector_weights: Sequence[float] | None) -> list[f
     weights = [check_number("Each of vector_weights", weight) for weight in vector_weights]
     if len(weights) != k or not any(weights):
         raise ValueError(f"vector_weights needs k={k} numbers that are not all 0, got {weights}. Change it or k.")
-    return [weight / sum(weights) for weight in weights]
+    total = sum(weights)
+    return [weight / total for weight in weights]
 
 
 def is_frozen(operator: LayerOperator) -> bool:

@@ -139,8 +139,8 @@ class StraightThrough(TorchFunctionMode):
         if name in IMPORTS and args and is_live(source := args[-1]):
             result = func(*args[:-1], source.detach(), **kwargs)
             return self._note_cut(with_gradient_of(result, source), source) if result.is_floating_point() else result
-        if name == "sub" and len(args) == 2 and self._source_of(args[1], "remainder") is first is not None:
-            return with_gradient_of(func(*args, **kwargs), args[0])  # a floor, written as x - x % step
+        if name == "sub" and len(args) == 2 and self._is_a_floor(*args):
+            return with_gradient_of(func(*args, **kwargs), args[0])
         if name in _SIGNS and len(args) == 2 and not kwargs:
             return self._sum(func, name, args)
         if name == "mul" and len(args) == 2 and all(map(is_live, args)) and args[0].shape == args[1].shape:
@@ -173,6 +173,11 @@ class StraightThrough(TorchFunctionMode):
     def _source_of(self, value: Any, kind: str) -> Tensor | None:
         made_by, source = self._sources.get(value, (None, None)) if isinstance(value, Tensor) else (None, None)
         return source if made_by == kind else None
+
+    def _is_a_floor(self, value: Any, subtracted: Any) -> bool:
+        """Written as `x - x % step`, where `x` may be computed twice."""
+        source = self._source_of(subtracted, "remainder")
+        return source is not None and is_live(value) and torch.equal(source, value)
 
     def _restores_a_sign(self, factor: Tensor) -> bool:
         """As in `x.sign() * x.abs().sqrt()`, whose gradient is true."""
