@@ -46,7 +46,7 @@ def find_members(module: nn.Module, x: Tensor, path: str | None = None, *, as_lo
         try:
             with first_rows(x) as example:
                 accepted[name] = _as_classifiers(module, container, example, path is not None, as_logits)
-        except (RuntimeError, TypeError, ValueError) as error:
+        except Exception as error:  # layers that are no classifiers fail on the inputs in any way
             rejected += f" {name!r} does not qualify: {error}"
     if len(accepted) > 1:
         raise ValueError(f"Found several ensembles, {list(accepted)}. Choose one with members=.")

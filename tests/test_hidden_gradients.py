@@ -463,3 +463,17 @@ def test_the_members_are_followed_in_l1_and_beside_an_unused_copy(members):
 def test_a_black_box_attack_stays_one(members, attack):
     model, (x, y) = Ensemble(members, "vote"), samples(100, seed=1)
     assert AdversarialAccuracy(attack)(model, x, y) == survivors(attack, model, x, y).float().mean()
+
+
+@pytest.mark.parametrize("kind", [nn.ModuleList, lambda layers: nn.ModuleDict(zip("ab", layers, strict=True))])
+def test_layers_in_a_container_are_no_members_and_are_tried_only_once(kind):
+    class Unused(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            Unused.calls += 1
+            raise AssertionError("wrong shape")
+
+    model, metric = Function(kind([Unused(2, 2), Unused(2, 2)]), lambda _, x: linear(x)), AdversarialAccuracy(PGD(EPS))
+    assert [metric(model, X, Y).item() for _ in range(2)] == [truth(), truth()]
+    assert Unused.calls == 1
