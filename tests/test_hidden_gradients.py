@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision.models import quantization
 
 from lightning_robust import Ensemble, RobustnessWarning
 from lightning_robust.attacks import (
@@ -311,7 +312,24 @@ def test_a_quantised_model():
     torch.ao.quantization.convert(quantised, inplace=True)
     by_transfer = survivors(Transfer(APGD(0.1, 20, targets=3), net), quantised, x, y).float().mean()
     for model in (quantised, torch.ao.quantization.quantize_dynamic(net)):
-        assert abs(AdversarialAccuracy(PGD(0.1))(model, x, y) - by_transfer) <= 0.08 < 0.7 - by_transfer
+        assert abs(AdversarialAccuracy(PGD(0.1))(model, x, y) - by_transfer) <= 0.03 < 0.7 - by_transfer
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["resnet18", "mobilenet_v2"])
+def test_the_gradient_of_a_quantised_net_is_close_to_that_of_its_floats(kind):
+    net, x = getattr(quantization, kind)(num_classes=4), torch.rand(8, 3, 32, 32)
+    for module in net.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.weight.data.fill_(0.3), module.bias.data.fill_(0.5)  # or rounding would flip most ReLUs
+    torch.optim.swa_utils.update_bn([x], net)
+    quantised, y = copy.deepcopy(net.eval()), torch.zeros(8, dtype=torch.long)
+    quantised.fuse_model()
+    quantised.qconfig = torch.ao.quantization.get_default_qconfig()
+    torch.ao.quantization.prepare(quantised, inplace=True)(x)
+    torch.ao.quantization.convert(quantised, inplace=True)
+    moves = [(FGSM(0.1, "l2")(model, x, y) - x).flatten(1) for model in (net, quantised)]
+    assert F.cosine_similarity(*moves).mean() > 0.5  # of 3,072 entries, so chance gives 0.02
 
 
 def test_an_attack_that_is_called_directly_says_at_the_callers_line_that_it_is_stuck():

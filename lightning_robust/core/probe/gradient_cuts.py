@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_robust.core.probe.quantised import is_quantised_call
 from lightning_robust.core.torch_calls import CASTS, Function, is_in_place, is_metadata, name_of, tensors_in
 
 DETACHES = frozenset({"data", "detach"})
@@ -24,7 +25,7 @@ class Cut(enum.Flag):
     PASSABLE = enum.auto()
     """By torch calls that `StraightThrough` can give a gradient."""
     OPAQUE = enum.auto()
-    """By code outside torch, or by quantised kernels."""
+    """By code outside torch, or by quantised kernels, of which not all have a form on floats."""
 
 
 def is_live(value: object) -> bool:
@@ -86,7 +87,7 @@ class GradientCuts(TorchFunctionMode):
         is_off = self._gradients_off.applies_to(name, args)
         if name == "set_grad_enabled" and not args[0]:  # TorchScript and custom functions would run unseen
             self._out_of_sight |= Cut.PASSABLE
-        is_quantised = "quantize" in f"{name}{getattr(func, '__module__', '')}" and not name.startswith("fake")
+        is_quantised = is_quantised_call(func, name)
         if not (is_off or is_quantised or name in _MAY_CUT or self._cuts or self._out_of_sight):
             return func(*args, **kwargs)
         tensors = list(tensors_in((args, kwargs)))
@@ -101,7 +102,7 @@ class GradientCuts(TorchFunctionMode):
             cut |= self._cuts.get(tensor, Cut.NONE)
         if has_gradient:
             is_cast = name in (*CASTS, "setitem") and is_whole_numbers(args[0] if name == "setitem" else result)
-            has_rounded = is_cast or rounds(name, kwargs) or name in REMAINDERS
+            has_rounded = is_cast or is_quantised or rounds(name, kwargs) or name in REMAINDERS
             self._has_rounded |= has_rounded
             is_detached = name in DETACHES or (name in IMPORTS and not is_live(result))
             cut |= Cut.PASSABLE if has_rounded or is_off or is_detached else Cut.NONE

@@ -1,4 +1,4 @@
-"""Gradients through rounding, casts to integers, `detach` and `no_grad` (BPDA; Athalye et al., 2018).
+"""Gradients through rounding, integers, quantised kernels, `detach` and `no_grad` (BPDA; Athalye et al., 2018).
 
 Every call still gives the value that the model computes. Only its gradient is taken from a stand-in.
 """
@@ -23,6 +23,7 @@ from lightning_robust.core.probe.gradient_cuts import (
     is_whole_numbers,
     rounds,
 )
+from lightning_robust.core.probe.quantised import float_form, is_quantised_call
 from lightning_robust.core.torch_calls import CASTS, Function, is_in_place, name_of, tensors_in
 
 _SIGNS = {"add": 1, "iadd": 1, "radd": 1, "isub": -1, "sub": -1, "subtract": -1}
@@ -122,6 +123,8 @@ class StraightThrough(TorchFunctionMode):
         return is_live(tensor) or tensor in self._floats
 
     def _call(self, func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_quantised_call(func, name):
+            return self._through_integers(func, name, args, kwargs, is_quantised=True)
         first = args[0] if args else None
         self._ended_at_integers |= name == "setitem" and is_whole_numbers(first) and is_live(args[2])
         if isinstance(first, Tensor) and is_live(first):
@@ -205,21 +208,25 @@ class StraightThrough(TorchFunctionMode):
         self._sums[result] = _Sum([*left, *right], result if as_written is None else as_written)
         return result
 
-    def _through_integers(self, func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _through_integers(
+        self, func: Function, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_quantised: bool = False
+    ) -> Any:
         """Makes the call on the integers' floats too. Where it needs integers, as an index does, the gradient ends."""
-        if not self._floats or not any(tensor in self._floats for tensor in tensors_in((args, kwargs))):
+        if not (is_quantised or (self._floats and any(t in self._floats for t in tensors_in((args, kwargs))))):
             return func(*args, **kwargs)
-        smooth = None
+        smooth, form = None, float_form(name) if is_quantised else _SMOOTH_FORMS.get(name, func)
         with suppress(Exception):
             floats, named = tree_map_only(Tensor, lambda tensor: self._floats.get(tensor, tensor), (args, kwargs))
-            floats = (floats[0].clone(), *floats[1:]) if is_in_place(func) else floats
-            smooth = _SMOOTH_FORMS.get(name, func)(*floats, **named)
-        result = func(*args, **kwargs)
+            works_in_place = is_in_place(func) or kwargs.get("inplace")
+            smooth = form and form(floats[0].clone() if works_in_place else floats[0], *floats[1:], **named)
+        result = func(*(tree_map_only(Tensor, Tensor.detach, args) if is_quantised else args), **kwargs)
         if not (isinstance(result, Tensor) and isinstance(smooth, Tensor) and smooth.requires_grad):
             self._ended_at_integers |= smooth is None and (result is None or isinstance(result, Tensor))
             return result
         if smooth.shape == result.shape and is_whole_numbers(result):
-            self._floats[result] = with_gradient_of(result.float(), smooth)
+            self._floats[result] = with_gradient_of(
+                result.dequantize() if result.is_quantized else result.float(), smooth
+            )
         elif smooth.shape == result.shape and result.is_floating_point():
             passing = with_gradient_of(result, smooth)
             return result.copy_(passing) if is_in_place(func) else passing
