@@ -20,6 +20,9 @@ from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kin
 from lightning_robust.core.rows import first_rows, in_passes_of_distinct_rows, own_rows, runs_whole_batch
 from lightning_robust.core.torch_calls import tensors_in
 
+# What layers that are no classifiers raise when they get the inputs.
+_FAILURES_OF_LAYERS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
 
 class NoEnsembleError(ValueError):
     """For callers to whom an ensemble is optional."""
@@ -46,7 +49,7 @@ def find_members(module: nn.Module, x: Tensor, path: str | None = None, *, as_lo
         try:
             with first_rows(x) as example:
                 accepted[name] = _as_classifiers(module, container, example, path is not None, as_logits)
-        except Exception as error:  # layers that are no classifiers fail on the inputs in any way
+        except _FAILURES_OF_LAYERS as error:
             rejected += f" {name!r} does not qualify: {error}"
     if len(accepted) > 1:
         raise ValueError(f"Found several ensembles, {list(accepted)}. Choose one with members=.")

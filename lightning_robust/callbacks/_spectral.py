@@ -190,6 +190,8 @@ class SpectralCallback(ConstraintCallback):
         if self.max_norm is None or not self._has_drifted or not self._operators:
             return
         self._has_drifted = False
+        if any(operator.norm_layer is not None for operator in self._operators.values()):
+            self._measure(pl_module)  # by stale statistics it would clip too much, which nothing undoes
         for name, parameter in self._clippable(pl_module).items():
             self._clip(name, parameter, pl_module.trainer)
         self._note_change()

@@ -198,6 +198,7 @@ class StraightThrough(TorchFunctionMode):
         first, second = (self._sums[a].as_written if isinstance(a, Tensor) and a in self._sums else a for a in args)
         if is_in_place(func):
             self._sums.pop(args[0], None)
+            self._kept_a_fraction |= cancels
             return self._through_integers(func, name, (args[0], second) if cancels else args, {})
         result = self._through_integers(func, name, args, {})
         if not isinstance(result, Tensor) or not self.has_gradient(result):
