@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 from torch.utils.data import BatchSampler, DataLoader
 
+from tests.devices import simulator
 from tests.support import fitted, small_cnn
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -19,6 +20,15 @@ torch.set_num_threads(1)
 
 # Workers take whole files, in order. A long one that came last would leave the other worker idle.
 LONG_FILES = ("test_distributed.py", "test_drop_in.py", "test_docs.py", "test_examples.py", "test_one_answer.py")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "sim", "cuda"], default="cpu", help="for the tests in tests/devices")
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "sim" and not simulator.missing_support():
+        simulator.install()
 
 
 def pytest_collection_modifyitems(items):

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from tests.devices import simulator
+
+
+@pytest.fixture
+def device(request):
+    """The one that `--device` names."""
+    kind = request.config.getoption("device")
+    if kind == "sim" and (reason := simulator.missing_support()):
+        pytest.skip(reason)
+    return torch.device(kind if kind == "cpu" else f"{kind}:0")
+
+
+@pytest.fixture
+def on_device(device):
+    """Makes the settings that put a Trainer there."""
+    return simulator.trainer_settings if device.type == "sim" else lambda: {"accelerator": device.type, "devices": 1}
+
+
+@pytest.fixture
+def sim(device):
+    """The device, for a test that only the simulated one can run."""
+    if device.type != "sim":
+        pytest.skip("needs --device=sim")
+    return device
