@@ -1,6 +1,7 @@
 """The evaluation guard: gradients wherever it is entered, and no trace on the model afterwards."""
 
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,8 +17,26 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from lightning_robust.core.exported import like_ordinary_modules
 from lightning_robust.core.logits import find_logits, with_batch_axis
 from lightning_robust.core.random_state import forked_random_state
+from lightning_robust.core.rnn import avoid_cudnn_if_compiled, differentiable_rnns
 from lightning_robust.core.sharding import is_sharded, owning_module
-from lightning_robust.core.user_code import modules_called_by_forward
+from lightning_robust.core.user_code import modules_called_by_forward, values_named_by
+
+# A part of torch's message, and ours.
+_EXPLANATIONS = {
+    "Inference tensors cannot be saved": (
+        "The model holds a tensor made in inference mode, inside a container that the guard cannot see into, so it "
+        "has no gradients. Use Trainer(inference_mode=False), or keep it in a buffer."
+    ),
+    "RNN backward can only be called in training mode": (
+        "cuDNN gives no gradient through an RNN in eval mode, and the model calls one in a way that the guard cannot "
+        "reach. Use nn.LSTM, nn.GRU or nn.RNN as a submodule, or set torch.backends.cudnn.enabled = False."
+    ),
+    "does not have a deterministic implementation": (
+        "This needs {operator}, of which torch has no deterministic version on this device. Attacks and metrics "
+        "differentiate all the way back to the input, also through layers and transforms that training does not. Use "
+        'Trainer(deterministic="warn"), or torch.use_deterministic_algorithms(True, warn_only=True).'
+    ),
+}
 
 
 class _Scope(NamedTuple):
@@ -28,6 +47,7 @@ class _Scope(NamedTuple):
 
     def cover(self, module: nn.Module, freeze: bool) -> None:
         self.covered.update(module.modules())
+        avoid_cudnn_if_compiled(module)
         self.stack.enter_context(like_ordinary_modules(module))
         self.stack.enter_context(_stand_in_tensors(module))
         self.stack.enter_context(protected_parameters(module, freeze))
@@ -44,7 +64,7 @@ def evaluation_guard(model: object, *tensors: Tensor) -> Iterator[tuple[Tensor, 
     Inside, inference mode, autocast and compilation are off, and parameters are frozen. On exit, also after an
     exception, each submodule's mode, the buffers, `.grad`, `requires_grad` and the random state of torch, numpy and
     Python are as they were. Autocast stays as it is if the parameters and the inputs mix floating-point types, since
-    such a model cannot run without it.
+    such a model cannot run without it. RNNs have gradients on cuDNN too, with their dropout off.
 
     Args:
         model: A module, one of its methods, or a function. The modules behind a function are guarded as it calls them.
@@ -81,15 +101,14 @@ def guard_without_copies(model: object, *tensors: Tensor) -> Iterator[None]:
         # Changing modes and batch sizes would use up the recompilations that the user's training needs.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(forked_random_state(devices))
+        stack.enter_context(differentiable_rnns())
         stack.enter_context(_scope(model, module))
         try:
             yield
         except (IndexError, RuntimeError, ValueError) as error:
-            if str(error).startswith("Inference tensors cannot be saved"):
-                raise RuntimeError(
-                    "The model holds a tensor made in inference mode, inside a container that the guard cannot "
-                    "see into, so it has no gradients. Use Trainer(inference_mode=False), or keep it in a buffer."
-                ) from error
+            for symptom, explanation in _EXPLANATIONS.items():
+                if found := re.search(f"(.*){symptom}", str(error)):
+                    raise RuntimeError(explanation.format(operator=found[1].strip())) from error
             if tensors and len(_scopes.get()) == 1:
                 refuse_bound_inputs(model, tensors[0])
             raise
@@ -130,6 +149,8 @@ def _scope(model: object, module: nn.Module) -> Iterator[None]:
         scope.cover(module, freeze=True)
         if _is_plain_function(model):
             stack.enter_context(register_module_forward_pre_hook(_cover_hidden_module))
+            for named in (model, *values_named_by(model)):
+                avoid_cudnn_if_compiled(named)
             for hidden in modules_called_by_forward(model):
                 _cover_hidden_module(hidden, None)
         yield
@@ -143,6 +164,8 @@ def _cover_hidden_module(module: nn.Module, _inputs: Any) -> None:
             # Not frozen, since it may be a network that a user's attack trains.
             scopes[-1].cover(module, freeze=False)
             scopes[-1].hidden.append(module)
+        else:  # a frozen script has no parameters
+            avoid_cudnn_if_compiled(module)
 
 
 class _FunctionAsModule(nn.Module):

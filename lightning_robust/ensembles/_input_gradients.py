@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lightning_robust.core.guard import needs_autocast
 from lightning_robust.core.labels import is_soft, read_labels
 from lightning_robust.core.logits import class_logits, other_logits
+from lightning_robust.core.rnn import avoid_cudnn_if_compiled, differentiable_rnns
 from lightning_robust.core.sharding import is_sharded
 from lightning_robust.core.threat.space import at_least_float32
 from lightning_robust.ensembles._outputs import checked_members
@@ -52,10 +53,17 @@ def loss_and_gradient(member: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, 
 
 @contextmanager
 def second_order(member: nn.Module, x: Tensor) -> Iterator[None]:
-    """Compiled graphs and fused attention have no second derivative, and in float16 small gradients would vanish."""
+    """Compiled graphs, fused attention and cuDNN's RNNs have no second derivative. In float16 gradients vanish."""
     kind = x.device.type
     autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind) and needs_autocast(member, x))
-    with torch.enable_grad(), autocast, torch.compiler.set_stance("force_eager"), sdpa_kernel(SDPBackend.MATH):
+    with (
+        torch.enable_grad(),
+        autocast,
+        torch.compiler.set_stance("force_eager"),
+        sdpa_kernel(SDPBackend.MATH),
+        differentiable_rnns(twice=True),
+    ):
+        avoid_cudnn_if_compiled(member)
         yield
 
 
