@@ -7,6 +7,7 @@ from torch import nn
 from lightning_robust.core.errors import check_count
 from lightning_robust.core.threat.space import PerChannel
 from lightning_robust.nets._network import NetSpec, layout_at
+from lightning_robust.nets._pooling import GlobalMaxPool
 
 # Each convolution's channels as a multiple of the width. A 2x2 max-pool separates the stages.
 _STAGES = {
@@ -53,5 +54,5 @@ def standard_cnn(
     """
     stages = layout_at(depth, _STAGES)
     features, channels = conv_stages(check_count("in_channels", in_channels), check_count("width", width), stages)
-    body = {"features": features, "pool": nn.AdaptiveMaxPool2d(1)}
+    body = {"features": features, "pool": GlobalMaxPool()}
     return NetSpec(num_classes, in_channels, mean, std).plain_net(body, channels)

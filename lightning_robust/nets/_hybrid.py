@@ -12,6 +12,7 @@ from lightning_robust.nets._basis import plane_group
 from lightning_robust.nets._cnn import conv_block, conv_stages
 from lightning_robust.nets._group_layers import GroupConv, LiftingConv
 from lightning_robust.nets._network import NetSpec, Network, layout_at
+from lightning_robust.nets._pooling import GlobalMaxPool
 from lightning_robust.nets._scale import MultiScale
 from lightning_robust.symmetry import Group
 
@@ -123,5 +124,5 @@ def weighted_parallel_gcnn(
 
 def _hybrid(spec: NetSpec, first: nn.Module, channels: int, trunk: Stages, width: int) -> Network:
     features, channels = conv_stages(channels, width, ((), *trunk))
-    body = {"stem": first, "features": features, "pool": nn.AdaptiveMaxPool2d(1)}
+    body = {"stem": first, "features": features, "pool": GlobalMaxPool()}
     return spec.group_net(body, channels, halvings=len(trunk))

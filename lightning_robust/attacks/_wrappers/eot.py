@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_robust.attacks._base import Attack, Outcome, threat_model_of
 from lightning_robust.attacks._function import run_attack
 from lightning_robust.attacks._wrappers.base import AttackWrapper
+from lightning_robust.core.determinism import deterministic_resampling
 from lightning_robust.core.errors import check_count, check_number, warn
 from lightning_robust.core.guard import evaluation_guard, seed_global_generators
 from lightning_robust.core.probe.probed_model import ProbedModel
@@ -88,12 +89,15 @@ class EOT(AttackWrapper):
         threat = threat_model_of(self)
         if threat is None or not self._transforms:
             return x
-        pixels = threat.space.to_pixels(at_least_float32(x))
+        with deterministic_resampling(x):
+            pixels = self._transformed(threat.space.to_pixels(at_least_float32(x)))
+        return threat.space.from_pixels(pixels).to(x.dtype)
+
+    def _transformed(self, pixels: Tensor) -> Tensor:
         if self.degrees:
             angle = math.radians(random.uniform(-self.degrees, self.degrees))
             pixels = Action(as_group("SO(2)"), "image")(Element((angle,), ()), pixels)
-        if self.transform is not None:
-            pixels = self.transform(pixels.clone())
-            if not isinstance(pixels, Tensor) or pixels.shape[:1] != x.shape[:1]:
-                raise ValueError("EOT's transform must return a tensor with one entry for each input.")
-        return threat.space.from_pixels(pixels).to(x.dtype)
+        result = pixels if self.transform is None else self.transform(pixels.clone())
+        if not isinstance(result, Tensor) or result.shape[:1] != pixels.shape[:1]:
+            raise ValueError("EOT's transform must return a tensor with one entry for each input.")
+        return result
