@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_robust.attacks._loop import ActiveSamples, AscentRule
+from lightning_robust.attacks._row_updates import update_rows
 from lightning_robust.core.threat.feasible_set import FeasibleSet
-from lightning_robust.core.threat.noise import uniform_per_sample
+from lightning_robust.core.threat.noise import normal_from_uniform, uniform_per_sample
 
 _CHANGED_PER_MOVED = 1.5
 _SPARSER = 0.95
@@ -29,7 +30,7 @@ class L1APGDRule(AscentRule):
         assert self.seed is not None
         feasible, active.objective = active.feasible, self.objective[active.index]
         entries = feasible.x.shape[1:].numel()
-        normal = torch.special.ndtri(uniform_per_sample(feasible.x, entries, self.seed))
+        normal = normal_from_uniform(uniform_per_sample(feasible.x, entries, self.seed))
         pixel_range = (feasible.upper - feasible.lower).nan_to_num_(posinf=1)
         _begin_phase(active, pixel_range.mul_(normal), _phase(0, self.steps)[0])
         # A dense first step finds more errors, but only if the wide phases have the steps to thin it out again.
@@ -82,9 +83,8 @@ def _track_best(active: ActiveSamples, is_first: bool) -> None:
     if is_first:
         active.best_loss = torch.full_like(loss, -torch.inf)
         active.best_delta, active.best_gradient = active.delta.clone(), active.gradient.clone()
-    better = (loss > active.best_loss).nonzero().squeeze(1)
-    active.best_loss[better] = loss[better]
-    active.best_delta[better], active.best_gradient[better] = active.delta[better], active.gradient[better]
+    pairs = (active.best_loss, loss), (active.best_delta, active.delta), (active.best_gradient, active.gradient)
+    update_rows(loss > active.best_loss, *pairs)
 
 
 def _review(active: ActiveSamples, radius: float) -> None:
@@ -92,8 +92,8 @@ def _review(active: ActiveSamples, radius: float) -> None:
     changed = _count_changed(active.best_delta)
     sparser = changed < _SPARSER * active.changed
     active.length = torch.where(sparser, radius, (active.length / _DECAY).clamp(min=_SHORTEST_STEP * radius))
-    active.changed, back = changed, sparser.squeeze(1).nonzero().squeeze(1)
-    active.delta[back], active.gradient[back] = active.best_delta[back], active.best_gradient[back]
+    active.changed = changed
+    update_rows(sparser.squeeze(1), (active.delta, active.best_delta), (active.gradient, active.best_gradient))
 
 
 def _count_changed(delta: Tensor) -> Tensor:
@@ -107,6 +107,7 @@ def _sparse_signs(gradient: Tensor, count: Tensor, feasible: FeasibleSet) -> Ten
     """
     signs = gradient.clamp(feasible.lower, feasible.upper).sign_()
     sizes = gradient * signs
-    least = sizes.topk(int(count.max()), dim=1).values.gather(1, count - 1)
+    most = int(count.max()) if count.is_cpu else sizes.shape[1]  # a GPU sorts sooner than it answers
+    least = sizes.topk(most, dim=1).values.gather(1, count - 1)
     signs *= sizes.ge_(least)
     return signs.div_(_count_changed(signs).clamp_(min=1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,11 +10,14 @@ from torch import Tensor
 from lightning_robust.attacks._base import Attack, Outcome
 from lightning_robust.attacks._loop import StepRule, search
 from lightning_robust.attacks._objective import Objective
-from lightning_robust.attacks._oracle import GradientOracle
+from lightning_robust.attacks._oracle import DeadGradients, GradientOracle
 from lightning_robust.attacks._search_state import SearchState
 from lightning_robust.core.errors import check_choice, check_number
+from lightning_robust.core.guard import as_module
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import PROBE_SIZE, on_rows
+from lightning_robust.core.sharding import is_sharded
+from lightning_robust.core.speculation import Speculation
 from lightning_robust.core.threat.feasible_set import FeasibleSet
 from lightning_robust.core.threat.noise import sample_keys
 from lightning_robust.core.threat.norms import NORMS
@@ -54,23 +58,28 @@ class BallAttack(Attack):
         self.precision = _DTYPE_NAMES[check_choice("precision", str(precision).removeprefix("torch."), _DTYPE_NAMES)]
 
     def _search_ball(self, probed: ProbedModel, x: Tensor, y: Tensor, plan: Plan) -> Outcome:
-        """`plan` gives the step rule of each run."""
+        """`plan` gives the step rule of each run. It is called again if the search has to start over."""
         objective = Objective.reading(y, probed, self.task, self.targeted)
         if self.eps == 0:
             return Outcome(x)
         if probed.gradient_transform.scores is not None:
             objective = replace(objective, keys=sample_keys(x))
+        search_once = partial(self._search_once, probed, x, objective, plan)
+        # The ranks of a sharded model have to make the same passes, so one of them cannot go back alone.
+        return search_once() if x.is_cpu or is_sharded(as_module(probed.model)) else Speculation().run(search_once)
+
+    def _search_once(self, probed: ProbedModel, x: Tensor, objective: Objective, plan: Plan) -> Outcome:
         feasible, oracle = FeasibleSet.around(x, self.eps, NORMS[self.norm], self.space), GradientOracle(probed)
         if self._blurs:
             oracle.allow_blur(x)
         rules = plan(oracle, objective)
         self._speed_up(oracle, feasible, objective, passes=sum(rule.steps for rule in rules))
         state = SearchState(oracle, x, objective, self.early_stop)
+        done = state.best.is_reached if state.stops_early else torch.zeros_like(state.best.is_reached)
+        oracle.dead_gradients = dead = DeadGradients(done)
         logits = search(feasible, rules, state)
         feasible.check(state.best.inputs)
-        stuck = torch.full((len(x),), probed.is_partly_opaque, device=x.device)
-        for rows in oracle.dead_rows:
-            stuck[rows] = True
+        stuck = dead.mask() | probed.is_partly_opaque
         return Outcome(state.best.inputs, logits, stuck if self._needs_follow_up else None)
 
     def _speed_up(self, oracle: GradientOracle, feasible: FeasibleSet, objective: Objective, passes: int) -> None:

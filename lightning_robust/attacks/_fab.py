@@ -122,14 +122,18 @@ def shortest_move(normal: Tensor, gain: Tensor, lower: Tensor, upper: Tensor, or
     """The shortest move in the box whose product with `normal` is `gain`; if there is none, the one that comes nearest.
 
     Coordinates move by `t` for linf, or by `t` times their entry of `normal` for l2, until they meet the box. The
-    product is then concave and piecewise linear in `t`, so Newton's method ends exactly, and sooner than a sort.
+    product is then concave and piecewise linear in `t`. Newton's method ends exactly, and on a CPU sooner than a sort.
     """
     toward = normal * gain.sign()
     if order == 1:
         return _steepest_first(toward, gain.abs(), lower, upper)
     rate = toward.sign() if order == math.inf else toward
-    weight, wanted = toward * rate, gain.abs()
-    limits = torch.finfo(normal.dtype)
+    solve = _move_by_newton if normal.is_cpu else _move_by_sorting
+    return solve(toward, rate, gain.abs(), lower, upper)
+
+
+def _move_by_newton(toward: Tensor, rate: Tensor, wanted: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    weight, limits = toward * rate, torch.finfo(toward.dtype)
     t = (wanted / weight.sum(dim=1, keepdim=True).clamp(min=limits.tiny)).clamp(max=limits.max)
     for _ in range(_MOST_NEWTON_STEPS):
         free_move = t * rate
@@ -141,6 +145,17 @@ def shortest_move(normal: Tensor, gain: Tensor, lower: Tensor, upper: Tensor, or
             break
         t = torch.where(unfinished, t + missing / slope, t).clamp(max=limits.max)
     return move
+
+
+def _move_by_sorting(toward: Tensor, rate: Tensor, wanted: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """A concave function is the least of its linear pieces, so `t` is the largest that any piece asks for."""
+    limits = torch.finfo(toward.dtype)
+    whole = (toward.sign() * limits.max).clamp_(lower, upper)
+    order = (whole / rate).nan_to_num_(0).argsort(dim=1)  # in which coordinates meet the box
+    gained = torch.nn.functional.pad((toward * whole).gather(1, order)[:, :-1].cumsum(dim=1), (1, 0))
+    slopes = (toward * rate).gather(1, order).flip(1).cumsum(dim=1).flip(1)
+    t = ((wanted - gained) / slopes.clamp_(min=limits.tiny)).nan_to_num_(0).amax(dim=1, keepdim=True)
+    return (t * rate).clamp_(lower, upper)
 
 
 def _steepest_first(toward: Tensor, wanted: Tensor, lower: Tensor, upper: Tensor) -> Tensor:

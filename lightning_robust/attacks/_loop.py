@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import GradientOracle
+from lightning_robust.attacks._row_updates import update_rows
 from lightning_robust.attacks._search_state import SearchState
 from lightning_robust.core.logits import warn_if_invalid
 from lightning_robust.core.progress import progress_of_part, report_progress
@@ -19,6 +20,8 @@ from lightning_robust.core.threat.feasible_set import FeasibleSet
 
 # On a CPU, a run takes about this many bytes of inputs at a time. Its arithmetic then stays in the cache.
 _GROUP_BYTES = 2 * 2**20
+# Off the CPU, finding the samples that are done means waiting for the device. Until then they take idle steps.
+_STEPS_BETWEEN_DROPS = 4
 
 
 class ActiveSamples(SimpleNamespace):
@@ -35,8 +38,8 @@ class ActiveSamples(SimpleNamespace):
 
     def keep(self, mask: Tensor) -> bool:
         """Drop the other samples, and say whether any is left."""
-        if not mask.all():
-            self.take(mask.nonzero().squeeze(1))
+        if len(rows := mask.nonzero().squeeze(1)) < len(mask):
+            self.take(rows)
         return len(self.index) > 0
 
     def take(self, rows: Tensor) -> None:
@@ -107,10 +110,9 @@ def search(feasible: FeasibleSet, rules: Sequence[StepRule], state: SearchState)
         if (last := _take_steps(rule, active, None if state.is_noisy else state)) is None:
             return
         if len(rules) > 1 or (rule.keeps_best and not state.is_noisy):
-            state.offer_last(active.index, last, active.outputs)
+            state.offer_last(active.index, last, active.outputs, may_repeat=rule.rows_per_sample > 1)
         else:  # with nothing to compare it to, the last iterate needs no pass
-            is_open = ~state.best.is_reached[active.index]
-            state.best.inputs[active.index[is_open]] = last if is_open.all() else last[is_open]
+            update_rows(~state.best.is_reached[active.index], (state.best.inputs, last), at=active.index)
 
     runs = [partial(run, number, rule) for number, rule in enumerate(rules)]
     state.run_all(runs)
@@ -158,8 +160,9 @@ def _take_steps(rule: StepRule, active: ActiveSamples, state: SearchState | None
             if not rule.keeps_best:
                 is_reached = state.objective[active.index].is_reached(outputs)
                 only = is_reached if only is None else only & is_reached
-            state.offer(active.index, inputs, outputs, only)
-            if not active.keep(state.is_active(active.index)):
+            state.offer(active.index, inputs, outputs, only, may_repeat=rule.rows_per_sample > 1)
+            drops_now = state.stops_early and (inputs.is_cpu or (number + 1) % _STEPS_BETWEEN_DROPS == 0)
+            if drops_now and not active.keep(state.is_active(active.index)):
                 return None
         evaluated = active.delta
         rule.step(active, number)

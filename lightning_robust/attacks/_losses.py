@@ -6,6 +6,7 @@ from torch import Tensor
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.core.labels import main_classes
 from lightning_robust.core.logits import log_odds_against, other_logits
+from lightning_robust.core.speculation import can_skip
 
 CLASSES_FOR_DLR = 4
 """With a rival."""
@@ -48,6 +49,6 @@ def pick(scores: Tensor, classes: Tensor) -> Tensor:
 def unmasked(logits: Tensor) -> Tensor:
     """Classes that minus infinity rules out come last by a finite distance."""
     masked = logits.isneginf()
-    if not masked.any():
+    if can_skip(masked):
         return logits
     return torch.where(masked, logits.detach().masked_fill(masked, torch.inf).amin(dim=-1, keepdim=True) - 1, logits)

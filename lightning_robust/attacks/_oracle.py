@@ -19,6 +19,7 @@ from lightning_robust.core.probe.call_trace import CallTrace
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import on_rows
 from lightning_robust.core.sharding import owning_module
+from lightning_robust.core.speculation import can_skip, rarely
 from lightning_robust.core.threat.space import at_least_float32
 from lightning_robust.fastpath.rewrites import NoFastPath, Rewrites
 from lightning_robust.fastpath.stand_ins import PlainStandIns
@@ -42,6 +43,20 @@ class _FastPath(NamedTuple):
 _fast_paths: WeakKeyDictionary[ProbedModel, _FastPath] = WeakKeyDictionary()
 
 
+class DeadGradients:
+    """Notes the samples that have a gradient of all zeros, or one that is not finite, while they are not `done`."""
+
+    def __init__(self, done: Tensor) -> None:
+        self._done, self._counts = done, torch.zeros_like(done, dtype=torch.int32)
+
+    def note(self, dead: Tensor, rows: Tensor | None) -> None:
+        rows = torch.arange(len(dead), device=dead.device) if rows is None else rows
+        self._counts.index_add_(0, rows, (dead & ~self._done[rows]).int())
+
+    def mask(self) -> Tensor:
+        return self._counts > 0
+
+
 class GradientOracle:
     """Starts on the plain path: the user's model as it is, with gradients for the input only.
 
@@ -57,8 +72,8 @@ class GradientOracle:
         self._draws = 0
         self.was_sped_up = False
         """If so, its logits only steer the search, and the user's model has to confirm them."""
-        self.dead_rows: list[Tensor] = []
-        """The samples that had a gradient of all zeros, or one that was not finite."""
+        self.dead_gradients: DeadGradients | None = None
+        """Set it to have them noted."""
 
     def allow_blur(self, x: Tensor) -> None:
         """Prepare for blurred gradients. Call it before `try_fast_path`."""
@@ -145,11 +160,11 @@ class GradientOracle:
 
         with on_rows(rows):
             logits, loss, gradient = self._averaged(one_pass, len(x))
-        dead = has_no_gradient(gradient)
-        if not dead.any():
+        if can_skip(dead := has_no_gradient(gradient)):
             return logits, loss, gradient
-        self.dead_rows.append(dead.nonzero().squeeze(1) if rows is None else rows[dead])
-        if self.probed.divisible and not gradient.isfinite().all():
+        if self.dead_gradients is not None:
+            self.dead_gradients.note(dead, rows)
+        if self.probed.divisible and rarely(~gradient.isfinite()):
             gradient = self._mended(gradient, x, objective, rows, blur)
         return logits, loss, gradient.nan_to_num()
 

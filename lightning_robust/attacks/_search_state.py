@@ -8,10 +8,12 @@ from torch import Tensor
 
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import GradientOracle
+from lightning_robust.attacks._row_updates import best_row_of_group, update_rows
 from lightning_robust.core.guard import evaluation_guard, seed_global_generators
 from lightning_robust.core.logits import warn_if_invalid
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.progress import progress_of_part
+from lightning_robust.core.speculation import can_skip
 
 _PASSES_TO_CHOOSE_BY = 32
 
@@ -29,8 +31,10 @@ class BestSoFar:
         self.is_reached = torch.zeros_like(self.everyone, dtype=torch.bool)
         self.merit = torch.full_like(self.everyone, -math.inf, dtype=torch.promote_types(x.dtype, torch.float32))
 
-    def offer(self, index: Tensor, inputs: Tensor, outputs: Tensor) -> Tensor:
-        """Returns the samples whose offer was taken. Offers for one sample are next to each other."""
+    def offer(
+        self, index: Tensor, inputs: Tensor, outputs: Tensor, only: Tensor | None = None, may_repeat: bool = False
+    ) -> Tensor:
+        """Offer these inputs, or `only` those in a mask. Returns for each row whether its sample took one."""
         objective, was_reached = self._objective[index], self.is_reached[index]
         is_reached, merit = objective.is_reached(outputs), objective.merit(outputs).to(self.merit)
         better = merit > self.merit[index]
@@ -38,12 +42,12 @@ class BestSoFar:
             better = (better | is_reached) & ~was_reached
         elif not objective.has_soft_labels:
             better = torch.where(is_reached == was_reached, better, is_reached)
-        rows = better.nonzero().squeeze(1)
-        if (index[1:] == index[:-1]).any():
-            rows = rows[best_row_of_each(index[rows], is_reached[rows].byte(), merit[rows])]
-        taken = index[rows]
-        self.inputs[taken], self.is_reached[taken], self.merit[taken] = inputs[rows], is_reached[rows], merit[rows]
-        return taken
+        better = better if only is None else better & only
+        source = best_row_of_group(index, 2 * better + is_reached, merit) if may_repeat else None
+        better = better if source is None else better[source]
+        pairs = (self.inputs, inputs), (self.is_reached, is_reached), (self.merit, merit)
+        update_rows(better, *pairs, at=index, source=source)
+        return better
 
     def forget(self, samples: Tensor) -> None:
         self.is_reached[samples], self.merit[samples] = False, -math.inf
@@ -65,6 +69,7 @@ class SearchState:
         self.stops_early = early_stop and not self.is_noisy
         self.best = BestSoFar(x, objective, keeps_first=self.stops_early)
         self.found_in, self._run = torch.full_like(self.best.everyone, -1), -1
+        self._may_have_finished = False
 
     def run_all(self, runs: Sequence[Callable[[Tensor], object]], among: Tensor | None = None) -> None:
         """Call each run in turn with the indices of the active samples, of all or `among` these."""
@@ -74,43 +79,41 @@ class SearchState:
             warn_if_invalid(outputs := self.oracle.logits(x, among))
             self.offer(index, x, outputs, only=self.objective[index].is_reached(outputs))
         for self._run, run in enumerate(runs):
-            if not len(index := index[self.is_active(index)]):
+            if self._may_have_finished:
+                index, self._may_have_finished = index[self.is_active(index)], False
+            if not len(index):
                 break
             with progress_of_part(self._run, len(runs)):
                 run(index)
 
-    def offer(self, index: Tensor, inputs: Tensor, outputs: Tensor, only: Tensor | None = None) -> None:
-        """Inputs that are within the budget, or `only` those in a mask."""
-        if only is None:
-            self.found_in[self.best.offer(index, inputs, outputs)] = self._run
-        elif only.any():
-            self.offer(index[only], inputs[only], outputs[only])
+    def offer(
+        self, index: Tensor, inputs: Tensor, outputs: Tensor, only: Tensor | None = None, may_repeat: bool = False
+    ) -> None:
+        """Inputs that are within the budget, or `only` those in a mask. With `may_repeat`, several for one sample."""
+        if only is None or not can_skip(only):
+            taken = self.best.offer(index, inputs, outputs, only, may_repeat)
+            self.found_in[index] = self.found_in[index].masked_fill_(taken, self._run)
+            self._may_have_finished = self.stops_early
 
-    def offer_last(self, index: Tensor, inputs: Tensor, outputs: Tensor | None = None) -> None:
+    def offer_last(
+        self, index: Tensor, inputs: Tensor, outputs: Tensor | None = None, may_repeat: bool = False
+    ) -> None:
         """The result of a run, with the model's own outputs if they are known."""
         if self.is_noisy:
             outputs = outputs_to_choose_by(self.oracle.probed, inputs)
         elif outputs is None:
             outputs = self.oracle.logits(inputs, index)
         warn_if_invalid(outputs)
-        self.offer(index, inputs, outputs)
+        self.offer(index, inputs, outputs, may_repeat=may_repeat)
 
     def is_active(self, index: Tensor) -> Tensor:
         """A sharded model keeps one sample active to the end, so that every rank makes the same passes."""
         if not self.stops_early:
             return torch.ones_like(index, dtype=torch.bool)
         active = ~self.best.is_reached[index]
-        if not self.oracle.probed.divisible and not active.any():
-            active[:1] = True
+        if not self.oracle.probed.divisible:
+            active[:1] |= ~active.any()
         return active
-
-
-def best_row_of_each(groups: Tensor, *merits: Tensor) -> Tensor:
-    """For each number in `groups`, its row of the highest merit. Later merits settle ties, and then the order does."""
-    rows = torch.arange(len(groups), device=groups.device)
-    for key in reversed((groups, *merits)):
-        rows = rows[key[rows].argsort(descending=True, stable=True)]
-    return rows[groups[rows].diff(prepend=groups.new_full((1,), -1)) != 0]
 
 
 def outputs_to_choose_by(probed: ProbedModel, inputs: Tensor) -> Tensor:

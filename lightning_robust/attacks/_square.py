@@ -12,6 +12,7 @@ from lightning_robust.attacks._loop import ActiveSamples, StepRule
 from lightning_robust.attacks._losses import margin
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import GradientOracle
+from lightning_robust.attacks._row_updates import update_rows
 from lightning_robust.attacks._windows import AddedWindows, L1Windows, L2Windows, LinfWindows, Windows
 from lightning_robust.core.errors import MOST_QUERIES, check_count, check_number, check_restarts
 from lightning_robust.core.probe.probed_model import ProbedModel
@@ -115,8 +116,7 @@ class _SquareRule(StepRule):
 
     def step(self, active: ActiveSamples, number: int) -> None:
         loss = active.objective.loss(active.outputs).to(active.loss)
-        taken = (loss > active.loss).nonzero().squeeze(1)
-        active.accepted[taken], active.loss[taken] = active.delta[taken], loss[taken]
+        update_rows(loss > active.loss, (active.accepted, active.delta), (active.loss, loss))
         position = (number + 1) * 10_000 // (self.steps + 1) if self.rescales else number
         area = self.first_area / 2 ** bisect.bisect_left(_HALVINGS, position)
         seed = derive_seed(self.seed, number + 1)

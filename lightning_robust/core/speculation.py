@@ -51,13 +51,18 @@ def rarely(flags: Tensor) -> bool:
     return is_set
 
 
+def can_skip(flags: Tensor) -> bool:
+    """For work that changes nothing where the flags are clear. Only on a CPU is looking cheaper than doing it."""
+    return flags.is_cpu and not flags.any()
+
+
 class Speculation:
     """Keep one for work that recurs. It stops guessing while the rare case keeps coming up."""
 
     _guesses = True
 
     def run(self, compute: Callable[[], _Result]) -> _Result:
-        """`compute` may be called twice, so it has to leave no trace. Inside another speculation, it is part of that."""
+        """`compute` may be called twice, so it has to leave no trace. Inside another speculation, it joins that."""
         if _attempt.get() is not None:
             return compute()
         if self._guesses:

@@ -50,7 +50,7 @@ class StageRuns:
         if self.budget is not None:
             leads.passes_left.fill_(self.budget)
         order = (torch.zeros_like(shares) if stage.by_likelihood else shares).argsort(dim=1, stable=True)
-        self.columns = order[:, self._ranks]
+        self.columns = order[:, self._ranks.start : self._ranks.stop]
         # Without an early stop, a broken sample still gets the runs that all get.
         if stage.by_likelihood:
             shares = shares.amin(dim=1, keepdim=True).expand_as(shares)
@@ -59,8 +59,8 @@ class StageRuns:
         leads.passes_left -= self.is_wanted.sum(dim=1) * stage.passes
 
     @property
-    def _ranks(self) -> list[int]:
-        return [rank for rank in self.stage.ranks if rank < self.leads.classes.shape[1]]
+    def _ranks(self) -> range:
+        return range(self.stage.ranks.start, min(self.stage.ranks.stop, self.leads.classes.shape[1]))
 
 
 class _Descent(StepRule):
@@ -77,8 +77,10 @@ class _Descent(StepRule):
 
     def start(self, active: ActiveSamples) -> None:
         is_wanted = self._is_wanted[active.index]
-        rows, slots = (is_wanted | ~is_wanted.any(dim=1, keepdim=True)).nonzero().unbind(dim=1)
-        active.take(rows)
+        rows, slots = torch.arange(len(is_wanted), device=is_wanted.device), torch.zeros_like(active.index)
+        if self.rows_per_sample > 1:
+            rows, slots = (is_wanted | ~is_wanted.any(dim=1, keepdim=True)).nonzero().unbind(dim=1)
+            active.take(rows)
         # A row that only keeps the batch whole, or the ranks in step, stays at the input.
         active.moves = is_wanted[rows, slots].unsqueeze(1).to(active.feasible.lower)
         slots = slots + self._slots.start

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks._search_state import best_row_of_each
+from lightning_robust.attacks._row_updates import update_rows
 from lightning_robust.core.threat.space import at_least_float32
 
 
@@ -34,8 +34,7 @@ class Leads:
         return self.classes[lead], self.clean_margins[lead] - self.margins[lead]
 
     def note(self, samples: Tensor, columns: Tensor, margins: Tensor, points: Tensor) -> None:
-        """Keep the points that are better than those known. Several may be for one lead."""
-        rows = best_row_of_each(samples * self.classes.shape[1] + columns, -margins)
-        rows = rows[margins[rows] < self.margins[samples[rows], columns[rows]]]
-        places = samples[rows], columns[rows]
-        self.margins[places], self.points[places] = margins[rows], points[rows]
+        """Keep the points that are better than those known, of which there is at most one for each lead."""
+        leads, all_margins = samples * self.classes.shape[1] + columns, self.margins.view(-1)
+        pairs = (all_margins, margins), (self.points.flatten(0, 1), points)
+        update_rows(margins < all_margins[leads], *pairs, at=leads)

@@ -54,9 +54,10 @@ class StagedSearch(BallAttack):
         if is_decided_by_majority(probed, x):  # the gradient of a vote says little, so its members get the passes
             budget = _PASSES_ON_A_VOTE if self.members is None else _PASSES_ON_ITS_MEMBERS
             is_checked &= self.members is not None
-        suspects = torch.ones(len(x), dtype=torch.bool, device=x.device)
+        suspects = torch.empty(len(x), dtype=torch.bool, device=x.device)
 
         def plan(oracle: GradientOracle, objective: Objective) -> list[StepRule]:
+            suspects.fill_(True)
             classes = torch.stack(likeliest_rivals(scores, objective.y, CLASSES), dim=1)
             surrogates = [margin] if tap is None else margins_of_majorities(tap)
             has_ratio = probed.num_classes >= CLASSES_FOR_DLR

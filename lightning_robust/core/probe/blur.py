@@ -48,7 +48,8 @@ class Blur:
             _stop_optimising(scripts)
         self.batch_axes: Sequence[int] = ()
         shapes = []
-        for rows in ([0] * 2, [0] * 3):
+        for count in (2, 3):
+            rows = x.new_zeros(count, dtype=torch.long)
             with on_rows(rows), self.one_pass(1) as slopes:
                 forward(x[rows].requires_grad_())
             shapes.append(slopes.shapes)

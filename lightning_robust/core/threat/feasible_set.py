@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lightning_robust.core.precision import in_float64
+from lightning_robust.core.speculation import rarely
 from lightning_robust.core.threat.noise import uniform_per_sample
 from lightning_robust.core.threat.norms import Norm, unit_length
 from lightning_robust.core.threat.space import InputSpace, along_channels, at_least_float32
@@ -66,9 +68,9 @@ class FeasibleSet:
         return (self.eps * self.norm.random_point(uniform)).clamp_(self.lower, self.upper)
 
     def dual_norm(self, gradient: Tensor) -> Tensor:
-        """The most that a linear function with this gradient gains over a distance of 1."""
+        """The most that a linear function with this gradient gains over a distance of 1, `in_float64`."""
         dual = {1: math.inf, 2: 2, math.inf: 1}[self.norm.order]
-        return torch.linalg.vector_norm(self.per_pixel(gradient).double(), dual, dim=1)
+        return torch.linalg.vector_norm(in_float64(self.per_pixel(gradient)), dual, dim=1)
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The whole budget spent in one step. Here and below, `gradient` is with respect to the model's inputs."""
@@ -112,7 +114,7 @@ class FeasibleSet:
         """Raise if `inputs` left the set: a result measured on them would mean nothing."""
         delta, slack = self.offset_of(inputs), 1e-4 * self.eps
         in_ball = torch.linalg.vector_norm(delta, self.norm.order, dim=1) <= self.eps + slack
-        if not (in_ball.all() and (delta >= self.lower - slack).all() and (delta <= self.upper + slack).all()):
+        if rarely(~(in_ball.all() & (delta >= self.lower - slack).all() & (delta <= self.upper + slack).all())):
             raise RuntimeError("An attack left its eps-ball or the input bounds. This is a bug: please report it.")
 
     def per_pixel(self, gradient: Tensor) -> Tensor:

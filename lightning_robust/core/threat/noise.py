@@ -5,6 +5,7 @@ random state is read or changed.
 """
 
 import hashlib
+import math
 
 import torch
 from torch import Tensor
@@ -36,6 +37,11 @@ def uniform_from_keys(keys: Tensor, count: int, seed: int | Tensor) -> Tensor:
     for slab in slabs_of(uniform):
         uniform[slab] = _top_bits(_mix(states[slab] + counter), _BITS)
     return uniform.add_(0.5).div_(2**_BITS)
+
+
+def normal_from_uniform(uniform: Tensor) -> Tensor:
+    """Standard normal numbers. `torch.special.ndtri` gives the same, but not on MPS."""
+    return (2 * uniform).sub_(1).erfinv_().mul_(math.sqrt(2))
 
 
 def _hashes(x: Tensor) -> Tensor:

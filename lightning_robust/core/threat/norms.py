@@ -14,6 +14,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from lightning_robust.core.speculation import can_skip
+from lightning_robust.core.threat.noise import normal_from_uniform
+
 _MOST_L2_STEPS = 8
 _MOST_L1_STEPS = 60
 _LEAST_SCALE = 1e-10
@@ -70,7 +73,7 @@ class _L2(Norm):
     order = 2.0
 
     def random_point(self, uniform: Tensor) -> Tensor:
-        return unit_length(torch.special.ndtri(uniform[:, 1:]), 2) * uniform[:, :1]
+        return unit_length(normal_from_uniform(uniform[:, 1:]), 2) * uniform[:, :1]
 
     def steepest(self, gradient: Tensor, eps: float | Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         return eps * unit_length(gradient, 2)
@@ -90,7 +93,7 @@ class _L2(Norm):
         for _ in range(_MOST_L2_STEPS):
             missing = budget - _total(torch.mul(squares, t, out=work).clamp_(max=caps))
             unfinished = (missing > tolerance) & (t < 1)
-            if not unfinished.any():
+            if can_skip(unfinished):
                 break
             slope = _total(work.lt_(caps).mul_(squares)).clamp_(min=limits.tiny)
             t = t.addcdiv_(missing.mul_(unfinished), slope).clamp_(max=1)
@@ -113,28 +116,45 @@ class _L1(Norm):
         return gradient.sign() * torch.zeros_like(gradient).scatter_(1, order, taken)
 
     def project(self, delta: Tensor, eps: float | Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-        # Every magnitude shrinks by the same amount. Their sum is piecewise linear in it, so Newton's method ends
-        # exactly. The bounds make it neither convex nor concave, so a step that leaves the bracket bisects it instead.
-        limits, radius = torch.finfo(delta.dtype), _as_tensor(eps, delta)
-        magnitudes, caps, zero = delta.abs(), delta.clamp(lower, upper).abs_(), delta.new_zeros(())
-        high = magnitudes.amax(dim=1, keepdim=True)
-        low = torch.full_like(high, limits.tiny)  # above 0, or entries that are 0 would count towards the slope
-        amount, unfinished = low, (_total(caps) > radius) & (radius > 0)
-        uncut, shrunk = torch.empty_like(delta), torch.empty_like(delta)
-        for _ in range(_MOST_L1_STEPS):
-            torch.clamp(torch.sub(magnitudes, amount, out=uncut), zero, caps, out=shrunk)
-            size, slope = _total(shrunk), _total(uncut.eq_(shrunk))
-            excess = size - radius
-            unfinished &= excess.abs() > limits.eps * torch.addcmul(2 * radius, amount, slope)
-            if not unfinished.any():
-                break
-            too_little = excess > 0
-            low, high = torch.where(too_little, amount, low), torch.where(too_little, high, amount)
-            newton = amount + excess / slope
-            guess = torch.where((low < newton) & (newton < high), newton, (low + high) / 2)
-            amount = torch.where(unfinished, guess, amount)
+        # Every magnitude shrinks by the same amount, in which their sum is piecewise linear. A CPU is slow to sort,
+        # and a GPU is slow to say when an iteration has ended.
+        shrink, radius = _shrunk_by_newton if delta.is_cpu else _shrunk_by_sorting, _as_tensor(eps, delta)
+        shrunk = shrink(delta.abs(), delta.clamp(lower, upper).abs_(), radius)
         # What rounding leaves above the budget is scaled away.
-        return shrunk.mul_(torch.where(excess > 0, radius / size * (1 - limits.eps), 1)).copysign_(delta)
+        size, margin = _total(shrunk), 1 - torch.finfo(delta.dtype).eps
+        return shrunk.mul_(torch.where(size > radius, radius / size * margin, 1)).copysign_(delta)
+
+
+def _shrunk_by_newton(magnitudes: Tensor, caps: Tensor, radius: Tensor) -> Tensor:
+    """The caps make the sum neither convex nor concave, so a step that leaves the bracket bisects it instead."""
+    limits, zero = torch.finfo(caps.dtype), caps.new_zeros(())
+    high = magnitudes.amax(dim=1, keepdim=True)
+    low = torch.full_like(high, limits.tiny)  # above 0, or entries that are 0 would count towards the slope
+    amount, unfinished = low, (_total(caps) > radius) & (radius > 0)
+    uncut, shrunk = torch.empty_like(caps), torch.empty_like(caps)
+    for _ in range(_MOST_L1_STEPS):
+        torch.clamp(torch.sub(magnitudes, amount, out=uncut), zero, caps, out=shrunk)
+        excess, slope = _total(shrunk) - radius, _total(uncut.eq_(shrunk))
+        unfinished &= excess.abs() > limits.eps * torch.addcmul(2 * radius, amount, slope)
+        if not unfinished.any():
+            break
+        too_little = excess > 0
+        low, high = torch.where(too_little, amount, low), torch.where(too_little, high, amount)
+        newton = amount + excess / slope
+        guess = torch.where((low < newton) & (newton < high), newton, (low + high) / 2)
+        amount = torch.where(unfinished, guess, amount)
+    return shrunk
+
+
+def _shrunk_by_sorting(magnitudes: Tensor, caps: Tensor, radius: Tensor) -> Tensor:
+    """As the amount falls, an entry starts to grow at its magnitude, and stops when it has reached its cap."""
+    kinks, order = torch.cat([magnitudes, magnitudes - caps], dim=1).sort(dim=1, descending=True, stable=True)
+    slopes = torch.where(order < caps.shape[1], 1, -1).cumsum(dim=1).to(caps)
+    sums = torch.nn.functional.pad((slopes[:, :-1] * -kinks.diff(dim=1)).cumsum(dim=1), (1, 0))
+    last = (_total(sums <= radius) - 1).clamp_(min=0)
+    kink, slope, total = (values.gather(1, last) for values in (kinks, slopes, sums))
+    amount = torch.where(slope > 0, kink - (radius - total) / slope, kink).clamp_(min=0)
+    return (magnitudes - amount * (_total(caps) > radius)).clamp_(min=0).clamp_(max=caps)
 
 
 NORMS: dict[str, Norm] = {"linf": _Linf(), "l2": _L2(), "l1": _L1()}

@@ -10,15 +10,14 @@ INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
 _MISSING_ON_MPS = frozenset({"special_ndtri", "_linalg_eigh", "linalg_eig"})
 
 _is_mps = ContextVar("is_mps", default=False)
+_device_generators = WeakValueDictionary()  # by address
 
 
 class DeviceGenerator(torch.Generator):
     """What `torch.Generator("sim")` gives. It reaches a kernel as another Python object, with the same address."""
 
-    by_address = WeakValueDictionary()
-
     def __init__(self):
-        self.by_address[self._cdata] = self
+        _device_generators[self._cdata] = self
 
 
 @contextmanager
@@ -36,7 +35,7 @@ def check_call(operator, args, kwargs, hosts):
     name = operator._opname
     if name in _MISSING_ON_MPS and _is_mps.get():
         raise NotImplementedError(f"The operator 'aten::{name}' is not currently implemented for the MPS device.")
-    if (generator := kwargs.get("generator")) is not None and generator._cdata not in DeviceGenerator.by_address:
+    if (generator := kwargs.get("generator")) is not None and generator._cdata not in _device_generators:
         raise RuntimeError("Expected a 'sim' device type for generator but found 'cpu'")
     if not hosts or name == "copy_":
         return
