@@ -1,7 +1,19 @@
 """Exact arithmetic on devices that round more than a CPU does."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
 import torch
 from torch import Tensor
+
+# torch's `fp32_precision` settings, parents first. One that is "none" follows its parent.
+_PARENTS = (("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
+_OPERATORS = tuple((backend, operator) for backend in ("cuda", "mkldnn") for operator in ("conv", "rnn", "matmul"))
+
+# The settings are the whole process's, so the first thread to enter changes them and the last to leave restores them.
+_lock, _restore, _entered = threading.Lock(), ExitStack(), 0
 
 
 def float64_device(device: torch.device) -> torch.device:
@@ -18,3 +30,83 @@ def float64_device(device: torch.device) -> torch.device:
 def in_float64(tensor: Tensor) -> Tensor:
     """On its `float64_device`. Convert a result to a narrower type before it goes back."""
     return tensor.to(float64_device(tensor.device)).double()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Inside, float32 is not rounded to TF32 or bfloat16 by cuDNN, cuBLAS or oneDNN. Autocast is left as it is."""
+    global _entered
+    with _lock:
+        if not _entered:
+            has_new_settings = hasattr(torch._C, "_set_fp32_precision_setter")
+            _restore.enter_context(_by_new_settings() if has_new_settings else _by_old_flags())
+        _entered += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _entered -= 1
+            if not _entered:
+                _restore.close()
+
+
+@contextmanager
+def _by_old_flags() -> Iterator[None]:
+    allowed = torch._C._get_cudnn_allow_tf32()
+    torch._C._set_cudnn_allow_tf32(False)
+    try:
+        with _highest_matmul_precision():
+            yield
+    finally:
+        torch._C._set_cudnn_allow_tf32(allowed)
+
+
+@contextmanager
+def _by_new_settings() -> Iterator[None]:
+    """An operator's setting is written only if it has to be: cuDNN's start at a value that cannot be set again."""
+    get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    saved = {}
+    for key in _PARENTS + _OPERATORS:  # reading gives a setting's own value only while its parents have none
+        saved[key] = get(*key)
+        if key in _PARENTS:
+            put(*key, "none")
+    try:
+        for key in _PARENTS + _OPERATORS:
+            if get(*key) != "ieee":
+                put(*key, "ieee")
+        with _highest_matmul_precision(), _old_cudnn_flag_held_off():
+            yield
+    finally:
+        for key in _PARENTS:
+            put(*key, "none")
+        for key in reversed(saved):
+            if get(*key) != saved[key]:
+                put(*key, saved[key])
+
+
+@contextmanager
+def _highest_matmul_precision() -> Iterator[None]:
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
+@contextmanager
+def _old_cudnn_flag_held_off() -> Iterator[None]:
+    """torch raises on reading a flag that contradicts the new settings, as `cudnn.flags()` does in a model's forward.
+
+    Clearing the real flag would cut cuDNN off from `torch.backends.fp32_precision` for the rest of the process.
+    """
+    stand_ins: list[tuple[Any, str, Any]] = [
+        (vars(type(torch.backends.cudnn))["allow_tf32"], "getter", lambda: False),
+        (torch._C, "_get_cudnn_allow_tf32", lambda: False),
+        (torch._C, "_set_cudnn_allow_tf32", lambda _: None),
+    ]
+    with ExitStack() as stack:
+        for owner, name, stand_in in stand_ins:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, stand_in)
+        yield
