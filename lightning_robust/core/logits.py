@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.errors import warn
+from lightning_robust.core.speculation import rarely
 
 Model = Callable[[Tensor], Any]
 
@@ -61,7 +62,7 @@ def is_correct(logits: Tensor, classes: Tensor) -> Tensor:
 
 
 def warn_if_invalid(logits: Tensor) -> None:
-    if is_invalid(logits).any():
+    if rarely(is_invalid(logits)):
         warn("The model returned NaN or infinite outputs. Those samples count as wrong.")
 
 
@@ -80,12 +81,17 @@ def rounding_tolerance(dtype: torch.dtype) -> float:
     return max(torch.finfo(dtype).eps ** 0.5, 1e-3)
 
 
-def agree(logits: Tensor, reference: Tensor) -> bool:
-    """Whether two sets of logits differ by no more than rounding."""
+def differs(logits: Tensor, reference: Tensor) -> Tensor:
+    """Whether two sets of logits differ by more than rounding, as one flag on their device."""
     tolerance, dtype = rounding_tolerance(reference.dtype), torch.promote_types(reference.dtype, torch.float32)
-    logits, reference = logits.to(dtype), reference.to(dtype)
-    scale = max(reference.nan_to_num(0, 0, 0).abs().max().item(), 1e-3)
-    return torch.allclose(logits, reference, rtol=0, atol=tolerance * scale, equal_nan=True)
+    logits, reference = logits.detach().to(dtype), reference.detach().to(dtype)
+    scale = reference.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-3)
+    is_same = (logits == reference) | (logits.isnan() & reference.isnan())
+    return ~(is_same | ((logits - reference).abs() <= tolerance * scale)).all()
+
+
+def agree(logits: Tensor, reference: Tensor) -> bool:
+    return not differs(logits, reference)
 
 
 def other_logits(logits: Tensor, classes: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ class InputSpace:
 
     def __post_init__(self) -> None:
         if self.bounds is not None:
-            bounds = tuple(torch.as_tensor(self.bounds, dtype=torch.float64).flatten().tolist())
+            bounds = tuple(torch.as_tensor(self.bounds, dtype=torch.float64, device="cpu").flatten().tolist())
             if len(bounds) != 2 or not bounds[0] < bounds[1]:
                 raise ValueError(f"bounds must be (lowest, highest) with lowest < highest, or None; got {self.bounds}.")
             object.__setattr__(self, "bounds", bounds)
@@ -154,8 +155,11 @@ def check_statistics(
 
 
 def along_channels(values: PerChannel | Tensor, x: Tensor, axis: int = 1) -> Tensor:
-    """Shape per-channel values so that they broadcast over the batch `x`."""
-    vector = torch.as_tensor(values, dtype=x.dtype, device=x.device).flatten()
+    """Shape per-channel values so that they broadcast over the batch `x`. The result may be shared: do not change it."""
+    if isinstance(values, tuple | float) and not (x.is_cpu or torch.compiler.is_compiling()) and type(x) is Tensor:
+        vector = _kept_on_device(values, x.dtype, x.device)
+    else:
+        vector = torch.as_tensor(values, dtype=x.dtype, device=x.device).flatten()
     if len(vector) == 1:
         return vector[0]
     if not -x.ndim < axis < x.ndim or x.shape[axis] != len(vector):
@@ -164,6 +168,13 @@ def along_channels(values: PerChannel | Tensor, x: Tensor, axis: int = 1) -> Ten
             f"on axis {axis}. Give mean and std one value for each channel, or give InputSpace the channel_axis."
         )
     return vector.view(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+
+
+@lru_cache(maxsize=64)
+def _kept_on_device(values: tuple[float, ...] | float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Each copy from the host would wait for the device."""
+    with torch.inference_mode(False):  # autograd has to save it in later calls
+        return torch.tensor(values, dtype=dtype, device=device).flatten()
 
 
 def at_least_float32(x: Tensor) -> Tensor:
