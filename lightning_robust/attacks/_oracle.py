@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.core.errors import warn
-from lightning_robust.core.logits import agree
+from lightning_robust.core.logits import differs
+from lightning_robust.core.precision import without_tf32
 from lightning_robust.core.probe.blur import Blur
 from lightning_robust.core.probe.call_trace import CallTrace
 from lightning_robust.core.probe.probed_model import ProbedModel
@@ -85,6 +86,7 @@ class GradientOracle:
         blur = Blur(self.probed.model, forward, x)
         self._blur = blur if blur.batch_axes else None
 
+    @without_tf32()  # its rounding alone would fail the check
     def try_fast_path(self, probe: Tensor, objective: Objective, compiles: bool, user: object = None) -> None:
         """Take the fast path if it gives the model's own logits and gradients on `probe`.
 
@@ -106,13 +108,16 @@ class GradientOracle:
                 logits, _, gradient = self._differentiate(self.probed.forward, probe, objective)
             self._rewrites = Rewrites(trace, compiles, fuses_relus=self._blur is None)
             fast_logits, _, fast_gradient = self._differentiate(self._forward, probe, objective)
-            if not (agree(fast_logits, logits) and _relative_error(fast_gradient, gradient) <= _GRADIENT_TOLERANCE):
+            if rarely(
+                differs(fast_logits, logits) | ~(_relative_error(fast_gradient, gradient) <= _GRADIENT_TOLERANCE)
+            ):
                 raise NoFastPath("the fast path gives other logits or gradients than the model")
         except Exception as reason:  # a fault of the model itself comes up again on the plain path
             self._fall_back(reason)
         else:
             self.was_sped_up = True
-            _fast_paths[self.probed] = _FastPath(user, self._rewrites, self._stand_ins)
+            if probe.is_cpu:  # elsewhere there are no slabs, and the check may only have been guessed
+                _fast_paths[self.probed] = _FastPath(user, self._rewrites, self._stand_ins)
             _log.debug("The attack takes the fast path.")
 
     def try_bfloat16(self, probe: Tensor, objective: Objective) -> None:
@@ -120,7 +125,7 @@ class GradientOracle:
         *_, gradient = self._differentiate(self._forward, probe, objective)
         self._bfloat16 = self.was_sped_up = True
         *_, rough = self._or_plain(lambda: self._differentiate(self._forward, probe, objective))
-        if not self._bfloat16 or _relative_error(rough, gradient) > _BFLOAT16_GRADIENT_TOLERANCE:
+        if not self._bfloat16 or rarely(_relative_error(rough, gradient) > _BFLOAT16_GRADIENT_TOLERANCE):
             self._bfloat16 = False
             warn("This model's bfloat16 gradients are not close to its real ones, so the attack uses the real ones.")
 
@@ -249,6 +254,6 @@ def has_no_gradient(gradient: Tensor) -> Tensor:
     return (largest == 0) | ~largest.isfinite()
 
 
-def _relative_error(value: Tensor, reference: Tensor) -> float:
+def _relative_error(value: Tensor, reference: Tensor) -> Tensor:
     value, reference = at_least_float32(value), at_least_float32(reference)
-    return ((value - reference).norm() / reference.norm().clamp(min=torch.finfo(reference.dtype).tiny)).item()
+    return (value - reference).norm() / reference.norm().clamp(min=torch.finfo(reference.dtype).tiny)

@@ -10,6 +10,7 @@ from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import GradientOracle
 from lightning_robust.attacks._search_state import SearchState
 from lightning_robust.core.labels import main_classes
+from lightning_robust.core.precision import without_tf32
 from lightning_robust.core.threat.noise import derive_seed
 
 # Kinks spoil the prediction of long moves, and rounding that of short ones. A wrong gradient spoils both.
@@ -52,7 +53,7 @@ class GradientCheck(StepRule):
 
     def evaluate(self, active: ActiveSamples, inputs: Tensor) -> Tensor:
         oracle, where = self._oracle, (inputs, active.objective, active.index)
-        with oracle.probed.with_same_draws(inputs):
+        with oracle.probed.with_same_draws(inputs), without_tf32():  # its rounding would drown the changes
             if active.gradient is None:
                 outputs, active.first_loss, active.gradient = oracle.loss_and_gradient(*where)
             else:
