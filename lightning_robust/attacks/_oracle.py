@@ -13,12 +13,14 @@ from torch import Tensor
 
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.core.errors import warn
-from lightning_robust.core.logits import agree
+from lightning_robust.core.logits import differs
+from lightning_robust.core.precision import without_tf32
 from lightning_robust.core.probe.blur import Blur
 from lightning_robust.core.probe.call_trace import CallTrace
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import on_rows
 from lightning_robust.core.sharding import owning_module
+from lightning_robust.core.speculation import can_skip, rarely
 from lightning_robust.core.threat.space import at_least_float32
 from lightning_robust.fastpath.rewrites import NoFastPath, Rewrites
 from lightning_robust.fastpath.stand_ins import PlainStandIns
@@ -42,6 +44,20 @@ class _FastPath(NamedTuple):
 _fast_paths: WeakKeyDictionary[ProbedModel, _FastPath] = WeakKeyDictionary()
 
 
+class DeadGradients:
+    """Notes the samples that have a gradient of all zeros, or one that is not finite, while they are not `done`."""
+
+    def __init__(self, done: Tensor) -> None:
+        self._done, self._counts = done, torch.zeros_like(done, dtype=torch.int32)
+
+    def note(self, dead: Tensor, rows: Tensor | None) -> None:
+        rows = torch.arange(len(dead), device=dead.device) if rows is None else rows
+        self._counts.index_add_(0, rows, (dead & ~self._done[rows]).int())
+
+    def mask(self) -> Tensor:
+        return self._counts > 0
+
+
 class GradientOracle:
     """Starts on the plain path: the user's model as it is, with gradients for the input only.
 
@@ -57,8 +73,8 @@ class GradientOracle:
         self._draws = 0
         self.was_sped_up = False
         """If so, its logits only steer the search, and the user's model has to confirm them."""
-        self.dead_rows: list[Tensor] = []
-        """The samples that had a gradient of all zeros, or one that was not finite."""
+        self.dead_gradients: DeadGradients | None = None
+        """Set it to have them noted."""
 
     def allow_blur(self, x: Tensor) -> None:
         """Prepare for blurred gradients. Call it before `try_fast_path`."""
@@ -70,6 +86,7 @@ class GradientOracle:
         blur = Blur(self.probed.model, forward, x)
         self._blur = blur if blur.batch_axes else None
 
+    @without_tf32()  # its rounding alone would fail the check
     def try_fast_path(self, probe: Tensor, objective: Objective, compiles: bool, user: object = None) -> None:
         """Take the fast path if it gives the model's own logits and gradients on `probe`.
 
@@ -91,13 +108,16 @@ class GradientOracle:
                 logits, _, gradient = self._differentiate(self.probed.forward, probe, objective)
             self._rewrites = Rewrites(trace, compiles, fuses_relus=self._blur is None)
             fast_logits, _, fast_gradient = self._differentiate(self._forward, probe, objective)
-            if not (agree(fast_logits, logits) and _relative_error(fast_gradient, gradient) <= _GRADIENT_TOLERANCE):
+            if rarely(
+                differs(fast_logits, logits) | ~(_relative_error(fast_gradient, gradient) <= _GRADIENT_TOLERANCE)
+            ):
                 raise NoFastPath("the fast path gives other logits or gradients than the model")
         except Exception as reason:  # a fault of the model itself comes up again on the plain path
             self._fall_back(reason)
         else:
             self.was_sped_up = True
-            _fast_paths[self.probed] = _FastPath(user, self._rewrites, self._stand_ins)
+            if probe.is_cpu:  # elsewhere there are no slabs, and the check may only have been guessed
+                _fast_paths[self.probed] = _FastPath(user, self._rewrites, self._stand_ins)
             _log.debug("The attack takes the fast path.")
 
     def try_bfloat16(self, probe: Tensor, objective: Objective) -> None:
@@ -105,7 +125,7 @@ class GradientOracle:
         *_, gradient = self._differentiate(self._forward, probe, objective)
         self._bfloat16 = self.was_sped_up = True
         *_, rough = self._or_plain(lambda: self._differentiate(self._forward, probe, objective))
-        if not self._bfloat16 or _relative_error(rough, gradient) > _BFLOAT16_GRADIENT_TOLERANCE:
+        if not self._bfloat16 or rarely(_relative_error(rough, gradient) > _BFLOAT16_GRADIENT_TOLERANCE):
             self._bfloat16 = False
             warn("This model's bfloat16 gradients are not close to its real ones, so the attack uses the real ones.")
 
@@ -145,11 +165,11 @@ class GradientOracle:
 
         with on_rows(rows):
             logits, loss, gradient = self._averaged(one_pass, len(x))
-        dead = has_no_gradient(gradient)
-        if not dead.any():
+        if can_skip(dead := has_no_gradient(gradient)):
             return logits, loss, gradient
-        self.dead_rows.append(dead.nonzero().squeeze(1) if rows is None else rows[dead])
-        if self.probed.divisible and not gradient.isfinite().all():
+        if self.dead_gradients is not None:
+            self.dead_gradients.note(dead, rows)
+        if self.probed.divisible and rarely(~gradient.isfinite()):
             gradient = self._mended(gradient, x, objective, rows, blur)
         return logits, loss, gradient.nan_to_num()
 
@@ -234,6 +254,6 @@ def has_no_gradient(gradient: Tensor) -> Tensor:
     return (largest == 0) | ~largest.isfinite()
 
 
-def _relative_error(value: Tensor, reference: Tensor) -> float:
+def _relative_error(value: Tensor, reference: Tensor) -> Tensor:
     value, reference = at_least_float32(value), at_least_float32(reference)
-    return ((value - reference).norm() / reference.norm().clamp(min=torch.finfo(reference.dtype).tiny)).item()
+    return (value - reference).norm() / reference.norm().clamp(min=torch.finfo(reference.dtype).tiny)
