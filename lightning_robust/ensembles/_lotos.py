@@ -1,5 +1,6 @@
 """The LOTOS penalty: no member should amplify the directions that another member amplifies most."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -39,7 +40,7 @@ def lotos_penalty(
     if not sizes or min(sizes) < 2 or sizes != [len(group) for group in vectors]:
         raise ValueError("Give groups of at least two layers, and vectors for each layer, as [group][member].")
     k = len(vectors[0][0])
-    weights = normalised_weights(k, vector_weights)
+    weights = tuple(normalised_weights(k, vector_weights))
     total = vectors[0][0].new_zeros(())
     for group, group_vectors in zip(layers, vectors, strict=True):
         shapes = {tuple(v.shape) for v in group_vectors} | {(k, *layer.input_shape) for layer in group}
@@ -50,7 +51,7 @@ def lotos_penalty(
                 continue
             others = torch.cat([*group_vectors[:index], *group_vectors[index + 1 :]]).detach()
             gains = torch.linalg.vector_norm(layer(others).flatten(1), dim=1).view(-1, k)
-            total = total + ((gains - mal).relu() * gains.new_tensor(weights)).sum()
+            total = total + ((gains - mal).relu() * _like(gains, weights)).sum()
     return total / sum(size * (size - 1) for size in sizes) if reduction == "mean" else total
 
 
@@ -82,6 +83,17 @@ def normalised_weights(k: int, vector_weights: Sequence[float] | None) -> list[f
         raise ValueError(f"vector_weights needs k={k} numbers that are not all 0, got {weights}. Change it or k.")
     total = sum(weights)
     return [weight / total for weight in weights]
+
+
+def _like(gains: Tensor, weights: tuple[float, ...]) -> Tensor:
+    """Kept, since a copy to a GPU waits for it. The compiler would warn of the cache."""
+    return gains.new_tensor(weights) if torch.compiler.is_compiling() else _kept(weights, gains.dtype, gains.device)
+
+
+@functools.lru_cache(maxsize=8)
+def _kept(weights: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(weights, dtype=dtype, device=device)
 
 
 def is_frozen(operator: LayerOperator) -> bool:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_robust.core.errors import check_number, warn
+from lightning_robust.core.precision import without_tf32
 from lightning_robust.spectral._estimate import SingularEstimate, checked_vectors, lanczos, power_step, top_of_matrix
 from lightning_robust.spectral._operator import CONVOLUTIONS, LayerOperator, Snapshot
 
@@ -36,8 +37,10 @@ def clip_norm(
     """
     _check_clippable(operator, max_norm)
     generator = torch.Generator().manual_seed(seed)
-    with operator.snapshot() as snapshot:
-        start = torch.zeros(1, *operator.input_shape) if start is None else checked_vectors(operator, start, len(start))
+    with without_tf32(), operator.snapshot() as snapshot:
+        if start is None:
+            start = snapshot.weight.new_zeros(1, *operator.input_shape)
+        checked_vectors(operator, start, len(start))
         weight = _clamped(operator, snapshot, max_norm)
         vectors = start[:1]
         for _ in range(_ROUNDS):
@@ -69,12 +72,22 @@ def deflate_top(operator: LayerOperator, vectors: Tensor, max_norm: float = 1.0)
     _check_clippable(operator, max_norm)
     with operator.snapshot() as snapshot:
         estimate = power_step(snapshot, checked_vectors(operator, vectors, len(vectors)))
-        if isinstance(operator.layer, _BatchNorm):
-            weight = _clamped(operator, snapshot, max_norm)
-        else:
-            weight = _deflated(snapshot, estimate.vectors[:1], max_norm)
+        weight = _after_one_round(operator, snapshot, estimate.vectors[:1], max_norm)
     operator.assign(weight)
     return estimate
+
+
+def deflate_along(operator: LayerOperator, vector: Tensor, max_norm: float) -> None:
+    """The second half of `deflate_top`, for a `(1, *input_shape)` vector that has been refined already."""
+    with operator.snapshot() as snapshot:
+        weight = _after_one_round(operator, snapshot, vector, max_norm)
+    operator.assign(weight)
+
+
+def _after_one_round(operator: LayerOperator, snapshot: Snapshot, vector: Tensor, max_norm: float) -> Tensor:
+    if isinstance(operator.layer, _BatchNorm):
+        return _clamped(operator, snapshot, max_norm)
+    return _deflated(snapshot, vector, max_norm)
 
 
 def _check_clippable(operator: LayerOperator, max_norm: float) -> None:
@@ -87,10 +100,11 @@ def _deflated(snapshot: Snapshot, vector: Tensor, max_norm: float) -> Tensor:
     """The nearest weight for which `<u, A v>`, which is linear in the weight, is at most the limit."""
     weight = snapshot.weight.detach().requires_grad_()
     gain = snapshot.apply(vector, weight).norm()
-    if not max_norm < gain < torch.inf:
+    if gain.is_cpu and not max_norm < gain < torch.inf:  # elsewhere, asking would cost more than it saves
         return snapshot.weight
     (gradient,) = torch.autograd.grad(gain, weight)
-    return snapshot.weight.addcmul(gradient, (max_norm - gain.detach()) / torch.linalg.vector_norm(gradient).square())
+    moved = snapshot.weight.addcmul(gradient, (max_norm - gain.detach()) / torch.linalg.vector_norm(gradient).square())
+    return moved if gain.is_cpu else torch.where((gain > max_norm) & gain.isfinite(), moved, snapshot.weight)
 
 
 def _clamped(operator: LayerOperator, snapshot: Snapshot, max_norm: float) -> Tensor:

@@ -1,11 +1,13 @@
 """The top singular values and vectors of an operator, from products with it and its transpose alone."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_robust.core.errors import check_count
+from lightning_robust.core.precision import without_tf32
 from lightning_robust.spectral._operator import LayerOperator, Snapshot
 
 _MOST_ITERATIONS = 4000
@@ -39,9 +41,9 @@ def estimate_singular(
     if check_count("k", k) > operator.input_size:
         raise ValueError(f"k={k} exceeds the {operator.input_size} values in the layer's input. Lower k.")
     check_count("iterations", iterations, at_most=_MOST_ITERATIONS)
-    with operator.snapshot() as snapshot:
+    with without_tf32(), operator.snapshot() as snapshot:
         shape = (k, *operator.input_shape)
-        start = torch.zeros(shape) if start is None else checked_vectors(operator, start, k)
+        start = snapshot.weight.new_zeros(shape) if start is None else checked_vectors(operator, start, k)
         if operator.is_matrix and k > 1 and snapshot.weight.isfinite().all():
             return top_of_matrix(snapshot.weight, k)
         return lanczos(snapshot, start, iterations, torch.Generator().manual_seed(seed))
@@ -63,13 +65,39 @@ def refine_singular(operator: LayerOperator, vectors: Tensor) -> SingularEstimat
         return power_step(snapshot, checked_vectors(operator, vectors, len(vectors)))
 
 
+def refine_together(layers: Sequence[tuple[LayerOperator, Tensor]]) -> list[SingularEstimate]:
+    """`refine_singular` for layers with the same number of vectors, with one trip to the host for all of them."""
+    passes = []
+    for operator, vectors in layers:
+        with operator.snapshot() as snapshot:
+            passes.append(_Pass.through(snapshot, vectors))
+    rotations = _sorting_rotations([one.images for one in passes]) if passes else []
+    return [one.estimate(rotation) for one, rotation in zip(passes, rotations, strict=True)]
+
+
 def power_step(snapshot: Snapshot, vectors: Tensor) -> SingularEstimate:
-    rows = vectors.detach().to(snapshot.weight, copy=True).flatten(1)
-    images, pulled_back = _forward_and_adjoint(snapshot, rows, vectors.shape[1:])
-    values, rotation = _singular_rows(images)
-    pulled_back = rotation @ pulled_back
-    moved = pulled_back.norm() > 0  # not for a layer of zeros, or one with NaN
-    return SingularEstimate(values, _orthonormal(torch.where(moved, pulled_back, rows)).reshape(vectors.shape))
+    one = _Pass.through(snapshot, vectors)
+    return one.estimate(*_sorting_rotations([one.images]))
+
+
+class _Pass(NamedTuple):
+    """Vectors as rows, with `A v` and `Aᵀ A v` for each."""
+
+    shape: torch.Size
+    rows: Tensor
+    images: Tensor
+    pulled_back: Tensor
+
+    @classmethod
+    def through(cls, snapshot: Snapshot, vectors: Tensor) -> "_Pass":
+        rows = vectors.detach().to(snapshot.weight, copy=True).flatten(1)
+        return cls(vectors.shape, rows, *_forward_and_adjoint(snapshot, rows, vectors.shape[1:]))
+
+    def estimate(self, rotation: Tensor | None) -> SingularEstimate:
+        pulled_back = _rotated(self.pulled_back, rotation)
+        moved = pulled_back.norm() > 0  # not for a layer of zeros, or one with NaN
+        vectors = _orthonormal(torch.where(moved, pulled_back, self.rows)).reshape(self.shape)
+        return SingularEstimate(_rotated(self.images, rotation).norm(dim=1), vectors)
 
 
 def checked_vectors(operator: LayerOperator, vectors: Tensor, k: int) -> Tensor:
@@ -89,8 +117,10 @@ def lanczos(snapshot: Snapshot, start: Tensor, iterations: int, generator: torch
         noise = _orthonormal(torch.randn(k, size, generator=generator, dtype=torch.float32, device="cpu").to(weight))
         block = _orthonormal(start.detach().to(weight).flatten(1) + 0.5 * noise)
         rows = _orthonormal(_ritz_vectors(snapshot, block, shape, iterations))
-    values, rotation = _singular_rows(snapshot.apply(rows.reshape(-1, *shape), weight).flatten(1))
-    return SingularEstimate(values[:k], (rotation[:k] @ rows).reshape(start.shape))
+    images = snapshot.apply(rows.reshape(-1, *shape), weight).flatten(1)
+    (rotation,) = _sorting_rotations([images])
+    vectors = rows if rotation is None else rotation[:k] @ rows
+    return SingularEstimate(_rotated(images, rotation).norm(dim=1)[:k], vectors.reshape(start.shape))
 
 
 def _ritz_vectors(snapshot: Snapshot, block: Tensor, shape: torch.Size, iterations: int) -> Tensor:
@@ -129,13 +159,17 @@ def _forward_and_adjoint(snapshot: Snapshot, rows: Tensor, shape: torch.Size) ->
     return images.detach().flatten(1), pulled_back.flatten(1)
 
 
-def _singular_rows(images: Tensor) -> tuple[Tensor, Tensor]:
-    """The singular values, and the rotation that sorts the rows by them."""
-    if len(images) == 1:
-        return images.norm(dim=1), images.new_ones(1, 1)
-    gram = (images @ images.T).nan_to_num(0, 0, 0)
-    rotation = torch.linalg.eigh(gram.cpu().double()).eigenvectors.flip(1).T.to(images)
-    return (rotation @ images).norm(dim=1), rotation
+def _sorting_rotations(images: Sequence[Tensor]) -> list[Tensor | None]:
+    """For matrices of equally many rows, the rotations that make those orthogonal, longest first. One needs none."""
+    if len(images[0]) == 1:
+        return [None] * len(images)
+    grams = torch.stack([(rows @ rows.T).nan_to_num(0, 0, 0) for rows in images])
+    rotations = torch.linalg.eigh(grams.cpu().double()).eigenvectors.flip(2).mT.to(grams)
+    return [rotation.to(rows, copy=True) for rotation, rows in zip(rotations, images, strict=True)]
+
+
+def _rotated(rows: Tensor, rotation: Tensor | None) -> Tensor:
+    return rows if rotation is None else rotation @ rows
 
 
 def _orthonormal(rows: Tensor) -> Tensor:

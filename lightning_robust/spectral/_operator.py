@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
+from lightning_robust.core.determinism import must_be_deterministic
 from lightning_robust.core.errors import check_count
+from lightning_robust.core.precision import without_tf32
 from lightning_robust.core.sharding import overwrite, whole
 from lightning_robust.core.threat.space import along_channels, at_least_float32
 from lightning_robust.nets import GroupBatchNorm, GroupConv
@@ -132,11 +135,14 @@ class LayerOperator:
         twin: Any = object.__new__(type(self.layer))
         parameters = {**self.layer._parameters, "weight": weight, "bias": None}
         vars(twin).update(vars(self.layer), _parameters=parameters)
+        if getattr(twin, "padding_mode", None) == "reflect" and must_be_deterministic(vectors):
+            with _ReflectionByFlips():
+                return type(self.layer).forward(twin, vectors)
         return type(self.layer).forward(twin, vectors)
 
     def _check_is_bilinear(self) -> None:
         problem = f"{type(self.layer).__name__} has its own forward(), which is not linear in its input and its weight."
-        with self.snapshot() as (weight, apply), torch.no_grad():
+        with without_tf32(), self.snapshot() as (weight, apply), torch.no_grad():
             generator = torch.Generator().manual_seed(0)
             first, second = torch.randn(2, 1, *self.input_shape, generator=generator, device="cpu").to(weight)
             try:
@@ -146,6 +152,21 @@ class LayerOperator:
                 raise ValueError(problem) from error
         if not (combined - expected).norm() <= 0.01 * expected.norm():
             raise ValueError(problem)
+
+
+class _ReflectionByFlips(TorchFunctionMode):
+    """CUDA has no deterministic backward pass for torch's own reflection. Training a first layer never needs one."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is not nn.functional.pad or (kwargs or {}).get("mode") != "reflect":
+            return func(*args, **(kwargs or {}))
+        x, widths = args
+        for axis, before, after in zip(range(-1, -x.ndim, -1), widths[::2], widths[1::2], strict=False):
+            first, last = x.narrow(axis, 1, before), x.narrow(axis, -1 - after, after)
+            x = torch.cat([first.flip(axis), x, last.flip(axis)], axis)
+        return x
 
 
 def _check_layer(layer: Any, kinds: tuple[type, ...]) -> None:
