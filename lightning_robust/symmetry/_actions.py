@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_robust.core.determinism import deterministic_resampling
 from lightning_robust.core.errors import check_count, check_number
 from lightning_robust.core.image_layout import looks_channels_last
 from lightning_robust.core.threat.space import at_least_float32
@@ -50,13 +51,13 @@ def sample_elements(group: Group, count: int, degrees: float | None, seed: int) 
         words = group.words[1:]
         if len(words) <= max(count, _ALWAYS_ENUMERATED):
             return ElementSample([Element((), word) for word in words], True)
-        chosen = torch.randperm(len(words), generator=generator)[:count].tolist()
+        chosen = torch.randperm(len(words), generator=generator, device="cpu")[:count].tolist()
         return ElementSample([Element((), words[index]) for index in chosen], False)
     elements = []
     for index in range(count):
-        uniform = torch.rand(len(group.lie_generators), generator=generator, dtype=torch.float64)
+        uniform = torch.rand(len(group.lie_generators), generator=generator, dtype=torch.float64, device="cpu")
         length = index + 1 if group.finite_generators else 0
-        word = torch.randint(max(len(group.finite_generators), 1), (length,), generator=generator)
+        word = torch.randint(max(len(group.finite_generators), 1), (length,), generator=generator, device="cpu")
         elements.append(Element(tuple((math.pi * (2 * uniform - 1)).tolist()), tuple(word.tolist())))
     return ElementSample(elements, False)
 
@@ -148,11 +149,12 @@ def _resampled(images: Tensor, inverse: Tensor, fill: Tensor | float) -> Tensor:
     frame = shape[::-1] if lies_across else shape
     places = source_places(inverse, shape, frame)
     planes = at_least_float32(images).reshape(len(images), -1, *shape)
-    grid = ((2 * places + 1) / torch.tensor(shape) - 1).flip(1).view(1, *frame, 2).to(planes)
+    grid = ((2 * places + 1) / places.new_tensor(shape) - 1).flip(1).view(1, *frame, 2).to(planes)
     mode = "nearest" if torch.equal(places, places.round()) else "bilinear"
 
     def sample(planes: Tensor) -> Tensor:
-        return nn.functional.grid_sample(planes, grid.expand(len(planes), -1, -1, -1), mode, align_corners=False)
+        with deterministic_resampling(planes):
+            return nn.functional.grid_sample(planes, grid.expand(len(planes), -1, -1, -1), mode, align_corners=False)
 
     outside = 1 - sample(planes.new_ones(1, 1, *shape))[0, 0]
     colour = fill[..., :1, :1] if isinstance(fill, Tensor) else fill

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_robust.symmetry._group import Group
+from lightning_robust.symmetry._group import Group, identity_matrix
 
 
 def grid_generators(group: Group, shape: tuple[int, ...]) -> tuple[list[Tensor], list[Tensor]]:
@@ -27,7 +27,7 @@ def grid_generators(group: Group, shape: tuple[int, ...]) -> tuple[list[Tensor],
 
 def exact_permutations(group: Group, shape: tuple[int, ...]) -> list[Tensor]:
     """For a finite group's 90° rotations and flips, which powers of a bilinear rotation only approximate."""
-    matrices: dict[tuple[int, ...], Tensor] = {(): torch.eye(group.dimension, dtype=torch.float64)}
+    matrices: dict[tuple[int, ...], Tensor] = {(): identity_matrix(group.dimension)}
     for word in (group.words or [()])[1:]:
         matrices[word] = matrices[word[:-1]] @ group.finite_generators[word[-1]]
     exact = [m.round() for word, m in matrices.items() if word and (m - m.round()).abs().max() < 1e-9]
@@ -36,14 +36,14 @@ def exact_permutations(group: Group, shape: tuple[int, ...]) -> list[Tensor]:
 
 def in_array_axes(matrix: Tensor) -> Tensor:
     """The same map for coordinates in the order of an array's axes, where rows count downwards."""
-    signs = torch.tensor([-1.0 if axis == 1 else 1.0 for axis in range(len(matrix))], dtype=matrix.dtype)
+    signs = matrix.new_tensor([-1.0 if axis == 1 else 1.0 for axis in range(len(matrix))])
     return (signs[:, None] * matrix * signs).flip(0, 1)
 
 
 def source_places(inverse: Tensor, shape: tuple[int, ...], frame: tuple[int, ...]) -> Tensor:
     """`(pixels, axes)`: where each pixel of `frame` reads the input. A place that rounds to a pixel is put on it."""
-    centre, frame_centre = (torch.tensor([shape, frame], dtype=torch.float64) - 1) / 2
-    pixels = torch.cartesian_prod(*(torch.arange(size, dtype=torch.float64) for size in frame)).reshape(-1, len(frame))
+    centre, frame_centre = (inverse.new_tensor([shape, frame]) - 1) / 2
+    pixels = torch.cartesian_prod(*map(_positions, frame)).reshape(-1, len(frame))
     places = (pixels - frame_centre) @ inverse.T + centre
     return torch.where((places - places.round()).abs() < 1e-9, places.round(), places)
 
@@ -52,11 +52,11 @@ def _resampling(inverse: Tensor, shape: tuple[int, ...], group: Group) -> Tensor
     """Linear interpolation that wraps around the edges. 90° rotations and flips come out as permutations."""
     if len(set(shape)) > 1 and (inverse - inverse.diag().diag()).abs().max() > 1e-9:
         raise ValueError(f"{group} rotates the grid, which therefore has to be square.")
-    places, sizes = source_places(inverse, shape, shape), torch.tensor(shape)
-    strides = torch.tensor([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    places, sizes = source_places(inverse, shape, shape), torch.tensor(shape, device="cpu")
+    strides = sizes.new_tensor([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
     matrix = places.new_zeros(len(places), len(places))
     for offset in itertools.product((0, 1), repeat=len(shape)):
-        corner = places.floor() + torch.tensor(offset)
+        corner = places.floor() + sizes.new_tensor(offset)
         columns = (corner.long() % sizes * strides).sum(dim=1, keepdim=True)
         matrix.scatter_add_(1, columns, (1 - (places - corner).abs()).prod(dim=1, keepdim=True))
     return matrix
@@ -66,10 +66,14 @@ def _flow(generator: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`-(G p) . grad`, with the derivative of band-limited interpolation. It is skew if `G` is."""
     total = generator.new_zeros(math.prod(shape), math.prod(shape))
     for along, by in generator.nonzero().tolist():
-        factors = [torch.eye(size, dtype=torch.float64) for size in shape]
-        steps = torch.arange(shape[along], dtype=torch.float64)
+        factors = [identity_matrix(size) for size in shape]
+        steps = _positions(shape[along])
         gaps = steps[:, None] - steps
         factors[along] = torch.where(gaps == 0, 0, (1 - 2 * (gaps % 2)) / gaps)
-        factors[by] = (torch.arange(shape[by], dtype=torch.float64) - (shape[by] - 1) / 2)[:, None] * factors[by]
+        factors[by] = (_positions(shape[by]) - (shape[by] - 1) / 2)[:, None] * factors[by]
         total -= generator[along, by] * functools.reduce(torch.kron, factors)
     return total
+
+
+def _positions(size: int) -> Tensor:
+    return torch.arange(size, dtype=torch.float64, device="cpu")

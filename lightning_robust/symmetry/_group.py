@@ -94,7 +94,7 @@ class Group:
         if self.lie_generators:
             return None
         # Elements are told apart by what they do to one generic vector.
-        probe = torch.rand(self.dimension, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+        probe = generic_vector(self.dimension)
         found: list[tuple[tuple[int, ...], Tensor]] = [((), probe)]
         seen = {_rounded(probe)}
         for word, image in found:
@@ -108,11 +108,21 @@ class Group:
 
 
 def as_matrices(matrices: Matrices) -> tuple[Tensor, ...]:
-    tensors = tuple(torch.as_tensor(matrix, dtype=torch.float64).detach().cpu().clone() for matrix in matrices)
+    on_host = (matrix.detach().cpu() if isinstance(matrix, Tensor) else matrix for matrix in matrices)
+    tensors = tuple(torch.as_tensor(matrix, dtype=torch.float64, device="cpu").clone() for matrix in on_host)
     for tensor in tensors:
         if tensor.ndim != 2 or len(tensor) != tensor.shape[1] or not tensor.isfinite().all():
             raise ValueError(f"Give a list of finite square matrices. One entry has the shape {tuple(tensor.shape)}.")
     return tensors
+
+
+def identity_matrix(size: int) -> Tensor:
+    """Like all constants of a group, it is in float64 on the CPU, whatever the default device."""
+    return torch.eye(size, dtype=torch.float64, device="cpu")
+
+
+def generic_vector(size: int) -> Tensor:
+    return torch.rand(size, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
 
 
 def for_grids(group: Group) -> Group:
@@ -167,7 +177,7 @@ def _named(family: str, sizes: tuple[int, ...]) -> Group | None:
 def _orthogonal(n: int, with_mirror: bool) -> Group:
     name = f"{'O' if with_mirror else 'SO'}({n})"
     _check_size(name, n, _LARGEST_DIMENSION, "dimensions")
-    axes = torch.eye(n, dtype=torch.float64)
+    axes = identity_matrix(n)
     generators = [axes[b].outer(axes[a]) - axes[a].outer(axes[b]) for a, b in itertools.combinations(range(n), 2)]
     # A rotation acts in at most n // 2 planes, in each by at most pi.
     radius = math.sqrt(math.pi**2 * (n // 2) + with_mirror)
@@ -177,7 +187,7 @@ def _orthogonal(n: int, with_mirror: bool) -> Group:
 def _shifts(sizes: tuple[int, ...]) -> Group:
     name = f"shifts({', '.join(map(str, sizes))})"
     _check_size(name, math.prod(sizes), LARGEST_ORDER, "elements")
-    places, identity = torch.arange(math.prod(sizes)).view(sizes), torch.eye(math.prod(sizes), dtype=torch.float64)
+    places, identity = torch.arange(math.prod(sizes)).view(sizes), identity_matrix(math.prod(sizes))
     matrices = [identity[places.roll(1, axis).flatten()] for axis in range(len(sizes))]
     group = Group((), matrices, angles=[2 * math.pi / size for size in sizes], name=name)
     group.shift_sizes = sizes
@@ -185,7 +195,7 @@ def _shifts(sizes: tuple[int, ...]) -> Group:
 
 
 def _mirror(dimension: int, axis: int) -> Tensor:
-    matrix = torch.eye(dimension, dtype=torch.float64)
+    matrix = identity_matrix(dimension)
     matrix[axis, axis] = -1
     return matrix
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from lightning_robust.core.errors import check_choice, warn
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.logits import Model, class_logits, find_logits, with_batch_axis
+from lightning_robust.core.precision import float64_device, in_float64, without_tf32
 from lightning_robust.core.sharding import is_sharded
 from lightning_robust.core.threat.space import InputSpace, at_least_float32
 from lightning_robust.symmetry._actions import Action, explaining_new_shape, sample_elements
@@ -32,7 +33,8 @@ def equivariance_errors(
 ) -> Tensor:
     """The float64 error of each sample under each tested element, as `(B, elements)`.
 
-    The model runs in eval mode and without a trace. The settings are those of `metrics.EquivarianceError`.
+    The model runs in eval mode, without TF32 and without a trace. The settings are those of
+    `metrics.EquivarianceError`. For a device without float64, the result is on the CPU.
 
     Example:
         >>> equivariance_errors(lambda x: x.sum(dim=(2, 3)), torch.ones(1, 1, 4, 4), "C4", "relative").tolist()
@@ -52,14 +54,14 @@ def equivariance_errors(
         return at_least_float32(output)
 
     errors = []
-    with evaluation_guard(model, x) as (x,):
+    with evaluation_guard(model, x) as (x,), without_tf32():
         scale = _jacobian_norm(run, x, is_sharded(model), seed) * _lengths(x) if kind == "eta" else None
         with torch.no_grad():
-            original = run(x).double()
+            original = in_float64(run(x))
             for element in elements:
                 moved = on_inputs(element, x, black(space, x))
                 with explaining_new_shape(x, moved):
-                    actual = run(moved).double()
+                    actual = in_float64(run(moved))
                 expected, in_frame = on_outputs(element, original), on_outputs.in_frame(element, original)
                 if actual.shape != expected.shape:
                     raise ValueError(
@@ -94,7 +96,7 @@ def black(space: InputSpace | None, x: Tensor) -> Tensor | float:
 
 
 def _lengths(batch: Tensor) -> Tensor:
-    return batch.double().reshape(len(batch), -1).norm(dim=1)
+    return in_float64(batch).reshape(len(batch), -1).norm(dim=1)
 
 
 def _divergence(expected: Tensor, actual: Tensor, in_frame: Tensor, is_map: bool) -> Tensor:
@@ -117,11 +119,11 @@ def _jacobian_norm(run: Model, x: Tensor, fresh_passes: bool, seed: int) -> Tens
     output = run(x)
     size = output[0].numel()
     if size <= _JACOBIAN_PASSES:
-        probes = torch.eye(size)
+        probes = torch.eye(size, device="cpu")
     else:
-        signs = torch.randint(2, (_JACOBIAN_PASSES, size), generator=torch.Generator().manual_seed(seed))
+        signs = torch.randint(2, (_JACOBIAN_PASSES, size), generator=torch.Generator().manual_seed(seed), device="cpu")
         probes = (2 * signs.double() - 1) / _JACOBIAN_PASSES**0.5
-    squares = torch.zeros(len(x), dtype=torch.float64, device=x.device)
+    squares = torch.zeros(len(x), dtype=torch.float64, device=float64_device(x.device))
     for index, probe in enumerate(probes.to(output) if output.requires_grad else ()):
         if fresh_passes and index:  # a sharded model frees its weights after each backward pass
             output = run(x)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.errors import check_number
+from lightning_robust.core.precision import float64_device
 from lightning_robust.symmetry._representation import Representation, as_representation
 from lightning_robust.symmetry._spectrum import BlockFilter, spectrum_of
 
@@ -68,7 +69,7 @@ class Projector:
         kept = size if softness == 1 else exact + math.floor(max(size - exact - 1, 0) * softness)
         damped = torch.exp(-values / (softness + 1e-6)) if smooth and softness else torch.zeros_like(values)
         # Equal values get equal gains. Otherwise the result would depend on an arbitrary basis.
-        gains = self._spectrum.mean_of_ties(torch.where(torch.arange(size) < kept, 1, damped))
+        gains = self._spectrum.mean_of_ties(torch.where(torch.arange(size, device="cpu") < kept, 1, damped))
         return gains if smooth else gains.ceil()
 
     def _gains_by_cutoff(self, cutoff: float, smooth: bool) -> Tensor:
@@ -122,13 +123,14 @@ def map_blocks(weight: Tensor, rep_in: Representation, rep_out: Representation, 
     for rows in cache_sized(weight, rep_in, rep_out):
         blocks = function(to_blocks(rows, rep_in, rep_out)).to(weight.dtype)
         parts.append(blocks.reshape(len(rows) // rep_out.size, -1, *blocks.shape[1:]).transpose(1, 2).reshape_as(rows))
-    return torch.cat(parts)
+    return torch.cat(parts).to(weight.device)
 
 
 def cache_sized(weight: Tensor, rep_in: Representation, rep_out: Representation) -> tuple[Tensor, ...]:
-    """Bands of whole blocks. On a CPU, float64 copies of a large weight would cost more than the arithmetic."""
+    """Bands of whole blocks, on a device with float64. On a CPU, one large copy would cost more than the arithmetic."""
     _check_shape(weight, rep_in, rep_out)
-    if weight.device.type != "cpu":
+    weight = weight.to(float64_device(weight.device))
+    if not weight.is_cpu:
         return (weight,)
     return weight.split(rep_out.size * math.ceil(_CACHED_ENTRIES / (rep_out.size * weight.shape[1])))
 

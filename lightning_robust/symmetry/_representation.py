@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_robust.core.errors import check_count
 from lightning_robust.symmetry._grid import grid_generators
-from lightning_robust.symmetry._group import Element, Group, Matrices, as_group, as_matrices
+from lightning_robust.symmetry._group import Element, Group, Matrices, as_group, as_matrices, identity_matrix
 
 LARGEST_SIZE = 4096
 _NAMES = '"S", "V", "T2", "V*V", "2S+V" or "grid(7, 7)"'
@@ -52,15 +52,16 @@ class Representation:
     def generators(self) -> list[Tensor]:
         """The Lie matrices, and then the forward differences of the finite ones."""
         pairs = zip(self.finite_matrices, self.group.angles, strict=True)
-        return [*self.lie_matrices, *((matrix - _eye(self.size)) / angle for matrix, angle in pairs)]
+        return [*self.lie_matrices, *((matrix - identity_matrix(self.size)) / angle for matrix, angle in pairs)]
 
     @functools.cached_property
     def is_orthogonal(self) -> bool:
-        gaps = [m + m.T for m in self.lie_matrices] + [m @ m.T - _eye(self.size) for m in self.finite_matrices]
+        identity = identity_matrix(self.size)
+        gaps = [m + m.T for m in self.lie_matrices] + [m @ m.T - identity for m in self.finite_matrices]
         return all(gap.abs().max() < 1e-9 for gap in gaps)
 
     def matrix(self, element: Element) -> Tensor:
-        result = _eye(self.size)
+        result = identity_matrix(self.size)
         if element.coordinates:
             terms = [t * matrix for t, matrix in zip(element.coordinates, self.lie_matrices, strict=True)]
             result = torch.linalg.matrix_exp(torch.stack(terms).sum(dim=0))
@@ -73,7 +74,7 @@ class Representation:
 
     def __mul__(self, other: "Representation") -> "Representation":
         lie, finite = self._paired(other, self.size * other.size)
-        products = [kron(a, _eye(other.size)) + kron(_eye(self.size), b) for a, b in lie]
+        products = [kron(a, identity_matrix(other.size)) + kron(identity_matrix(self.size), b) for a, b in lie]
         name = "*".join(f"({part})" if "+" in part.name else part.name for part in (self, other))
         return Representation(self.group, products, [kron(*pair) for pair in finite], name)
 
@@ -116,7 +117,7 @@ def _named(group: Group, name: str) -> Representation:
     if match := re.fullmatch(r"([1-9]\d*)\*?(\D.*)", name):
         part = _named(group, match[2])
         _check_size(int(match[1]) * part.size)
-        copies = _eye(int(match[1]))
+        copies = identity_matrix(int(match[1]))
         lie, finite = ([kron(copies, m) for m in matrices] for matrices in (part.lie_matrices, part.finite_matrices))
         return Representation(group, lie, finite, f"{match[1]}{part}")
     if "*" in name:
@@ -142,7 +143,3 @@ def _check_size(size: int) -> None:
             f"A representation may have {LARGEST_SIZE} dimensions, and this one has {size}. For many copies of one "
             "feature, name just one: channels are counted from the layer's size."
         )
-
-
-def _eye(size: int) -> Tensor:
-    return torch.eye(size, dtype=torch.float64)

@@ -72,6 +72,7 @@ class SoftWeight:
                 f"max_error needs a bound, and {target.path} has none: an infinite group needs a radius and orthogonal "
                 "representations. Give the Group a radius, or use softness."
             )
+        self._was_too_coarse: Tensor | bool = False  # read only for a report
         self.use(schedule.start)
 
     def use(self, setting: float) -> None:
@@ -92,16 +93,22 @@ class SoftWeight:
             return self.target.changed(tensor, self._filter)
         if self.target.kind == "bias":  # any other bias would leave eta unbounded for small inputs
             return self.target.changed(tensor, self._bound.strict)
-        return self.target.changed(tensor, lambda matrix: self._bound.shrunk(matrix, self.setting))
+        return self.target.changed(tensor, self._shrunk)
+
+    def _shrunk(self, matrix: Tensor) -> Tensor:
+        shrunk, is_too_coarse = self._bound.shrunk(matrix, self.setting)
+        self._was_too_coarse = self._was_too_coarse | is_too_coarse
+        return shrunk
 
     def bound(self) -> float:
         return self._bound(self.target.as_matrix(self.read()))
 
     def report(self) -> LayerReport:
-        target = self.target
-        return LayerReport(
-            target.kind, f"{target.rep_in} -> {target.rep_out}", self.setting, self.bound(), target.caveat
-        )
+        target, bound = self.target, self.bound()
+        if self._was_too_coarse:
+            self._was_too_coarse, dtype = False, target.parameter.dtype
+            warn(f"{dtype} weights are too coarse for this max_error. Raise it, or keep the weights in float32.")
+        return LayerReport(target.kind, f"{target.rep_in} -> {target.rep_out}", self.setting, bound, target.caveat)
 
     def keeps_nothing(self) -> bool:
         gains = (self._filter or self._bound.strict).gains
@@ -111,7 +118,7 @@ class SoftWeight:
         if self.target.kind != "kernel" or (self._filter is None and self.setting > _NEGLIGIBLE):
             return False
         size = self.target.rep_in.size
-        kept = (self._filter or self._bound.strict)(torch.eye(size))
+        kept = (self._filter or self._bound.strict)(torch.eye(size, device="cpu"))
         kept[size // 2, size // 2] -= 1
         return bool(torch.linalg.matrix_norm(kept, 2) < _NEGLIGIBLE)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.errors import check_choice
+from lightning_robust.symmetry._group import generic_vector, identity_matrix
 from lightning_robust.symmetry._representation import Representation, kron
 
 LARGEST_DENSE = 4096
@@ -52,10 +53,10 @@ class _Dense(Spectrum):
 
     def __init__(self, source: Representation, target: Representation) -> None:
         pairs = list(zip(source.generators, target.generators, strict=True))
-        gram = torch.zeros(2 * [source.size * target.size], dtype=torch.float64)
+        gram = torch.zeros(2 * [source.size * target.size], dtype=torch.float64, device="cpu")
         for a, b in pairs:
             mixed = kron(b, a)
-            gram += kron(torch.eye(len(b), dtype=a.dtype), a @ a.T) + kron(b.T @ b, torch.eye(len(a), dtype=a.dtype))
+            gram += kron(identity_matrix(len(b)), a @ a.T) + kron(b.T @ b, identity_matrix(len(a)))
             gram -= mixed + mixed.T
         squares, self._vectors = torch.linalg.eigh(gram)
         shape = -1, target.size, source.size
@@ -123,7 +124,7 @@ def spectrum_of(source: Representation, target: Representation, route: str) -> S
 
 def _can_be_diagonal(representation: Representation) -> bool:
     generators = representation.generators
-    probe = torch.rand(representation.size, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    probe = generic_vector(representation.size)
     tolerance = 1e-10 * max(1.0, *(a.abs().max().item() ** 2 for a in generators))
     return all((a @ (b.T @ probe) - b.T @ (a @ probe)).abs().max() < tolerance for a in generators for b in generators)
 
@@ -132,8 +133,6 @@ def _diagonalised(representation: Representation) -> tuple[Tensor, Tensor]:
     """The unitary basis, and each generator's eigenvalues in it."""
     generators = torch.stack(representation.generators).to(torch.complex128)
     # A generic mix has no repeated eigenvalue that the generators do not share.
-    mix = torch.tensor(
-        [cmath.exp(complex(0.37, 1) * index**0.5) for index in range(len(generators))], dtype=generators.dtype
-    )
+    mix = generators.new_tensor([cmath.exp(complex(0.37, 1) * index**0.5) for index in range(len(generators))])
     basis = torch.from_numpy(scipy.linalg.schur((mix[:, None, None] * generators).sum(dim=0).numpy())[1])
     return basis, (basis.conj() * (generators @ basis)).sum(dim=1)
