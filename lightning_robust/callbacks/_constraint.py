@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -10,7 +11,7 @@ from lightning_robust.callbacks._base import callbacks_of
 from lightning_robust.callbacks._hooks.batch_norm import BatchNormStatistics, tracking_layers
 from lightning_robust.callbacks._hooks.step_wrapper import join_step
 from lightning_robust.callbacks._hooks.training_step import TrainingStep
-from lightning_robust.callbacks._training import TrainingCallback, training_callbacks
+from lightning_robust.callbacks._training import TrainingCallback, share_changes, training_callbacks
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.errors import is_ours
 from lightning_robust.core.frameworks import is_lightning
@@ -25,7 +26,7 @@ class ConstraintCallback(TrainingCallback):
     """
 
     _statistics: BatchNormStatistics | None = None
-    _keeps_batch = _average_is_measured = False
+    _keeps_batch = _average_is_measured = _wants_statistics = False
 
     def _constrains(self, parameter: nn.Parameter) -> bool:
         """Whether it keeps this parameter in a set. Another callback then changes it only with the next two."""
@@ -41,7 +42,10 @@ class ConstraintCallback(TrainingCallback):
         """Runs before each validation and at each epoch's end, and is followed by new statistics."""
 
     def _follow_statistics(self, pl_module: LightningModule) -> bool:
-        """For a constraint that involves the statistics, which are new. Returns whether it changed weights."""
+        """For a constraint that involves the statistics, which are new. Returns whether it changed weights.
+
+        If that may depend on rounding, it has to set `_has_unshared_changes`, so that the first rank's answer counts.
+        """
         return False
 
     def _constrain_average(self, pl_module: LightningModule) -> None:
@@ -72,6 +76,7 @@ class ConstraintCallback(TrainingCallback):
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         if self._statistics is not None:
             self._statistics.end_step()
+        self._finish_step(pl_module)  # for changes in a batch without a real step
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._settle_all(pl_module)
@@ -128,11 +133,18 @@ class ConstraintCallback(TrainingCallback):
         self._note_change()
         super()._on_real_step(pl_module, optimizer)
 
+    def _finish_step(self, pl_module: LightningModule) -> None:
+        super()._finish_step(pl_module)
+        if self._wants_statistics:
+            self._wants_statistics = False
+            self._renew_statistics(pl_module)
+
     def _note_change(self) -> None:
         if self._statistics is not None:
             self._statistics.are_stale = True
 
     def _renew_statistics(self, pl_module: LightningModule) -> None:
+        share_changes(pl_module)  # first, so that all ranks measure with the same weights
         if self._statistics is None or not self._statistics.are_stale:
             return
         self._statistics.are_stale = False
@@ -140,7 +152,8 @@ class ConstraintCallback(TrainingCallback):
         for _ in tracking_layers(pl_module):
             self._measure(pl_module)
             changes = [callback._follow_statistics(pl_module) for callback in constraints_of(pl_module.trainer)]
-            if not any(changes):
+            share_changes(pl_module, goes_on := torch.tensor(any(changes), device="cpu"))
+            if not goes_on:
                 break
 
     def _measure(self, pl_module: LightningModule) -> None:
@@ -167,7 +180,7 @@ class ConstraintCallback(TrainingCallback):
 
     def _detach(self, pl_module: LightningModule) -> None:
         super()._detach(pl_module)
-        self._statistics = None
+        self._statistics, self._wants_statistics = None, False
 
 
 def constraints_of(trainer: Trainer) -> list[ConstraintCallback]:

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_robust.callbacks._constraint import ConstraintCallback
-from lightning_robust.callbacks._training import parameters_of
+from lightning_robust.callbacks._hooks.replicas import trained_parameters
+from lightning_robust.callbacks._training import parameters_of, share_changes
 from lightning_robust.core.discovery.model import submodule_at
 from lightning_robust.core.errors import warn
-from lightning_robust.core.sharding import overwrite, reshard, whole
+from lightning_robust.core.sharding import is_shard, overwrite, reshard, whole
 from lightning_robust.symmetry import Group, SoftenReport, as_group
 from lightning_robust.symmetry.internal import (
     ProjectionSetting,
@@ -91,6 +92,7 @@ class SoftEquivariance(ConstraintCallback):
         model = pl_module if self._model_path is None else submodule_at(pl_module, self._model_path, "model")
         self._planned, self._skipped = plan_weights(model, self.group, self._projection, self.smooth, self.targets)
         self._start_epoch(trainer, pl_module)
+        share_changes(pl_module)
         if not self._active:
             warn("All layers of SoftEquivariance are frozen, and stay as they are until they train. See also soften().")
         self._is_restored = False
@@ -129,6 +131,7 @@ class SoftEquivariance(ConstraintCallback):
     ) -> None:
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         self._project(self._swapped)  # after a step that was announced and not taken
+        share_changes(pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
@@ -156,6 +159,15 @@ class SoftEquivariance(ConstraintCallback):
         super().load_state_dict(state_dict)
         self._latents = {path: latent.clone() for path, latent in state_dict["latents"].items()}
         self._is_restored = True
+
+    def _tensors_to_share(self, pl_module: LightningModule) -> list[Tensor]:
+        reshard(pl_module)
+        changed: list[Tensor] = [weight.target.parameter for weight in self._active.values()]
+        if self._has_latents and changed:
+            # Clipping the gradients by their norm carries the rounding of the filtered ones to all other parameters.
+            changed += trained_parameters(pl_module, parameters_of(pl_module.trainer.optimizers))
+            changed += [self._latents[path] for path in self._active]
+        return super()._tensors_to_share(pl_module) + [tensor for tensor in changed if not is_shard(tensor)]
 
     def _constrains(self, parameter: nn.Parameter) -> bool:
         return self._path_of(parameter) is not None
@@ -224,6 +236,7 @@ class SoftEquivariance(ConstraintCallback):
         for path in paths:
             weight = self._active[path]
             weight.write(weight.softened(self._latents[path] if self._has_latents else weight.read()))
+            self._has_unshared_changes = True
         self._swapped = [path for path in self._swapped if path not in paths]
 
     def _update_report(self) -> SoftenReport:

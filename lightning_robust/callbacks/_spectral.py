@@ -1,7 +1,7 @@
 """What SpectralClip and LOTOS share: following the norms of layers, and clipping them at the right moments."""
 
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_robust.callbacks._constraint import ConstraintCallback, constraints_of
+from lightning_robust.callbacks._hooks.copies import copied_batch
 from lightning_robust.callbacks._training import parameters_of
+from lightning_robust.core.collectives import copy_from_first_rank, from_each_rank
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.errors import check_count, check_number, warn
 from lightning_robust.core.rows import PROBE_SIZE, first_rows
-from lightning_robust.core.sharding import copy_from_first_rank, reshard
+from lightning_robust.core.sharding import is_shard, is_sharded, reshard
 from lightning_robust.ensembles.internal import is_frozen
 from lightning_robust.spectral import (
     LayerOperator,
@@ -25,9 +27,15 @@ from lightning_robust.spectral import (
     estimate_singular,
     refine_singular,
 )
-from lightning_robust.spectral.internal import check_batch_norm
+from lightning_robust.spectral.internal import check_batch_norm, deflate_along, refine_together
 
 _TOLERANCE = 0.005  # half of what a full clip promises, since the estimates come from below
+
+
+class _Batch(NamedTuple):
+    input_size: int
+    batch: Any
+    batch_idx: int
 
 
 class SpectralCallback(ConstraintCallback):
@@ -52,6 +60,7 @@ class SpectralCallback(ConstraintCallback):
         self._clipped: list[str] = []
         self._estimates: dict[str, SingularEstimate] = {}
         self._input_size = 0
+        self._larger_batch: _Batch | None = None  # this rank's largest, until the layers are found at its size
         self._has_drifted = self._in_last_batch = False
 
     @property
@@ -75,21 +84,30 @@ class SpectralCallback(ConstraintCallback):
         with view.samples(rows if view.count(rows) else slice(None)) as (x, _), first_rows(x) as example:
             self._find_layers(pl_module, view.model, example)
 
-    def _find_layers_at_largest_size(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def _follow_input_size(self, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        # Ranks have to wait for each other to compare sizes, so they leave that until a full clip may be near.
+        is_midway = bool(self._operators) and batch_idx > 0 and not self._clips_in_full(self.optimizer_steps + 1)
+        can_wait = is_midway and pl_module.trainer.world_size > 1 and pl_module.automatic_optimization
+        size = self._reader.inputs(batch).shape[1:].numel()
+        largest = self._input_size if self._larger_batch is None else self._larger_batch.input_size
+        if not self._operators or size > largest:
+            self._larger_batch = _Batch(size, copied_batch(batch) if can_wait else batch, batch_idx)
+        if not can_wait:
+            self._find_layers_at_largest_size(pl_module)
+
+    def _find_layers_at_largest_size(self, pl_module: LightningModule) -> None:
         """Of all batches so far, on all ranks: a convolution's norm can only be higher there."""
-        sizes = [self._reader.inputs(batch).shape[1:].numel()]
+        trainer, largest, self._larger_batch = pl_module.trainer, self._larger_batch, None
         if trainer.world_size > 1:
-            sizes = trainer.strategy.all_gather(torch.tensor(sizes, device=pl_module.device)).flatten().tolist()
-        if self._operators and max(sizes) <= self._input_size:
+            sizes = from_each_rank(-1 if largest is None else largest.input_size)
+            if min(sizes) < max(sizes):
+                largest = trainer.strategy.broadcast(move_data_to_device(largest, "cpu"), src=sizes.index(max(sizes)))
+                largest = move_data_to_device(largest, trainer.strategy.root_device)
+        if largest is None:
             return
-        if min(sizes) < max(sizes):
-            batch = trainer.strategy.broadcast(move_data_to_device(batch, "cpu"), src=sizes.index(max(sizes)))
-            batch = move_data_to_device(batch, pl_module.device)
-        self._operators, self._input_size = {}, max(sizes)
+        self._operators, self._input_size, self._has_unshared_changes = {}, largest.input_size, True
         with trainer.precision_plugin.forward_context():
-            self._find_layers_in_step(pl_module, batch, batch_idx)
+            self._find_layers_in_step(pl_module, largest.batch, largest.batch_idx)
         self._estimates = {name: self._estimates[name] for name in self._operators}
 
     def _follow(self, name: str, operator: LayerOperator, k: int = 1) -> None:
@@ -105,7 +123,8 @@ class SpectralCallback(ConstraintCallback):
         if saved is None or saved.vectors.shape != (k, *operator.input_shape):
             self._estimates[name] = estimate_singular(operator, k)
         else:
-            self._estimates[name] = SingularEstimate(*(part.to(operator.layer.weight.device) for part in saved))
+            with operator.snapshot() as snapshot:
+                self._estimates[name] = SingularEstimate(*(part.to(snapshot.weight) for part in saved))
 
     def _clip_layers(self, operators: dict[str, LayerOperator]) -> None:
         self._clipped = list(operators)
@@ -127,38 +146,43 @@ class SpectralCallback(ConstraintCallback):
                 self._estimates, self._has_drifted = {}, False
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if not self._operators or self._has_convolutions():
-            self._find_layers_at_largest_size(trainer, pl_module, batch, batch_idx)
         self._in_last_batch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        if not self._operators or self._has_convolutions():
+            self._follow_input_size(pl_module, batch, batch_idx)
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
 
     def after_optimizer_step(self, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._has_drifted = True
         clippable = self._clippable(pl_module)
-        for name, operator in self._operators.items():
+        trained = {name: operator for name, operator in self._operators.items() if not is_frozen(operator)}
+        with_many = [name for name in trained if len(self._estimates[name].vectors) > 1]
+        refined = refine_together([(trained[name], self._estimates[name].vectors) for name in with_many])
+        self._estimates.update(zip(with_many, refined, strict=True))
+        for name, operator in trained.items():
             vectors = self._estimates[name].vectors
             if self.max_norm is not None and name in clippable:
-                self._estimates[name] = deflate_top(operator, vectors, self.max_norm)
-                if pl_module.trainer.world_size > 1 and operator.norm_layer is not None:
-                    copy_from_first_rank(clippable[name])  # each rank has its own running statistics
+                if len(vectors) > 1:
+                    deflate_along(operator, vectors[:1], self.max_norm)
+                else:
+                    self._estimates[name] = deflate_top(operator, vectors, self.max_norm)
                 for keeper in _keepers(pl_module.trainer, clippable[name]):
                     keeper._absorb_change(clippable[name])
-            elif not is_frozen(operator):
+            elif len(vectors) == 1:
                 self._estimates[name] = refine_singular(operator, vectors)
-        if self.optimizer_steps == 1 or self.optimizer_steps % self.every_n_steps == 0 or self._in_last_batch:
-            self._settle_weights(pl_module)
-            self._renew_statistics(pl_module)
+        if self._clips_in_full(self.optimizer_steps):
+            self._clip_all(pl_module)
+            self._wants_statistics = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        norms = torch.stack([estimate.values[0].float() for estimate in self._estimates.values()])
-        trained = [index for index, operator in enumerate(self._operators.values()) if not is_frozen(operator)]
-        summarised = norms[trained] if trained else norms
+        norms = {name: estimate.values[0].float() for name, estimate in self._estimates.items()}
+        trained = [norms[name] for name, operator in self._operators.items() if not is_frozen(operator)]
+        summarised = torch.stack(trained or list(norms.values()))
         logged = {"norm_estimate/max": summarised.max(), "norm_estimate/mean": summarised.mean()}
         if self.log_layers:
-            logged |= {f"norm_estimate/layer/{name}": norm for name, norm in zip(self._estimates, norms, strict=True)}
+            logged |= {f"norm_estimate/layer/{name}": norm for name, norm in norms.items()}
         self._log(pl_module, **logged)
 
     def state_dict(self) -> dict[str, Any]:
@@ -169,6 +193,14 @@ class SpectralCallback(ConstraintCallback):
         super().load_state_dict(state_dict)
         self._estimates = {name: SingularEstimate(*parts) for name, parts in state_dict["estimates"].items()}
         self._has_drifted = state_dict["has_drifted"]
+
+    def _tensors_to_share(self, pl_module: LightningModule) -> list[Tensor]:
+        changed = [parameter for parameter in self._clippable(pl_module).values() if not is_shard(parameter)]
+        estimates = [part for name in self._operators for part in self._estimates[name]]
+        return [*super()._tensors_to_share(pl_module), *changed, *estimates]
+
+    def _clips_in_full(self, step: int) -> bool:
+        return step == 1 or step % self.every_n_steps == 0 or self._in_last_batch
 
     def _has_convolutions(self) -> bool:
         return any(len(operator.input_shape) > 1 for operator in self._operators.values())
@@ -183,6 +215,11 @@ class SpectralCallback(ConstraintCallback):
         return {name: p for name, p in parameters.items() if p is not None and p in owned and p.requires_grad}
 
     def _settle_weights(self, pl_module: LightningModule) -> None:
+        if self._has_drifted and self._has_convolutions():
+            self._find_layers_at_largest_size(pl_module)
+        self._clip_all(pl_module)
+
+    def _clip_all(self, pl_module: LightningModule) -> None:
         if self.max_norm is None or not self._has_drifted or not self._operators:
             return
         self._has_drifted = False
@@ -198,7 +235,10 @@ class SpectralCallback(ConstraintCallback):
             operator = self._operators[name]
             if operator.norm_layer is None:
                 continue
-            if abs(self._factor_to_limit(name, operator, pl_module.trainer) - 1) > _TOLERANCE:
+            is_off = abs(self._factor_to_limit(name, operator) - 1) > _TOLERANCE
+            if is_sharded(pl_module):  # then a clip is a collective
+                copy_from_first_rank([is_off])
+            if is_off:
                 self._clip(name, parameter, pl_module.trainer)
                 has_changed = True
         return has_changed
@@ -207,7 +247,7 @@ class SpectralCallback(ConstraintCallback):
         """An average carries the drift of its steps."""
         for name in self._clippable(pl_module):
             operator = self._operators[name]
-            factor = self._factor_to_limit(name, operator, pl_module.trainer)
+            factor = self._factor_to_limit(name, operator)
             with operator.snapshot() as snapshot:
                 operator.assign(snapshot.weight * factor)
 
@@ -216,27 +256,24 @@ class SpectralCallback(ConstraintCallback):
         self._estimates[name] = clip_norm(
             operator, cast(float, self.max_norm), start=start, push_up=self.push_up, seed=self.optimizer_steps
         )
-        if trainer.world_size > 1:  # rounding may differ between devices
-            copy_from_first_rank(parameter)
+        self._has_unshared_changes = True
         for keeper in _keepers(trainer, parameter):
             keeper._absorb_change(parameter)
-            keeper._rescale(parameter, self._factor_to_limit(name, operator, trainer))
+            keeper._rescale(parameter, self._factor_to_limit(name, operator))
 
-    def _factor_to_limit(self, name: str, operator: LayerOperator, trainer: Trainer) -> Tensor:
+    def _factor_to_limit(self, name: str, operator: LayerOperator) -> Tensor:
         """Unlike deflation, scaling keeps what other callbacks ask of a weight."""
         start = self._estimates[name].vectors
         values, vectors = estimate_singular(operator, len(start), start=start, seed=self.optimizer_steps)
         max_norm = cast(float, self.max_norm)
         is_scaled = values[0] > (0 if self.push_up else max_norm)
         factor = torch.where(is_scaled & values[0].isfinite(), max_norm / values[0], 1)
-        if trainer.world_size > 1:
-            copy_from_first_rank(factor)
-        self._estimates[name] = SingularEstimate(values * factor, vectors)
+        self._estimates[name], self._has_unshared_changes = SingularEstimate(values * factor, vectors), True
         return factor
 
     def _detach(self, pl_module: LightningModule) -> None:
         super()._detach(pl_module)
-        self._operators, self._clipped = {}, []
+        self._operators, self._clipped, self._larger_batch = {}, [], None
 
 
 def _is_larger(shape: torch.Size, operator: LayerOperator) -> bool:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_robust.callbacks._base import RobustCallback, callbacks_of
 from lightning_robust.callbacks._hooks.optimizer_steps import OptimizerSteps
+from lightning_robust.callbacks._hooks.replicas import make_equal, ranks_train_apart, trained_parameters
 from lightning_robust.callbacks._hooks.step_wrapper import join_step, restore_step, restore_weights
 from lightning_robust.callbacks._hooks.training_step import Gradients, TrainingStep, seeded
 from lightning_robust.core.discovery.batch_reader import BatchReader
@@ -62,6 +63,7 @@ class TrainingCallback(RobustCallback):
     _step_watcher: OptimizerSteps | None = None
     _has_seen_loss = False
     _acts_first = False
+    _has_unshared_changes = False
 
     def __init__(
         self,
@@ -109,7 +111,8 @@ class TrainingCallback(RobustCallback):
     def after_optimizer_step(self, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """Runs after each step that changed weights, before they are averaged or saved, without gradients or autocast.
 
-        DDP never synchronises weights, so make the same change on every rank.
+        Every rank then gets the first rank's values of the parameters that are trained, in one broadcast. Change
+        anything else, such as a buffer or a frozen weight, in the same way on every rank.
         """
 
     @property
@@ -255,11 +258,26 @@ class TrainingCallback(RobustCallback):
         self.optimizer_steps += 1
         if is_ours(self.after_optimizer_step):
             self.after_optimizer_step(pl_module, optimizer)
-            return
-        with seeded(self.after_optimizer_step, pl_module, self.optimizer_steps):
-            self.after_optimizer_step(pl_module, optimizer)
-        for other in training_callbacks(pl_module.trainer):
-            other._absorb_changes()
+        else:
+            with seeded(self.after_optimizer_step, pl_module, self.optimizer_steps):
+                self.after_optimizer_step(pl_module, optimizer)
+            for other in training_callbacks(pl_module.trainer):
+                other._absorb_changes()
+        if self._overrides("after_optimizer_step"):
+            self._has_unshared_changes = True
+            if self is (acting := _acting_after_steps(pl_module.trainer))[-1]:
+                for callback in acting:
+                    callback._finish_step(pl_module)
+
+    def _finish_step(self, pl_module: LightningModule) -> None:
+        """Runs once all callbacks have acted on an optimiser's step."""
+        share_changes(pl_module)
+
+    def _tensors_to_share(self, pl_module: LightningModule) -> list[Tensor]:
+        """What it may have changed outside the optimiser, in the same order on every rank."""
+        if is_ours(self.after_optimizer_step):
+            return []
+        return trained_parameters(pl_module, parameters_of(pl_module.trainer.optimizers))
 
     def _absorb_changes(self) -> None:
         """A user's callback may have changed weights of which this one keeps a copy."""
@@ -287,6 +305,24 @@ def training_callbacks(trainer: Trainer) -> list[TrainingCallback]:
     """By name, so that the order of the Trainer's callbacks cannot change what happens to the weights."""
     found = [callback for callback in callbacks_of(trainer) if isinstance(callback, TrainingCallback)]
     return sorted(found, key=lambda callback: (not callback._acts_first, callback.state_key))
+
+
+def share_changes(pl_module: LightningModule, *decisions: Tensor) -> None:
+    """If callbacks have changed anything, give every rank the first rank's values, and its `decisions` with them."""
+    trainer = pl_module.trainer
+    if trainer.world_size == 1:
+        return
+    callbacks = _acting_after_steps(trainer)
+    if any(callback._has_unshared_changes for callback in callbacks):
+        tensors: list[Tensor] = []
+        for callback in callbacks:
+            callback._has_unshared_changes = False
+            tensors += [] if ranks_train_apart(trainer) else callback._tensors_to_share(pl_module)
+        make_equal([*tensors, *decisions])
+
+
+def _acting_after_steps(trainer: Trainer) -> list[TrainingCallback]:
+    return [callback for callback in training_callbacks(trainer) if callback._overrides("after_optimizer_step")]
 
 
 def checked_term(term: Any, source: str) -> Tensor:

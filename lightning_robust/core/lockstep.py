@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils._pytree import tree_leaves
 
+from lightning_robust.core.collectives import collective_device
 from lightning_robust.core.sharding import is_shard_unit, owning_module, reshard
 
 _current: "ContextVar[_RollCall | None]" = ContextVar("roll_call", default=None)
@@ -92,10 +93,12 @@ class _RollCall:
     def compare(self, event: int, flag: bool) -> bool:
         if self._is_over or not self._groups:
             return flag
-        extremes = torch.tensor([event, -event, flag], device=self._device)
+        extremes = torch.tensor([event, -event, flag], device="cpu")
         for group in self._groups:
+            extremes = extremes.to(collective_device(self._device, group))
             torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group)
-        highest, lowest = int(extremes[0]), -int(extremes[1])
+        highest, negated_lowest, is_set = extremes.tolist()
+        lowest = -negated_lowest
         self._is_over = highest != lowest or event < 0
         if highest != lowest:
             raise RuntimeError(
@@ -105,4 +108,4 @@ class _RollCall:
                 "rank at least one sample, pass the module and not a lambda, and use an attack of this library or one "
                 'with a fixed number of steps; or evaluate with strategy="ddp".'
             )
-        return bool(extremes[2])
+        return bool(is_set)

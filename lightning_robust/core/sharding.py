@@ -18,28 +18,26 @@ def is_sharded(model: object) -> bool:
     return owner is not None and any(map(is_shard_unit, owner.modules()))
 
 
+def is_shard(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
 def whole(tensor: Any) -> Tensor:
-    """The tensor, gathered if it is sharded. Gradients flow back to the shards."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    """The tensor, gathered on the device of its mesh if it is sharded. Gradients flow back to the shards."""
+    if not is_shard(tensor):
+        return tensor
+    kind = tensor.device_mesh.device_type  # CPUOffloadPolicy keeps shards on the CPU, where NCCL cannot gather them
+    return (tensor if tensor.device.type == kind else tensor.to(kind)).full_tensor()
 
 
 @torch.no_grad()
 def overwrite(parameter: Any, value: Tensor) -> None:
     """Give a parameter a whole new value. If it is sharded, the first rank's value counts."""
-    if hasattr(parameter, "full_tensor"):
+    if is_shard(parameter):
         from torch.distributed.tensor import distribute_tensor  # slow to import
 
         value = distribute_tensor(value.to(parameter.dtype).contiguous(), parameter.device_mesh, parameter.placements)
     parameter.copy_(value)
-
-
-@torch.no_grad()
-def copy_from_first_rank(tensor: Tensor) -> None:
-    """Make the ranks agree on a tensor that each of them holds whole."""
-    if not hasattr(tensor, "full_tensor"):
-        value = tensor.detach().contiguous()
-        torch.distributed.broadcast(value, src=0)
-        tensor.copy_(value)
 
 
 def reshard(root: nn.Module) -> None:

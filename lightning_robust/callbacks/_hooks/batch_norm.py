@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_robust.callbacks._hooks.copies import copied_batch, copied_weights
+from lightning_robust.core.collectives import summed_over_ranks
 from lightning_robust.core.discovery.follower import own_step
 from lightning_robust.core.discovery.module_calls import Arguments, around_calls
 from lightning_robust.core.discovery.silence import Silencer, files_left_alone
 from lightning_robust.core.discovery.step_runner import StepRun, StepRunner
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.lockstep import lockstep
+from lightning_robust.core.precision import in_float64
 from lightning_robust.core.random_state import forked_random_state
 from lightning_robust.core.shadowing import do_nothing, shadowed
 from lightning_robust.core.sharding import reshard
@@ -85,17 +87,17 @@ class BatchNormStatistics:
             return
         runner = StepRunner(module, "training_step", step, Silencer(module, [step]), as_in_training=False)
         # For each layer, rows for the values seen, and for that count times the mean and the variance.
-        sums = {layer: layer.running_var.new_zeros(3, layer.num_features, dtype=torch.float64) for layer in layers}
+        sums = {layer: in_float64(layer.running_var).new_zeros(3, layer.num_features) for layer in layers}
         with lockstep(module):
             for kept in self._steps:
                 _add_statistics(module, runner, kept, sums)
         reshard(module)
-        for layer, total in sums.items():
-            if module.trainer.world_size > 1:
-                torch.distributed.all_reduce(total)
+        totals = summed_over_ranks(list(sums.values())) if module.trainer.world_size > 1 else sums.values()
+        for layer, total in zip(layers, totals, strict=True):
             for buffer, measured in zip((layer.running_mean, layer.running_var), total[1:] / total[0], strict=True):
+                renewed = torch.where(measured.isfinite(), measured, in_float64(buffer)).to(buffer.dtype)
                 # Through data, as batch norm itself writes them: a backward pass may still be to come.
-                buffer.data.copy_(torch.where(measured.isfinite(), measured, buffer))
+                buffer.data.copy_(renewed)
 
 
 class _Replay(StepRun):
@@ -108,13 +110,14 @@ class _Replay(StepRun):
 
 
 def _add_statistics(module: LightningModule, runner: StepRunner, step: _Step, sums: dict[Any, Tensor]) -> None:
-    expected = {layer: int(calls) for layer, calls in step.calls.items() if calls > 0 and layer in sums}
+    counts = torch.stack(list(step.calls.values())).tolist() if step.calls else []
+    expected = {layer: calls for layer, calls in zip(step.calls, counts, strict=True) if calls > 0 and layer in sums}
     run, seen = _Replay(), []
 
     def add(layer: Any, _arguments: Arguments, output: Tensor) -> None:
         if not layer.training or run.is_over:
             return
-        row = torch.stack([torch.ones_like(layer.running_var), layer.running_mean, layer.running_var]).double()
+        row = in_float64(torch.stack([torch.ones_like(layer.running_var), layer.running_mean, layer.running_var]))
         sums[layer] += output.numel() // layer.num_features * row
         seen.append(layer)
         if len(seen) == sum(expected.values()):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -22,7 +23,7 @@ class OptimizerSteps:
         self._watched: list[Optimizer] = []
         self._handles: list[RemovableHandle] = []
         self._depth = 0
-        self._announced: dict[Optimizer, float] = {}
+        self._announced: dict[Optimizer, Tensor | float] = {}
 
     def watch(self, optimizers: Iterable[Optimizer]) -> None:
         for optimizer in optimizers:
@@ -67,8 +68,11 @@ class OptimizerSteps:
         with torch.no_grad(), torch.autocast(self._device_type, enabled=False):
             self._action(optimizer)
 
-    def _scale(self) -> float:
-        return 1.0 if self._scaler is None else self._scaler.get_scale()
+    def _scale(self) -> Tensor | float:
+        """It stays on the device, where `get_scale()` would wait for it in every step."""
+        if self._scaler is None:
+            return 1.0
+        return self._scaler.scale(torch.ones((), dtype=torch.float32, device=self._device_type))
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:
