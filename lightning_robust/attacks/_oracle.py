@@ -108,9 +108,8 @@ class GradientOracle:
                 logits, _, gradient = self._differentiate(self.probed.forward, probe, objective)
             self._rewrites = Rewrites(trace, compiles, fuses_relus=self._blur is None)
             fast_logits, _, fast_gradient = self._differentiate(self._forward, probe, objective)
-            if rarely(
-                differs(fast_logits, logits) | ~(_relative_error(fast_gradient, gradient) <= _GRADIENT_TOLERANCE)
-            ):
+            is_close = _relative_error(fast_gradient, gradient) <= _GRADIENT_TOLERANCE
+            if rarely(differs(fast_logits, logits) | ~is_close):
                 raise NoFastPath("the fast path gives other logits or gradients than the model")
         except Exception as reason:  # a fault of the model itself comes up again on the plain path
             self._fall_back(reason)
