@@ -87,6 +87,7 @@ class Classifier(LightningModule):
         self._trained_on = read_record(checkpoint)
 
     def on_train_start(self) -> None:
+        self._label_check = DeferredLabelCheck()
         self._note_training_data()
 
     def on_train_epoch_end(self) -> None:
@@ -152,7 +153,7 @@ class Classifier(LightningModule):
         x, y = BatchReader().read(batch)
         output, trained_outputs = self._outputs(x)
         logits = class_logits(output, len(x))
-        is_fitting = self._trainer is not None and stage == "train" and not is_guarded()
+        is_fitting = stage == "train" and getattr(self._trainer, "training", False) and not is_guarded()
         labels = (self._label_check.read if is_fitting else read_labels)(y, len(x), logits.shape[1])
         reduction = "mean" if repeats is None else "none"
         losses = [

@@ -8,6 +8,7 @@ from lightning_robust.attacks import EOT, PGD
 from lightning_robust.audit import audit
 from lightning_robust.callbacks import AdversarialTraining
 from lightning_robust.core.determinism import deterministic_resampling
+from lightning_robust.geometric import BoxSearch, Brightness, validate
 from lightning_robust.nets._pooling import GlobalMaxPool
 from lightning_robust.symmetry import orbit_gradient
 from tests.contracts.rows import CALLBACKS, EVERY_ATTACK, METRICS
@@ -85,6 +86,7 @@ def test_a_callback_trains(on_device, name):
 
 
 @each(EVERY_ATTACK)
+@pytest.mark.filterwarnings("ignore:BPDA met no step")
 def test_an_attack_repeats(device, model, name):
     net, (x, y) = small_cnn().to(device), (tensor.to(device) for tensor in samples(4))
     net.load_state_dict(model.state_dict())
@@ -119,8 +121,19 @@ def test_eot_resamples(device, settings):
 
 def test_the_gradient_over_an_orbit(device):
     net, x = small_cnn(), samples(4)[0]
-    expected = orbit_gradient(net, x, group="C8")
-    assert_same(orbit_gradient(net.to(device), x.to(device), group="C8").cpu(), expected, atol=1e-5)
+    expected = orbit_gradient(net, x, group="C8", aligned=True)
+    assert_same(orbit_gradient(net.to(device), x.to(device), group="C8", aligned=True).cpu(), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [nn.Identity(), nn.AdaptiveAvgPool2d(6), nn.ReflectionPad2d(1)])
+def test_sound_mode_proves_the_same(device, first):
+    def bounds(net, x):
+        return validate(net, x, net(x).argmax(dim=1), Brightness(0.01), BoxSearch(10, sound=True))
+
+    net, x = nn.Sequential(first, NETS["standard_cnn"]()).eval(), images(2)[0]
+    expected = bounds(net, x)
+    assert_same(bounds(net.to(device), x.to(device)).lower_bound.cpu(), expected.lower_bound, atol=1e-3)
 
 
 def test_what_cannot_run_is_refused_before_the_first_step(device, on_device):
