@@ -7,7 +7,7 @@ wherever a model keeps it, and leaves the layer's own mode and the convolutions 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -70,7 +70,7 @@ def _has_compiled_rnn(model: Any) -> bool:
             _scripts_with_rnn[model] = any(map(_has_compiled_rnn, (*methods, *model.children())))
         return _scripts_with_rnn[model]
     if isinstance(model, torch.ScriptFunction | torch.ScriptMethod):
-        graph = model.inlined_graph
+        graph = cast(Any, model).inlined_graph
         return any(graph.findNode(f"aten::{name}") is not None for name in _KERNELS)
     if isinstance(model, torch.fx.GraphModule) and any(name_of(node.target) in _KERNELS for node in model.graph.nodes):
         return True

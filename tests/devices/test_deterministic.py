@@ -128,12 +128,12 @@ def test_the_gradient_over_an_orbit(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("first", [nn.Identity(), nn.AdaptiveAvgPool2d(6), nn.ReflectionPad2d(1)])
 def test_sound_mode_proves_the_same(device, first):
-    def bounds(net, x):
-        return validate(net, x, net(x).argmax(dim=1), Brightness(0.01), BoxSearch(10, sound=True))
+    def verdicts(net, x):
+        return validate(net, x, net(x).argmax(dim=1), Brightness(0.01), BoxSearch(20), lipschitz="auto").verdicts
 
     net, x = nn.Sequential(first, NETS["standard_cnn"]()).eval(), images(2)[0]
-    expected = bounds(net, x)
-    assert_same(bounds(net.to(device), x.to(device)).lower_bound.cpu(), expected.lower_bound, atol=1e-3)
+    expected = verdicts(net, x)
+    assert verdicts(net.to(device), x.to(device)) == expected
 
 
 def test_what_cannot_run_is_refused_before_the_first_step(device, on_device):
