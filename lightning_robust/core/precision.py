@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,6 +30,19 @@ def float64_device(device: torch.device) -> torch.device:
 def in_float64(tensor: Tensor) -> Tensor:
     """On its `float64_device`. Convert a result to a narrower type before it goes back."""
     return tensor.to(float64_device(tensor.device)).double()
+
+
+def float64_on_cpu(values: Any) -> Tensor:
+    """Of a tensor on any device, or of numbers, whatever the default device is."""
+    return torch.as_tensor(values.cpu() if isinstance(values, Tensor) else values, dtype=torch.float64, device="cpu")
+
+
+@contextmanager
+def in_full_precision(device: torch.device) -> Iterator[None]:
+    """Without TF32 and without autocast, for arithmetic of our own on a user's inputs."""
+    has_autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    with without_tf32(), torch.autocast(device.type, enabled=False) if has_autocast else nullcontext():
+        yield
 
 
 @contextmanager

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from lightning_robust.core.errors import check_choice, check_count
 from lightning_robust.core.image_layout import refuse_channels_last
-from lightning_robust.core.threat.noise import derive_seed, uniform_per_sample
+from lightning_robust.core.precision import in_full_precision
+from lightning_robust.core.threat.noise import derive_seed, normal_from_uniform, uniform_per_sample
 from lightning_robust.core.threat.space import InputSpace, at_least_float32
 from lightning_robust.core.threat.threat_model import checked_space
 
@@ -56,21 +57,25 @@ def corrupt(x: Tensor, kind: str, severity: int, *, space: InputSpace | None = N
             x, x.shape[1:].numel(), derive_seed(check_count("seed", seed, at_least=0), severity)
         )
         deviation = strength * (high - low if math.isfinite(high - low) else 1)
-        pixels = pixels + deviation * torch.special.ndtri(uniform).view(x.shape)
+        pixels = pixels + deviation * normal_from_uniform(uniform).view(x.shape)
     else:
         planes = pixels.reshape(-1, 1, *x.shape[-2:])
-        pixels = (_blurred if kind == "blur" else _pixelated)(planes, strength).reshape(x.shape)
+        with in_full_precision(x.device):
+            pixels = (_blurred if kind == "blur" else _pixelated)(planes, strength).reshape(x.shape)
     return space.from_pixels(pixels.clamp(low, high)).to(x.dtype)
 
 
 def _blurred(planes: Tensor, strength: float) -> Tensor:
     deviation = strength * min(planes.shape[2:]) / 32
     reach = math.ceil(4 * deviation)
-    taps = (-0.5 * (torch.arange(-reach, reach + 1).to(planes) / deviation).square()).softmax(dim=0)
+    offsets = torch.arange(-reach, reach + 1, dtype=planes.dtype, device=planes.device)
+    taps = (-0.5 * (offsets / deviation).square()).softmax(dim=0)
     planes = nn.functional.pad(planes, (reach,) * 4, mode="replicate")
     return nn.functional.conv2d(nn.functional.conv2d(planes, taps.view(1, 1, -1, 1)), taps.view(1, 1, 1, -1))
 
 
 def _pixelated(planes: Tensor, strength: float) -> Tensor:
+    if planes.is_mps:  # which averages only over areas that divide the size
+        return _pixelated(planes.cpu(), strength).to(planes.device)
     coarse = nn.functional.interpolate(planes, [max(int(strength * size), 1) for size in planes.shape[2:]], mode="area")
     return nn.functional.interpolate(coarse, planes.shape[2:], mode="nearest-exact")

@@ -65,7 +65,7 @@ class PublishedCorruptions:
                 "in Trainer.test, without resizing or augmentation, and declare normalisation with space=; or call "
                 "update_from_files."
             )
-        return torch.tensor(found)
+        return torch.tensor(found, device="cpu")
 
     def _open(self, name: str) -> np.ndarray:
         path = self._root / f"{name}.npy"

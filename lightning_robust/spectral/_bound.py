@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_robust.core.precision import float64_on_cpu, without_tf32
 from lightning_robust.core.sharding import whole
 from lightning_robust.nets import GroupConv
 from lightning_robust.spectral._operator import CONVOLUTIONS, LayerOperator
@@ -20,6 +21,7 @@ _ROUNDING_MARGIN = 1 + 1e-9
 _VALUES_AT_ONCE = 2**22
 
 
+@without_tf32()  # a group convolution's kernel is a matrix product
 def norm_upper_bound(operator: LayerOperator) -> float:
     """A number that the operator's norm does not exceed. Weights that are not finite give infinity.
 
@@ -56,7 +58,11 @@ def norm_upper_bound(operator: LayerOperator) -> float:
 
 
 def _exact(tensor: Tensor) -> Tensor:
-    return whole(tensor).detach().cpu().double()
+    return float64_on_cpu(whole(tensor).detach())
+
+
+def _indices(count: int) -> Tensor:
+    return float64_on_cpu(range(count))
 
 
 def _scales(norm: Any) -> Tensor:
@@ -75,7 +81,7 @@ def _grid_and_copies(layer: Any, axis: int, size: int) -> tuple[int, int]:
     grid = math.ceil((before + size + after) / stride)
     if layer.padding_mode == "zeros":
         return grid, 1
-    sources = nn.functional.pad(torch.arange(size).double().view(1, 1, -1), (before, after), layer.padding_mode)
+    sources = nn.functional.pad(_indices(size).view(1, 1, -1), (before, after), layer.padding_mode)
     return grid, int(sources.flatten().long().bincount().max())
 
 
@@ -92,12 +98,12 @@ def _polyphase(layer: Any, weight: Tensor) -> Tensor:
 
 def _circular_norm(kernel: Tensor, grid: list[int]) -> float:
     def points(sizes: list[int]) -> Tensor:
-        return torch.cartesian_prod(*(torch.arange(n, dtype=torch.float64) for n in sizes)).reshape(-1, len(sizes))
+        return torch.cartesian_prod(*map(_indices, sizes)).reshape(-1, len(sizes))
 
     taps = list(kernel.shape[3:])
     # One tap acts alike at all frequencies, and a real kernel alike at opposite ones.
     counts = [n if length > 1 else 1 for n, length in zip(grid, taps, strict=True)]
-    frequencies = points([*counts[:-1], counts[-1] // 2 + 1]) / torch.tensor(grid)
+    frequencies = points([*counts[:-1], counts[-1] // 2 + 1]) / float64_on_cpu(grid)
     matrices = kernel.flatten(3).to(torch.complex128)
     largest = 0.0
     for part in frequencies.split(max(1, _VALUES_AT_ONCE // kernel.shape[:3].numel())):

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_robust.core.errors import MOST_QUERIES, check_count, check_number, warn
+from lightning_robust.core.precision import float64_on_cpu
 from lightning_robust.geometric._search.batching import run_batched
 from lightning_robust.geometric._search.box import Box, Numbers
 from lightning_robust.geometric._search.lipschitz_bound import LipschitzBound
@@ -81,12 +81,12 @@ class Search(ABC):
         run = SearchRun(self._steps(box.size, bound), box, self.max_queries, self.max_seconds)
 
         def evaluate(_runs: np.ndarray, points: np.ndarray) -> np.ndarray:
-            values = torch.as_tensor(f(box.as_tensor(points)), dtype=torch.float64).detach()
+            values = float64_on_cpu(f(box.as_tensor(points))).detach()
             if values.shape not in ((len(points),), (len(points), 1)):
                 raise ValueError(
                     f"f must return one value for each of its {len(points)} points, got {tuple(values.shape)}."
                 )
-            return values.flatten().cpu().numpy()
+            return values.flatten().numpy()
 
         interrupted = run_batched([run], evaluate, _POINTS_PER_CALL)
         if run.queries and math.isnan(run.value):

@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust.core.precision import float64_on_cpu, in_float64
+
 Numbers = Tensor | np.ndarray | Sequence[float] | float
 
 
 def as_vector(name: str, numbers: Numbers) -> np.ndarray:
     try:
-        vector = torch.as_tensor(numbers, dtype=torch.float64).detach().cpu().numpy().copy()
+        vector = float64_on_cpu(numbers).detach().numpy().copy()
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a number or a list of numbers, got {numbers!r}.") from error
     if vector.ndim > 1 or not np.isfinite(vector).all():
@@ -30,7 +32,7 @@ class Box:
             )
         self.free = np.flatnonzero(self.lower < self.upper)
         self.size, self.widths = len(self.free), (self.upper - self.lower)[self.free]
-        self._like = lower if isinstance(lower, Tensor) and lower.is_floating_point() else torch.empty(0).double()
+        self._like = lower if isinstance(lower, Tensor) and lower.is_floating_point() else in_float64(torch.empty(0))
 
     @property
     def rounding(self) -> np.ndarray:

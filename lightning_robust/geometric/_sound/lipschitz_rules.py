@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from lightning_robust.core.precision import float64_on_cpu
 from lightning_robust.core.torch_calls import Function, argument
 from lightning_robust.spectral import LayerOperator, norm_upper_bound
 
@@ -39,11 +41,11 @@ def _of_one_input(factor: Callable[[TracedCall], float]) -> Callable[[TracedCall
 
 def _nonnegative_map(call: TracedCall) -> float:
     """A linear map with no negative entries: the root of its largest row sum times its largest column sum."""
+    # On the CPU, since CUDA has no deterministic backward pass for some pooling and padding.
+    args, kwargs = tree_map_only(Tensor, Tensor.cpu, (call.args[1:], call.kwargs))
     with torch.enable_grad():
-        ones = torch.ones_like(call.args[0], requires_grad=True)
-        rows = call.func(ones, *call.args[1:], **call.kwargs) - call.func(
-            ones.detach() * 0, *call.args[1:], **call.kwargs
-        )
+        ones = torch.ones_like(call.args[0], device="cpu", requires_grad=True)
+        rows = call.func(ones, *args, **kwargs) - call.func(ones.detach() * 0, *args, **kwargs)
         (columns,) = torch.autograd.grad(rows.sum(), ones)
     return (1 + 1e-5) * math.sqrt(rows.max().item() * columns.max().item())
 
@@ -61,7 +63,7 @@ def _convolution(call: TracedCall) -> float:
 
 
 def _linear(call: TracedCall) -> float:
-    weight = call.argument(1, "weight").detach().cpu().double()
+    weight = float64_on_cpu(call.argument(1, "weight").detach())
     return torch.linalg.matrix_norm(torch.atleast_2d(weight), 2).item() if weight.isfinite().all() else math.inf
 
 
@@ -69,15 +71,15 @@ def _batch_norm(call: TracedCall) -> float:
     variance, weight = call.argument(2, "running_var"), call.argument(3, "weight")
     if variance is None or call.argument(5, "training", False):
         raise NoRule
-    scales = (variance.double() + call.argument(7, "eps", 1e-5)).rsqrt()
-    return (scales if weight is None else scales * weight).abs().max().item()
+    scales = (float64_on_cpu(variance) + call.argument(7, "eps", 1e-5)).rsqrt()
+    return (scales if weight is None else scales * float64_on_cpu(weight)).abs().max().item()
 
 
 def _max_pool(call: TracedCall) -> float:
     """The root of the most windows that share an input."""
     axes, kernel = int(call.func.__name__[-2]), call.argument(1, "kernel_size")
     settings = (kernel, call.argument(2, "stride") or kernel, call.argument(4, "dilation", 1))
-    sizes, strides, dilations = (torch.as_tensor(setting).expand(axes) for setting in settings)
+    sizes, strides, dilations = (float64_on_cpu(setting).expand(axes) for setting in settings)
     return ((dilations * (sizes - 1) + 1) / strides).ceil().prod().item() ** 0.5
 
 
@@ -117,7 +119,7 @@ def _sum(call: TracedCall) -> float:
 def _product(call: TracedCall) -> float:
     for bound, other in zip(_operands(call), reversed(call.args), strict=True):
         if bound is not None and call.bound(other) is None:
-            return bound * torch.as_tensor(other, dtype=torch.float64).abs().max().item()
+            return bound * float64_on_cpu(other).abs().max().item()
     raise NoRule
 
 
@@ -125,7 +127,7 @@ def _quotient(call: TracedCall) -> float:
     top, bottom = _operands(call)
     if top is None or bottom is not None:
         raise NoRule
-    return top * torch.as_tensor(call.args[1], dtype=torch.float64).abs().min().reciprocal().item()
+    return top * float64_on_cpu(call.args[1]).abs().min().reciprocal().item()
 
 
 def _concatenation(call: TracedCall) -> float:

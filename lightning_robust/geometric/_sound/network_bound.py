@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_robust.core.logits import Model, find_logits
+from lightning_robust.core.precision import float64_on_cpu
 from lightning_robust.core.rows import current_rows
 from lightning_robust.core.shadowing import shadowed
 from lightning_robust.core.sharding import is_sharded, owning_module
@@ -36,7 +37,7 @@ def margin_bounds(model: Model, x: Tensor, classes: Tensor) -> Tensor:
     if trace.overall is None or trace.missed_a_kernel or not are_constant:
         raise _refusal(_UNTRACEABLE)
     if trace.head is None:
-        bounds = torch.full((len(classes),), math.sqrt(2) * trace.overall, dtype=torch.float64)
+        bounds = float64_on_cpu([math.sqrt(2) * trace.overall] * len(classes))
     else:
         weight, before = trace.head
         rows = torch.cat([torch.zeros_like(weight), weight]) if len(weight) == 1 else weight
@@ -133,7 +134,7 @@ class _BoundTrace(TorchFunctionMode):
         self._bounds[_memory(output)] = max(bound if bound == bound else math.inf, self._bound(output) or 0.0)
         self.head = None
         if call.func is torch.nn.functional.linear and output.ndim == first.ndim == 2 and before is not None:
-            self.head = call.argument(1, "weight").detach().cpu().double(), before
+            self.head = float64_on_cpu(call.argument(1, "weight").detach()), before
 
 
 class _KernelWatch(TorchDispatchMode):

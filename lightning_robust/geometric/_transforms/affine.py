@@ -95,7 +95,7 @@ class Affine(Transform):
         across, down = padded.diff(dim=2).abs(), padded.diff(dim=1).abs()
         gradients: Tensor | tuple[Tensor, Tensor]
         if not for_this_image:
-            gradients = torch.full((2, *intensity.shape), limits[1] - limits[0], dtype=intensity.dtype)
+            gradients = intensity.new_full((2, *intensity.shape), limits[1] - limits[0])
         elif all(name.startswith("translate") for name in self.names):
             gradients = across, down  # all pixels mix their neighbours' differences alike, which cannot add to the norm
         else:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.image_layout import refuse_channels_last
+from lightning_robust.core.precision import float64_on_cpu, in_float64
 from lightning_robust.core.threat.space import InputSpace, at_least_float32
 from lightning_robust.core.threat.threat_model import checked_space
 
@@ -65,21 +66,22 @@ class Transform(ABC):
 
     @property
     def lower(self) -> Tensor:
-        return torch.tensor([each.lower for each in self._ranges], dtype=torch.float64)
+        return float64_on_cpu([each.lower for each in self._ranges])
 
     @property
     def upper(self) -> Tensor:
-        return torch.tensor([each.upper for each in self._ranges], dtype=torch.float64)
+        return float64_on_cpu([each.upper for each in self._ranges])
 
     @property
     def identity(self) -> Tensor:
         """The parameters that change nothing."""
-        return torch.tensor([each.identity for each in self._ranges], dtype=torch.float64)
+        return float64_on_cpu([each.identity for each in self._ranges])
 
     def apply(self, x: Tensor, parameters: Tensor | Sequence[float] | Sequence[Sequence[float]]) -> Tensor:
         """Transform each sample by its own row of the `(B, N)` parameters, or all by the same `(N,)`."""
         self._check_inputs(x)
-        rows, size = torch.as_tensor(parameters, dtype=torch.float64), len(self._ranges)
+        rows = in_float64(parameters) if isinstance(parameters, Tensor) else float64_on_cpu(parameters)
+        size = len(self._ranges)
         if rows.shape not in ((size,), (1, size), (len(x), size)) or not rows.isfinite().all():
             raise ValueError(
                 f"parameters must be finite, with a column for each of {self.names} and one row or {len(x)}; got the "
@@ -91,20 +93,23 @@ class Transform(ABC):
         if not len(x):
             return x.clone()
         intensity = self._intensity(x)
-        changed = self._change(intensity, parameters.to(intensity), self._intensity_limits).reshape(x.shape)
+        rounded = parameters.to(intensity.dtype).to(x.device)
+        changed = self._change(intensity, rounded, self._intensity_limits).reshape(x.shape)
         result = self.space.from_pixels(changed + self._black if self._black else changed).to(x.dtype)
         # The clean input's verdict must not depend on the rounding of a transform.
-        unchanged = (parameters == self.identity.to(parameters)).all(dim=1).to(x.device)
-        return torch.where(unchanged.view(-1, *[1] * (x.ndim - 1)), x, result) if unchanged.any() else result
+        unchanged = (parameters == self.identity.to(parameters)).all(dim=1)
+        return (
+            torch.where(unchanged.to(x.device).view(-1, *[1] * (x.ndim - 1)), x, result) if unchanged.any() else result
+        )
 
     def _lipschitz_constants(self, sample: Tensor) -> list[float]:
         """`_parameter_lipschitz` in the units of the model's inputs, for a batch of one."""
         constants = self._parameter_lipschitz(
-            self._intensity(sample.detach().cpu().double())[0], self._intensity_limits, True
+            self._intensity(float64_on_cpu(sample.detach()))[0], self._intensity_limits, True
         )
         if not all(map(math.isfinite, constants)):
             raise ValueError("Sound mode needs finite bounds on the pixels for a composition. Set InputSpace(bounds=).")
-        smallest_std = 1.0 if self.space.std is None else torch.tensor(self.space.std, dtype=torch.float64).min().item()
+        smallest_std = 1.0 if self.space.std is None else float64_on_cpu(self.space.std).min().item()
         return [constant / smallest_std for constant in constants]
 
     def _intensity(self, x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
 from lightning_robust.core.errors import check_count, check_number
+from lightning_robust.core.precision import in_full_precision
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.geometric._transforms.affine import centres
 from lightning_robust.geometric._transforms.base import Range, Transform, symmetric
@@ -99,8 +100,10 @@ class Blur(_Photometric):
         return [Range("blur", 0.0, 0.0, self.amount)] if self.amount else []
 
     def _directions(self, intensity: Tensor) -> list[Tensor]:
-        down, across = (torch.from_numpy(_blur_matrix(size, self.sigma)).to(intensity) for size in intensity.shape[-2:])
-        return [down @ intensity @ across - intensity]
+        matrices = (torch.from_numpy(_blur_matrix(size, self.sigma)) for size in intensity.shape[-2:])
+        down, across = (matrix.to(intensity.dtype).to(intensity.device) for matrix in matrices)
+        with in_full_precision(intensity.device):
+            return [down @ intensity @ across - intensity]
 
 
 @functools.lru_cache(maxsize=8)
