@@ -153,7 +153,8 @@ def audit(
     trainer, after_saving = getattr(module, "_trainer", None), set[str]()
     datamodule = loader if is_lightning(loader, "core", "LightningDataModule") else None
     hooks, reader = TransferHooks(model, datamodule), BatchReader(input_key, target_key)
-    with joined_ranks(distributed) as ranks, forked_random_state(set()), hooks.as_in_a_test():
+    default_device = torch.empty(0).device  # a DataLoader draws its seed there
+    with joined_ranks(distributed) as ranks, forked_random_state({default_device}), hooks.as_in_a_test():
         if not ranks.agree_on(weights):
             raise ValueError("The ranks hold different weights or buffers. Load the same checkpoint on each.")
         loader = loader if datamodule is None else _test_loader_of(datamodule, ranks)

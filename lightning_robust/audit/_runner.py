@@ -30,6 +30,7 @@ from lightning_robust.core.errors import RobustnessWarning
 from lightning_robust.core.guard import guard_without_copies, seed_global_generators
 from lightning_robust.core.labels import hard_classes
 from lightning_robust.core.logits import Model, is_correct, other_logits
+from lightning_robust.core.precision import in_float64
 from lightning_robust.core.probe.cache import ProbeCache
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.progress import listen_to_progress, progress_of_part, report_progress
@@ -118,7 +119,8 @@ class AuditRunner:
         if not view.count(rows := view.labelled_rows()):
             return []
         with self._guarded(view, rows) as (x, y):
-            classes, indices = hard_classes(y, len(x), self.num_classes), torch.tensor(batch.indices).to(x.device)[rows]
+            classes = hard_classes(y, len(x), self.num_classes)
+            indices = torch.tensor(batch.indices, device=x.device)[rows]
             # A random model gets new draws in each batch, and every section judges it on the same ones.
             seed_global_generators(derive_seed(self._seed, batch.indices[0]), x.device)
             draws = RandomState({x.device}, generators_of(view.model) if self._is_random else ())
@@ -206,7 +208,8 @@ class AuditRunner:
 
 
 def _clean_records(probed: ProbedModel, indices: Tensor, x: Tensor, classes: Tensor) -> list[Row]:
-    logits = probed.logits(x).double()
+    logits = in_float64(probed.logits(x))
+    classes = classes.to(logits.device)
     margins = logits.gather(1, classes.unsqueeze(1)).squeeze(1) - other_logits(logits, classes).amax(dim=1)
     columns = {"index": indices, "label": classes, "prediction": logits.argmax(dim=1)}
     return as_rows({**columns, "margin": margins, "correct": is_correct(logits, classes)})
@@ -218,7 +221,7 @@ def _gradient_norms(probed: ProbedModel, x: Tensor, classes: Tensor) -> list[flo
 
     def norms(slab: slice) -> Tensor:
         _, gradient = oracle.logits_and_gradient(x[slab], Objective(classes[slab]))
-        return gradient.reshape(len(gradient), -1).abs().sum(dim=1, dtype=torch.float64)
+        return in_float64(gradient.reshape(len(gradient), -1).abs()).sum(dim=1)
 
     return list(map(finite, torch.cat(map_slabs(norms, slabs_of(x, probed.divisible))).tolist()))
 

@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     """As the step gets it."""
 
     def subset(self, rows: slice | list[int]) -> "Batch":
-        chosen = torch.arange(len(self.indices))[rows]
+        chosen = torch.arange(len(self.indices), device="cpu")[rows]
         if len(chosen) == len(self.indices):
             return self
         return Batch([self.indices[row] for row in chosen], take_rows(self.content, len(self.indices), chosen))

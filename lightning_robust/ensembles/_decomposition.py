@@ -13,6 +13,7 @@ from lightning_robust.core.errors import check_choice, check_number
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.labels import hard_classes
 from lightning_robust.core.logits import class_logits, find_logits
+from lightning_robust.core.precision import in_float64
 from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kind
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import first_rows
@@ -23,7 +24,10 @@ LOSSES = ("cross_entropy", "squared")
 
 
 class Decomposition(NamedTuple):
-    """One float64 value for each sample, with `ensemble_loss = average_loss - prediction - gradient - cross`."""
+    """One float64 value for each sample, with `ensemble_loss = average_loss - prediction - gradient - cross`.
+
+    They are on the inputs' device, or on the CPU if that has no float64.
+    """
 
     ensemble_loss: Tensor
     average_loss: Tensor
@@ -60,7 +64,7 @@ def diversity_decomposition(
         True
     """
     space = space or InputSpace()
-    std = along_channels(space.std or 1.0, x.double(), space.channel_axis)
+    std = along_channels(space.std or 1.0, in_float64(x[:0]), space.channel_axis)
     ball = LpBall(check_number("eps", eps), norm_order(norm), 1 / std)
     loss = check_choice("loss", loss, LOSSES)
     decompose = _squared if loss == "squared" else _cross_entropy
@@ -121,7 +125,7 @@ def _scalar_output(member: ProbedModel, x: Tensor) -> Tensor:
 def scalar_targets(y: Tensor, batch_size: int) -> Tensor:
     if y.numel() != batch_size:
         raise ValueError(f"The squared loss needs one target for each of {batch_size} samples, got {tuple(y.shape)}.")
-    return y.reshape(batch_size).double()
+    return in_float64(y.reshape(batch_size))
 
 
 def _squared(members: Sequence[ProbedModel], x: Tensor, y: Tensor, ball: LpBall) -> Decomposition:
@@ -156,7 +160,7 @@ def _cross_entropy(members: Sequence[ProbedModel], x: Tensor, y: Tensor, ball: L
     each = torch.stack([logits_after_step(partial(_logits, m), x, classes, ball, forward_mode) for m in members])
     together = logits_after_step(mean_logits, x, classes, ball, forward_mode)
     log_each, log_together = each.log_softmax(dim=2), together.log_softmax(dim=1)
-    one_hot = nn.functional.one_hot(classes, together.shape[1])
+    one_hot = nn.functional.one_hot(classes.to(together.device), together.shape[1])
     return Decomposition(
         ensemble_loss=-(one_hot * log_together).sum(dim=1),
         average_loss=-(one_hot * log_each).sum(dim=2).mean(dim=0),

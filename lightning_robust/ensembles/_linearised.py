@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from lightning_robust.core.logits import Model, class_logits, log_odds_against
+from lightning_robust.core.precision import in_float64
 from lightning_robust.core.threat.space import at_least_float32
 
 # Stands in for the minus infinity of a masked class, which would give 0 * inf.
@@ -45,7 +46,7 @@ def value_and_gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple
     """In float64, for a function with one value for each sample."""
     x = x.detach().requires_grad_()
     values = function(x)
-    return values.detach().double(), _gradient(values, x)
+    return in_float64(values.detach()), _gradient(values, x)
 
 
 def logits_after_step(model: Model, x: Tensor, classes: Tensor, ball: LpBall, forward_mode: bool) -> Tensor:
@@ -57,11 +58,12 @@ def logits_after_step(model: Model, x: Tensor, classes: Tensor, ball: LpBall, fo
     inputs = x.detach().requires_grad_()
     logits = logits_of(inputs)
     gradient = _gradient(log_odds_against(logits, classes), inputs)
+    logits = in_float64(logits.detach())
     if ball.eps > 0:
-        check_gradient(logits.detach(), gradient)
-    logits = logits.detach().double().clamp(min=_LOWEST_LOGIT)
+        check_gradient(logits, gradient)
+    logits = logits.clamp(min=_LOWEST_LOGIT)
     if logits.shape[1] == 2:  # only the margin matters, and its gradient is at hand
-        return logits.scatter_add(1, 1 - classes.unsqueeze(1), ball.reach(gradient).unsqueeze(1))
+        return logits.scatter_add(1, 1 - classes.to(logits.device).unsqueeze(1), ball.reach(gradient).unsqueeze(1))
     step = ball.step(gradient)
     change = _forward_derivative(logits_of, x, step) if forward_mode else None
     return logits + (_backward_derivative(logits_of, x, step, logits.shape[1]) if change is None else change)
@@ -85,10 +87,10 @@ def _forward_derivative(logits_of: Callable[[Tensor], Tensor], x: Tensor, step: 
     try:
         with torch.no_grad(), forward_ad.dual_level(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # torch's own use, at the first call
-            tangent = forward_ad.unpack_dual(logits_of(forward_ad.make_dual(x, step.to(x.dtype)))).tangent
+            tangent = forward_ad.unpack_dual(logits_of(forward_ad.make_dual(x, step.to(x.dtype).to(x.device)))).tangent
     except RuntimeError:
         return None  # some operations have no forward-mode rule
-    return None if tangent is None else tangent.double()
+    return None if tangent is None else in_float64(tangent)
 
 
 def _backward_derivative(logits_of: Callable[[Tensor], Tensor], x: Tensor, step: Tensor, classes: int) -> Tensor:
@@ -98,8 +100,8 @@ def _backward_derivative(logits_of: Callable[[Tensor], Tensor], x: Tensor, step:
 
 def _gradient(values: Tensor, x: Tensor) -> Tensor:
     if not values.requires_grad:
-        return torch.zeros_like(x, dtype=torch.float64)
-    return torch.autograd.grad(values.sum(), x, materialize_grads=True)[0].double()
+        return in_float64(torch.zeros_like(x))
+    return in_float64(torch.autograd.grad(values.sum(), x, materialize_grads=True)[0])
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

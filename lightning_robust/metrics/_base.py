@@ -18,6 +18,7 @@ from lightning_robust.core.errors import import_extra, is_ours
 from lightning_robust.core.guard import evaluation_guard, seed_global_generators
 from lightning_robust.core.lockstep import lockstep
 from lightning_robust.core.logits import Model
+from lightning_robust.core.precision import float64_device, float64_on_cpu
 from lightning_robust.core.probe.cache import ProbeCache
 from lightning_robust.core.threat.noise import derive_seed
 
@@ -33,7 +34,8 @@ class RobustnessMetric(Metric):
     Args:
         sums: The keys of the dict that `measure` returns, if it returns one. For values that are more than one number
             for each sample, a mapping from each key to zeros of that shape and dtype. Each sum is an attribute, beside
-            `total`, the number of samples.
+            `total`, the number of samples. A metric with a float64 sum, as these are by default, stays on the CPU
+            when it is sent to a device without float64.
         kwargs: For `torchmetrics.Metric`.
 
     Example:
@@ -48,17 +50,20 @@ class RobustnessMetric(Metric):
 
     is_differentiable = False
     full_state_update = False  # otherwise calling the metric would attack each batch twice
+    _needs_float64 = False
 
     def __init__(self, sums: Sequence[str] | Mapping[str, Tensor] = (_ONLY_SUM,), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if isinstance(sums, str) or any(name == "total" or hasattr(self, name) for name in sums):
             raise ValueError(f"sums must list names that a metric does not use for anything else, got {sums!r}.")
-        zeros = sums if isinstance(sums, Mapping) else dict.fromkeys(sums, torch.tensor(0, dtype=torch.float64))
+        zeros = sums if isinstance(sums, Mapping) else dict.fromkeys(sums, float64_on_cpu(0))
+        self._needs_float64 |= any(zero.dtype == torch.float64 for zero in zeros.values())
+        self._device = self._place_for_states(torch.empty(0).device)
         # A MetricCollection merges metrics whose states are equal after one batch, such as two radii that happen to
         # tie. A state with a name of its own prevents that.
         counters = dict.fromkeys(("total", f"_identity_{uuid.uuid4().hex}"), torch.tensor(0))
         for name, zero in {**zeros, **counters}.items():
-            self.add_state(name, zero.clone(), dist_reduce_fx="sum")
+            self.add_state(name, zero.to(self.device, copy=True), dist_reduce_fx="sum")
         self._sums = tuple(zeros)
         self._needs_classes = is_ours(self.measure)  # a user's metric may be for any task
         self._batches_drawn = 0
@@ -108,7 +113,9 @@ class RobustnessMetric(Metric):
         """The guard puts the random state back, so a random model would repeat one draw in every batch."""
         self._batches_drawn += 1
         rank = torch.distributed.get_rank() if jit_distributed_available() else 0
-        seed_global_generators(derive_seed(int(torch.randint(2**62, ())), rank, self._batches_drawn), device)
+        seed_global_generators(
+            derive_seed(int(torch.randint(2**62, (), device="cpu")), rank, self._batches_drawn), device
+        )
 
     def _add(self, measured: Tensor | Mapping[str, Tensor], count: int) -> None:
         values = measured if isinstance(measured, Mapping) else {_ONLY_SUM: measured}
@@ -123,13 +130,19 @@ class RobustnessMetric(Metric):
             rows.is_floating_point() and not getattr(self, name).is_floating_point() for name, rows in values.items()
         ):
             raise TypeError("A sum of whole numbers would cut off the fractions. Give sums= floating-point zeros.")
-        sums = {name: rows.detach().sum(dim=0, dtype=getattr(self, name).dtype) for name, rows in values.items()}
+        moved = {name: rows.detach().to(self.device) for name, rows in values.items()}
+        sums = {name: rows.sum(dim=0, dtype=getattr(self, name).dtype) for name, rows in moved.items()}
         self._add_sums({**sums, "total": count})
 
     def _add_sums(self, sums: Mapping[str, Tensor | int]) -> None:
         for name, amount in sums.items():
+            moved = amount.to(self.device) if isinstance(amount, Tensor) else amount
             # Not in place: a state that was reset in inference mode cannot be changed outside it.
-            setattr(self, name, getattr(self, name) + torch.as_tensor(amount, device=self.device))
+            setattr(self, name, getattr(self, name) + moved)
+
+    def _place_for_states(self, device: torch.device) -> torch.device:
+        """They stay together, since `compute` combines them."""
+        return float64_device(device) if self._needs_float64 else device
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> nn.Module:
         def move_only(state: Tensor) -> Tensor:
@@ -137,6 +150,9 @@ class RobustnessMetric(Metric):
             moved = fn(state)
             return moved if moved.dtype == state.dtype else state.to(moved.device)
 
+        target = fn(self.total.new_zeros(())).device
+        if self._place_for_states(target) != target:
+            return nn.Module._apply(self, move_only)  # a subclass's own buffers and modules, without the states
         return super()._apply(move_only, exclude_state)
 
     def persistent(self, mode: bool = False) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_robust.attacks.internal import CleverEstimator
@@ -30,6 +29,7 @@ class CLEVER(RobustnessMetric):
         kwargs: For `torchmetrics.Metric`.
 
     Example:
+        >>> import torch
         >>> CLEVER(0.5, "linf")(lambda x: 3 * x, torch.tensor([[0.75, 0.25]]), torch.tensor([0]))
         tensor(0.2500, dtype=torch.float64)
     """
@@ -51,7 +51,7 @@ class CLEVER(RobustnessMetric):
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
-        super().__init__({"estimate": torch.tensor(0, dtype=torch.float64)}, **kwargs)
+        super().__init__(["estimate"], **kwargs)
         self._estimator = CleverEstimator(radius, norm, batches, points, space, seed)
         self.use_labels = use_labels
 

@@ -103,7 +103,7 @@ class CorruptionAccuracy(RobustnessMetric):
         state = () if module is None else chain(module.parameters(), module.buffers())
         like = next((torch.empty(0, dtype=t.dtype, device=t.device) for t in state if t.is_floating_point()), None)
         like = torch.empty(0) if like is None else like
-        for index in torch.arange(len(self._files.labels)).split(check_count("batch_size", batch_size)):
+        for index in torch.arange(len(self._files.labels), device="cpu").split(check_count("batch_size", batch_size)):
             with lockstep(model), evaluation_guard(model, like), self._probes.in_use():
                 probed = ProbedModel(model, self._inputs(self._files, self.corruptions[0], 1, index, like))
                 measured = self._judge_published(probed, self._files, index, like)

@@ -39,6 +39,7 @@ class AdversarialDistance(RobustnessMetric):
 
     higher_is_better = True
     plot_lower_bound = 0.0
+    _needs_float64 = True
 
     found: list[Tensor]
 
@@ -96,11 +97,12 @@ class AdversarialDistance(RobustnessMetric):
         return ax.figure, ax
 
     def _keep_results_of(self, twin: "AdversarialDistance") -> None:
+        self.to(twin.device)  # `distances` gathers there, and NCCL takes nothing from the CPU
         self.found, self.total, self._computed = list(twin.found), twin.total, None
 
     def _add(self, measured: Tensor | Mapping[str, Tensor], count: int) -> None:
         assert isinstance(measured, Mapping)
-        self.found.append(measured["distance"].to(self.device, torch.float64))
+        self.found.append(measured["distance"].to(self.device).double())
         self._add_sums({"total": count})
 
     def _sync_dist(self, *args: Any, **kwargs: Any) -> None:

@@ -14,6 +14,7 @@ from lightning_robust.core.ensemble import Ensemble
 from lightning_robust.core.errors import MOST_STEPS, check_choice, check_count, check_number, warn
 from lightning_robust.core.labels import hard_classes
 from lightning_robust.core.logits import Model, class_logits
+from lightning_robust.core.precision import in_float64, without_tf32
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import checked_space
@@ -109,14 +110,15 @@ class DiversityDecomposition(RobustnessMetric):
             )
 
     @torch.no_grad()
+    @without_tf32()
     def _refuse_other_combinations(self, model: nn.Module, members: list[nn.Module], x: Tensor) -> None:
         own = {bare_member(member) for member in members}
         ensembles = [part for part in model.modules() if isinstance(part, Ensemble) and set(part.members) == own]
         outputs = torch.stack([class_logits(member(x.clone()), len(x)) for member in members])
         actual = class_logits(model(x.clone()), len(x))
         rounding = max(8 * torch.finfo(actual.dtype).eps, 1e-5) * outputs.nan_to_num(0, 0, 0).abs().max().clamp(min=1)
-        actual, mean = actual.double(), outputs.double().mean(dim=0)
-        rival = outputs.double().softmax(dim=2).mean(dim=0).log()
+        actual, outputs, rounding = map(in_float64, (actual, outputs, rounding))
+        mean, rival = outputs.mean(dim=0), outputs.softmax(dim=2).mean(dim=0).log()
         if self.loss == "cross_entropy" and actual.shape == mean.shape:  # a shift of all logits changes nothing
             actual, mean = actual.log_softmax(dim=1), mean.log_softmax(dim=1)
         differs = actual.shape != mean.shape or bool(((actual - mean).abs() > rounding).any())
@@ -132,11 +134,12 @@ class DiversityDecomposition(RobustnessMetric):
         probed = ProbedModel(model, x, is_classifier=self.loss == "cross_entropy")
 
         def outputs_after(targets: Tensor) -> Tensor:
-            return probed.logits(run_attack(attack, probed, x, targets).inputs).double()
+            return in_float64(probed.logits(run_attack(attack, probed, x, targets).inputs))
 
         if self.loss == "cross_entropy":
             classes = hard_classes(y, len(x), probed.num_classes)
-            return nn.functional.cross_entropy(outputs_after(classes), classes, reduction="none")
+            logits = outputs_after(classes)  # not cross_entropy, which torch's deterministic mode may refuse on CUDA
+            return -logits.log_softmax(dim=1).gather(1, classes.to(logits.device).unsqueeze(1)).squeeze(1)
         extremes = [outputs_after(torch.full((len(x),), sign, device=x.device)).flatten() for sign in (1, -1)]
         return (torch.stack(extremes) - scalar_targets(y, len(x))).square().amax(dim=0)
 

@@ -47,7 +47,10 @@ class GeometricRobustness(RobustnessMetric):
 
     def measure(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         result = self._validator.measure(model, x, y)
-        masks = {str(verdict): torch.tensor([found is verdict for found in result.verdicts]) for verdict in Verdict}
+        masks = {
+            str(verdict): torch.tensor([found is verdict for found in result.verdicts], device=x.device)
+            for verdict in Verdict
+        }
         if result.interrupted:
             self._add(masks, len(x))
             raise KeyboardInterrupt

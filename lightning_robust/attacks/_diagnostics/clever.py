@@ -17,6 +17,7 @@ from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.labels import hard_classes
 from lightning_robust.core.lockstep import lockstep
 from lightning_robust.core.logits import Model, is_correct, other_logits, warn_if_invalid
+from lightning_robust.core.precision import in_float64
 from lightning_robust.core.probe.probed_model import LABELS_FOR_SCORES, ProbedModel
 from lightning_robust.core.rows import on_rows
 from lightning_robust.core.sharding import is_sharded
@@ -46,6 +47,7 @@ def clever_estimates(
     """Each sample's CLEVER estimate, in float64. The settings are those of `metrics.CLEVER`.
 
     With the labels `y`, a misclassified sample gets 0. Without them, the predicted class counts as the right one.
+    For inputs on a device without float64, the estimates are on the CPU.
 
     Example:
         >>> clever_estimates(lambda x: 3 * x, torch.tensor([[0.75, 0.25]]), radius=0.5, norm="linf")
@@ -54,7 +56,7 @@ def clever_estimates(
     estimator, model = CleverEstimator(radius, norm, batches, points, space, seed), find_model(model)
     check_batch(x, x if y is None else y)
     if not len(x):
-        return x.new_empty(0, dtype=torch.float64)
+        return in_float64(x.new_empty(0))
     with lockstep(model), evaluation_guard(model, x) as (x,):
         return estimator(model, x, None if y is None else y.to(x.device))
 
@@ -86,7 +88,7 @@ class CleverEstimator:
         classes = logits.argmax(dim=1) if y is None else hard_classes(y, len(x), probed.num_classes)
         correct = is_correct(logits, classes)
         feasible = FeasibleSet.around(x, self.radius, NORMS[self.norm], self.space)
-        estimates = x.new_zeros(len(x), dtype=torch.float64)
+        estimates = in_float64(x.new_zeros(len(x)))
         # A model that is not divisible gets the same passes on every rank.
         chosen = correct.nonzero().squeeze(1) if probed.divisible else torch.arange(len(x), device=x.device)
         fitting = max(_MOST_NORMS_AT_ONCE // (self.batches * probed.num_classes), 1)
@@ -96,19 +98,22 @@ class CleverEstimator:
         ):
             with on_rows(part):
                 norms, nearest_error = self._sample(probed, feasible[part], classes[part])
-            distances = _margins(logits[part].double(), classes[part]) / weibull_endpoint(norms)
-            estimates[part] = torch.minimum(distances.amin(dim=1), nearest_error).clamp(0, self.radius)
-            stuck[part] |= has_no_gradient(norms)
+            distances = _margins(in_float64(logits[part]), classes[part].to(norms.device)) / weibull_endpoint(norms)
+            estimates[part.to(estimates.device)] = torch.minimum(distances.amin(dim=1), nearest_error).clamp(
+                0, self.radius
+            )
+            stuck[part] |= has_no_gradient(norms).to(x.device)
         stuck &= correct
         if len(rows := probed.rows_to_run(stuck)):
             with on_rows(rows):
                 if (stuck[rows] & probed.gives_labels(x[rows])).any():
                     raise ValueError(LABELS_FOR_SCORES)
                 found = self._black_box_distances(probed, feasible[rows], classes[rows])
+            rows, stuck = rows.to(estimates.device), stuck.to(estimates.device)
             estimates[rows] = torch.where(
                 stuck[rows], torch.fmin(estimates[rows], found).clamp(max=self.radius), estimates[rows]
             )
-        return estimates.where(correct, 0).nan_to_num(0)
+        return estimates.where(correct.to(estimates.device), 0).nan_to_num(0)
 
     def _black_box_distances(self, probed: ProbedModel, feasible: FeasibleSet, classes: Tensor) -> Tensor:
         """Where gradients say nothing: to the first error on the way to the strongest input that Square finds."""
@@ -122,12 +127,12 @@ class CleverEstimator:
             middle = (right + wrong) / 2
             holds = is_correct(probed.logits(feasible.inputs(middle * delta)), classes).unsqueeze(1)
             right, wrong = torch.where(holds, middle, right), torch.where(holds, wrong, middle)
-        return feasible.size(wrong * delta).squeeze(1).double().where(is_error, math.inf)
+        return in_float64(feasible.size(wrong * delta).squeeze(1).where(is_error, math.inf))
 
     def _sample(self, probed: ProbedModel, feasible: FeasibleSet, classes: Tensor) -> tuple[Tensor, Tensor]:
         """Each batch's largest gradient norm as `(B, rivals, batches)`, and the distance of the nearest error seen."""
         count, draws = len(classes), self.batches * self.points
-        norms = feasible.x.new_zeros(self.batches, count, probed.num_classes - 1, dtype=torch.float64)
+        norms = in_float64(feasible.x.new_zeros(self.batches, count, probed.num_classes - 1))
         nearest_error = norms.new_full((count,), math.inf)
         at_once = max(probed.chunks.size // count, 1) if probed.divisible else 1
         for first in range(0, draws, at_once):
@@ -138,7 +143,8 @@ class CleverEstimator:
                 found, correct = _gradient_norms_at(probed, feasible[owners], delta, classes[owners])
             for number, part in zip(numbers, found.split(count), strict=True):
                 norms[number // self.points] = torch.maximum(norms[number // self.points], part)
-            lengths = torch.linalg.vector_norm(delta.double(), feasible.norm.order, dim=1).where(~correct, math.inf)
+            lengths = torch.linalg.vector_norm(in_float64(delta), feasible.norm.order, dim=1)
+            lengths = lengths.where(~correct.to(lengths.device), math.inf)
             nearest_error = torch.minimum(nearest_error, lengths.view(-1, count).amin(dim=0))
         return norms.movedim(0, -1), nearest_error
 

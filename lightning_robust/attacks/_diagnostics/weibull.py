@@ -5,7 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-_GAPS = torch.logspace(-3, 1, 81, dtype=torch.float64)  # from the largest value to the end, in ranges of the values
+from lightning_robust.core.precision import in_float64
+
+# From the largest value to the end, in ranges of the values.
+_GAPS = torch.logspace(-3, 1, 81, dtype=torch.float64, device="cpu")
 _SHAPES = (0.05, 1000.0)
 _BISECTION_STEPS = 25
 _VALUES_AT_ONCE = 2**20
@@ -17,7 +20,7 @@ def weibull_endpoint(maxima: Tensor) -> Tensor:
     The likelihood is profiled over a fixed grid of ends, so that all rows are fitted at once and rounding in the data
     does not send an optimiser elsewhere. A row whose likelihood has no peak on the grid gives its largest value.
     """
-    rows = maxima.double().reshape(-1, maxima.shape[-1])
+    rows = in_float64(maxima).reshape(-1, maxima.shape[-1])
     parts = rows.split(max(1, _VALUES_AT_ONCE // (len(_GAPS) * rows.shape[1])))
     return torch.cat([_fit(part) for part in parts]).view(maxima.shape[:-1])
 

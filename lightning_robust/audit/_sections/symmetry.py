@@ -11,6 +11,7 @@ from lightning_robust.audit._sections.base import DoesNotApply, Row, Section, as
 from lightning_robust.audit._settings import Settings
 from lightning_robust.core.image_layout import looks_channels_last
 from lightning_robust.core.logits import Model
+from lightning_robust.core.precision import in_float64
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.geometric import Verdict
@@ -35,7 +36,7 @@ class EquivarianceSection(Section):
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
         moved = self._accuracy.measure(model, x, classes)
-        right = moved["transformed"].double() / len(self._accuracy._elements)
+        right = in_float64(moved["transformed"]) / len(self._accuracy._elements)
         return as_rows({**self._error.measure(model, x, classes), "share_right": right, "always": moved["always"]})
 
     def summarise(self, rows: list[Row]) -> Row:

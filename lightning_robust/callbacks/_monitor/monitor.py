@@ -151,14 +151,14 @@ class RobustnessMonitor(RobustCallback):
     on_test_epoch_end = on_validation_epoch_end
 
     def _start(self, trainer: Trainer, pl_module: LightningModule, loaders: Any) -> None:
-        self._probes = ProbeCache()
+        self._probes, device = ProbeCache(), trainer.strategy.root_device  # an offloaded module's own may be the CPU
         self._passes = [
             (
                 SampleWindow(loader, self.limit_batches),
                 StepFollower(
                     pl_module, "test_step" if trainer.testing else "validation_step", self._reader, self._model_path
                 ),
-                {name: _fresh_copy(metric).to(pl_module.device) for name, metric in self.metrics.items()},
+                {name: _fresh_copy(metric).to(device) for name, metric in self.metrics.items()},
             )
             for loader in CombinedLoader(loaders, "sequential").flattened
         ]
