@@ -17,6 +17,7 @@ from lightning_robust.cli import _audit, main
 from lightning_robust.core.precision import without_tf32
 from lightning_robust.geometric import Affine, BoxSearch
 from tests.devices import conditions
+from tests.devices.determinism import deterministic
 from tests.support import fitted, loader, outcomes_of, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning")
@@ -67,6 +68,12 @@ def test_every_section_gives_the_results_of_the_cpu(condition, ensemble, eps):
     assert not report.to_dict()["skipped"]
     assert report.robust_accuracy < report.clean_accuracy
     assert (report.robust_accuracy > 0) == (eps < 0.5)
+
+
+@pytest.mark.slow
+def test_under_deterministic_algorithms(device, ensemble):
+    with deterministic(device):
+        audited_on_both(conditions.Condition(device), ensemble, loader(4, 4), 0.5)
 
 
 @pytest.mark.slow

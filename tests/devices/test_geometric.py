@@ -22,6 +22,7 @@ from lightning_robust.geometric import (
 )
 from lightning_robust.spectral import LayerOperator, norm_upper_bound
 from tests.devices import conditions
+from tests.devices.determinism import deterministic
 from tests.support import Function, assert_same, fitted, samples
 
 condition = conditions.condition
@@ -34,7 +35,7 @@ CASES = {
     "a given bound": (BiasField(0.0005), HolderSearch(40), 100.0),
     "shifts": (Affine(translate=0.002), BoxSearch(60), "auto"),
 }
-QUICK = ("boxes", "a curve", "a proof")
+QUICK = ("boxes", "a proof")
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +76,19 @@ def test_parameters_may_be_on_the_device_or_plain_numbers(condition):
         results = [transform.apply(x.to(condition.device), given) for given in (rows, torch.tensor(rows))]
     for result in results:
         assert_same(result.cpu(), transform.apply(x, rows), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", [0, 1], ids=["image", "parameters"])
+def test_a_transform_has_gradients_under_deterministic_algorithms(device, place):
+    def gradient(device):
+        given = [samples(2)[0].to(device), torch.tensor([[15.0], [-5.0]], device=device)]
+        given[place].requires_grad_()
+        return torch.autograd.grad(Affine(20).apply(*given).square().sum(), given[place])[0].cpu()
+
+    expected = gradient("cpu")
+    with deterministic(device):
+        assert_same(gradient(device), expected, atol=1e-5)
 
 
 @pytest.mark.slow

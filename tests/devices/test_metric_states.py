@@ -87,6 +87,7 @@ def test_clever(condition, model, is_flat, monkeypatch):
 
 
 @pytest.mark.parametrize(("loss", "outputs"), [("cross_entropy", 4), ("cross_entropy", 1), ("squared", 1)])
+@pytest.mark.slow
 def test_the_decomposition(condition, loss, outputs):
     def parts(device):
         given = {"eps": 0.1, "norm": "l2", "loss": loss, "space": InputSpace(mean=[0.0] * 3, std=[1.0, 2.0, 3.0])}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_robust.core.determinism import deterministic_resampling
 from lightning_robust.core.errors import check_number
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.geometric._transforms.base import Range, Transform, symmetric
@@ -74,7 +75,8 @@ class Affine(Transform):
         by_x, by_y, offset = torch.stack([*source_x, *source_y], dim=1).view(-1, 2, 3, 1, 1).unbind(dim=2)
         # Not affine_grid: its matrix product may run in TF32, which is off by a tenth of a pixel on large images.
         grid = (by_x * centres(width, intensity) + offset) + by_y * centres(height, intensity).unsqueeze(1)
-        return nn.functional.grid_sample(intensity, grid.permute(0, 2, 3, 1), align_corners=False)
+        with deterministic_resampling(grid if grid.requires_grad else intensity):
+            return nn.functional.grid_sample(intensity, grid.permute(0, 2, 3, 1), align_corners=False)
 
     def _parameter_lipschitz(self, intensity: Tensor, limits: tuple[float, float], for_this_image: bool) -> list[float]:
         height, width = intensity.shape[1:]
