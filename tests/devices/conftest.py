@@ -20,6 +20,14 @@ def on_device(device):
 
 
 @pytest.fixture
+def gpu(device):
+    """The device, simulated or real, for a test that says nothing on a CPU, such as one that counts waits."""
+    if device.type == "cpu":
+        pytest.skip("needs --device=sim or --device=cuda")
+    return device
+
+
+@pytest.fixture
 def sim(device):
     """The device, for a test that only the simulated one can run."""
     if device.type != "sim":

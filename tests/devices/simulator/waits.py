@@ -1,8 +1,9 @@
 """The calls that make the host wait until a GPU has emptied its queue."""
 
 import sys
+import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ _READ_A_VALUE = {"_local_scalar_dense", "equal"}
 _SIZED_BY_VALUES = {"nonzero", "masked_select", "bincount", "_unique2", "unique_dim", "unique_consecutive"}
 _CHECK_CONVERGENCE = {"_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_lstsq"}
 _WAITING = _READ_A_VALUE | _SIZED_BY_VALUES | _CHECK_CONVERGENCE
+_CUDA_WARNING = "called a synchronizing CUDA operation"
 
 _counters = []
 
@@ -25,9 +27,31 @@ def counting_waits(folder=LIBRARY):
     """Yields a `Counter` of the waits under code in `folder`, by its innermost line. `.total()` gives their number."""
     _counters.append((folder, counter := Counter()))
     try:
-        yield counter
+        with _noting_waits_for_cuda() if torch.cuda.is_initialized() else nullcontext():
+            yield counter
     finally:
         _counters.pop()
+
+
+@contextmanager
+def _noting_waits_for_cuda():
+    """There torch itself can warn of each wait."""
+
+    def note(message, *details):
+        if _CUDA_WARNING not in str(message):
+            return show(message, *details)
+        for folder, counter in _counters:
+            counter.update(f"{line} wait" for line in _innermost_line(folder))
+
+    mode, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", f".*{_CUDA_WARNING}")
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 def note_call(operator, args, kwargs, hosts):
