@@ -6,11 +6,13 @@ import torch
 from hypothesis import settings
 from torch.utils.data import BatchSampler, DataLoader
 
-from tests.devices import simulator
 from tests.support import fitted, small_cnn
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("quick")
+pytest_plugins = ["tests.devices.option"]
+
+settings.register_profile("full", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile("quick", settings.get_profile("full"), max_examples=20)
+settings.load_profile("full")
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
 
@@ -22,13 +24,8 @@ torch.set_num_threads(1)
 LONG_FILES = ("test_distributed.py", "test_drop_in.py", "test_docs.py", "test_examples.py", "test_one_answer.py")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--device", choices=["cpu", "sim", "cuda"], default="cpu", help="for the tests in tests/devices")
-
-
-def pytest_configure(config):
-    if config.getoption("device") == "sim" and not simulator.missing_support():
-        simulator.install()
+def pytest_collection():
+    gc.disable()  # imports leave little garbage, and looking for it would take a third of their time
 
 
 def pytest_collection_modifyitems(items):
@@ -37,6 +34,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full garbage collection would walk through all that was imported
+    gc.enable()
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,8 @@ from lightning_robust.tasks import Classification
 class OneStep(Attack):
     def perturb(self, model, x, y):
         (gradient,) = torch.autograd.grad(self.task.loss(model(x.requires_grad_()), y).sum(), x)
-        x, gradient = x.double(), gradient.double()
+        # Not every device has float64.
+        x, gradient = (tensor.double() if x.is_cpu else tensor.float() for tensor in (x, gradient))
         direction = gradient.sign() if self.norm == "linf" else F.normalize(gradient.flatten(1)).view_as(x)
         pixels = self.space.to_pixels(x) + self.eps * direction
         return self.space.from_pixels(pixels.clamp(*self.space.bounds) if self.space.bounds else pixels)
