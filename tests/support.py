@@ -42,7 +42,22 @@ def loader(count=56, batch_size=8, seed=0, **settings):
     return DataLoader(TensorDataset(*samples(count, seed)), batch_size, **settings)
 
 
+_fitted_states = {}
+
+
 def fitted(model, steps=40):
+    """Hundreds of tests start from the same few models, so each of those is trained once."""
+    known = (Plain, nn.ModuleList, nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.Tanh, nn.Flatten, nn.Linear)
+    if not all(type(module) in known and module.training for module in model.modules()):
+        return _fit(model, steps)
+    key = repr(model), steps, *map(_contents, model.state_dict().values())
+    if key not in _fitted_states:
+        _fitted_states[key] = weights(_fit(model, steps))
+    model.float().load_state_dict(_fitted_states[key])
+    return model
+
+
+def _fit(model, steps):
     """The same model on every processor.
 
     A bias before BatchNorm has no gradient but rounding, which in float32 is large enough for Adam to follow.
@@ -101,17 +116,16 @@ def make_trainer(*callbacks, package=pl, **settings):
     return package.Trainer(callbacks=list(callbacks), **(defaults | settings))
 
 
-def torchrun_command(nodes=1):
+def torchrun_options(nodes=1):
     """For two ranks in all, which meet at a free port on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    layout = [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    return [sys.executable, "-m", "torch.distributed.run", *layout]
+    return [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
 
 
 def run_on_two_ranks(module, folder, nodes=1):
     """What each rank of `python -m module folder` saved. Each node is a torchrun of its own."""
-    torchrun = torchrun_command(nodes)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *torchrun_options(nodes)]
 
     def launch(node):
         command = [*torchrun, f"--node-rank={node}", "-m", module, folder]

@@ -25,6 +25,7 @@ from lightning_robust.attacks import (
 from lightning_robust.attacks._ensemble.member_tap import tap_members
 from lightning_robust.attacks._ensemble.mora import reweighed_logits
 from lightning_robust.core.probe.probed_model import ProbedModel
+from tests.contracts.matrix import matrix
 from tests.support import Function, fitted, samples, small_cnn, survivors
 
 
@@ -150,7 +151,7 @@ def test_eot_over_rotations_survives_fresh_rotations():
     assert rotated > 1.1 * gain(FGSM(0.1))
 
 
-@pytest.mark.parametrize("kind", [PGD, APGD])
+@matrix(kind=([PGD, APGD], [APGD]))
 def test_eot_sees_through_a_model_that_adds_noise_to_its_gradient(model, kind):
     def noisy(net, x):
         return net(x + 0.01 * torch.randn_like(x) + 8 * torch.randn_like(x) * (x - x.detach()))

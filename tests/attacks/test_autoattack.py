@@ -25,6 +25,7 @@ from lightning_robust.callbacks import AdversarialTraining
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.progress import listen_to_progress
 from lightning_robust.metrics import AdversarialAccuracy
+from tests.contracts.matrix import matrix
 from tests.support import Function, Plain, counting, largest_gap, loader, make_trainer, samples, survivors, weights
 
 DUAL_ORDERS = {"linf": 1, "l2": 2, "l1": math.inf}
@@ -137,10 +138,13 @@ def test_losses_and_patterns_equal_torchattacks(model, torchattacks):
         assert (_bumps((side, side), torch.device("cpu")) - pattern).abs().amax(dim=1).min() < 1e-6
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.08), ("l2", 0.3)])
-@pytest.mark.parametrize("name", ["ce", "dlr", "APGDT", "FAB", "Square"])
-def test_no_weaker_than_torchattacks(model, torchattacks, name, norm, eps):
-    x, y = samples(600, seed=1)
+@matrix(
+    name=(["ce", "dlr", "APGDT", "FAB", "Square"], ["APGDT", "FAB", "Square"]),
+    norm=(["linf", "l2"], []),
+    also=[("ce", "linf"), ("dlr", "l2")],
+)
+def test_no_weaker_than_torchattacks(model, torchattacks, name, norm):
+    (x, y), eps = samples(600, seed=1), {"linf": 0.08, "l2": 0.3}[norm]
     if name == "Square":  # torchattacks' l2 version needs five rows
         x, model = x.repeat_interleave(2, 2).repeat_interleave(2, 3), nn.Sequential(nn.AvgPool2d(2), model).eval()
         eps *= 2 if norm == "l2" else 1

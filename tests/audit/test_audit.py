@@ -45,7 +45,7 @@ def whole(ensemble):
     return run(ensemble, loader(40, 40, seed=2))
 
 
-@matrix(preset=(PRESETS, ["quick"]), norm=(DUALS, ["linf"]))
+@matrix(preset=(PRESETS, ["quick"]), norm=(DUALS, []))
 @pytest.mark.filterwarnings("ignore:AutoAttack departs")
 def test_each_sample_of_a_linear_model_gets_its_exact_answer(preset, norm):
     model, x = nn.Linear(6, 1), torch.randn(60, 6)

@@ -16,6 +16,7 @@ from lightning_robust import RobustnessWarning
 from lightning_robust.callbacks import LOTOS, SoftEquivariance, SpectralClip
 from lightning_robust.modules import Classifier, EnsembleClassifier
 from lightning_robust.symmetry import Schedule, equivariance_errors
+from tests.contracts.matrix import matrix
 from tests.support import assert_same, largest_gap, loader, make_trainer, samples, true_norm, weights
 
 OPTIMIZERS = {
@@ -66,8 +67,7 @@ def by_hand(optimizer, smooth, **trainer_settings):
     return weights(net)
 
 
-@pytest.mark.parametrize("smooth", [True, False])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@matrix(optimizer=(OPTIMIZERS, []), smooth=([True, False], []), also=[("SGD", False), ("AdamW", True)])
 def test_same_weights_as_the_filter_in_the_forward_pass_also_after_a_resume(optimizer, smooth):
     common = {"accumulate_grad_batches": 2} | ({} if "fused" in optimizer else {"gradient_clip_val": 0.1})
     expected, method = by_hand(optimizer, smooth, **common), partial(SoftEquivariance, "C4", 0.5, smooth=smooth)
@@ -80,7 +80,7 @@ def test_same_weights_as_the_filter_in_the_forward_pass_also_after_a_resume(opti
     assert largest_gap(expected, weights(pooled_cnn())) > 0.03
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@matrix(optimizer=(OPTIMIZERS, ["SGD", "fused AdamW"]))
 def test_same_weights_after_steps_that_the_scaler_skipped(optimizer):
     class Overflows(pl.Callback):
         def on_after_backward(self, trainer, module):
@@ -107,8 +107,7 @@ def test_same_weights_after_steps_that_the_scaler_skipped(optimizer):
         assert_same(net[index].weight, reference[index].weight, atol=2e-5)
 
 
-@pytest.mark.parametrize("setting", [{"softness": 0}, {"cutoff": 0}, {"max_error": 0}])
-@pytest.mark.parametrize("group", ["C4", "D4"])
+@matrix(group=(["C4", "D4"], ["D4"]), setting=([{"softness": 0}, {"cutoff": 0}, {"max_error": 0}], []))
 def test_a_strict_network_is_invariant_after_training(group, setting):
     net, x = pooled_cnn(), samples(16, seed=5)[0]
     fit(net, "Adam", SoftEquivariance(group, **setting), precision="32-true")

@@ -18,6 +18,7 @@ from lightning_robust.cli import main
 from lightning_robust.data import DigitsDataModule, FashionMNISTDataModule, ImageFolderDataModule, MNISTDataModule
 from lightning_robust.modules import Classifier, StandardCNN
 from tests.cli.test_cli import QUIET, Patterns
+from tests.contracts.matrix import matrix
 from tests.data.test_data import images_in, write_idx
 from tests.support import make_trainer
 
@@ -235,7 +236,7 @@ def test_the_classes_of_other_data_are_checked_where_they_are_evidence():
     assert accuracy(Ours(), loader(target_transform=lambda label: (label + 1) % 3)) == 1
 
 
-@pytest.mark.parametrize("kind", ["Ours", "Theirs"])
+@matrix(kind=(["Ours", "Theirs"], ["Theirs"]))
 def test_the_commands_use_the_recorded_data(kind, capsys):
     fit_colours(globals()[kind])
     model = f"--model={__name__}.{kind}"

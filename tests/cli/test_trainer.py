@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from lightning_robust.audit import Report
 from lightning_robust.audit._settings import OPTIONAL_SECTIONS
 from lightning_robust.cli import main
+from tests.contracts.matrix import matrix
 from tests.core.test_following_steps import BYTES, Net, Y, centred
 from tests.support import ROOT
 
@@ -95,7 +96,7 @@ def test_setup_hooks_and_the_step_are_the_trainers():
     assert accuracies("--split=val") == (0, 0)
 
 
-@pytest.mark.parametrize("args", ["--precision=64-true", "--config={trainer: {precision: 64, max_epochs: 3}}"])
+@matrix(args=(["--precision=64-true", "--config={trainer: {precision: 64, max_epochs: 3}}"], ["--precision=64-true"]))
 def test_so_is_the_precision(args):
     EVENTS.clear()
     assert accuracies(args) == (1.0, 0.8)

@@ -15,9 +15,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import ROOT, torchrun_command
+from tests.support import ROOT, torchrun_options
 
 TIMEOUT = 600
+# The imports take most of a launch. Forked ranks inherit them from torchrun.
+TORCHRUN = "import tests.support, torch.distributed.run; torch.distributed.run.main()"
+START = "fork" if sys.platform == "linux" else "spawn"
 
 
 class RankPair:
@@ -50,7 +53,8 @@ class RankPair:
         for path in self.folder.glob("error*.txt"):
             path.unlink()
         with socket.create_server(("127.0.0.1", 0)) as server, self.log.open("w") as log:
-            command = [*torchrun_command(), "-m", __name__, self.folder, str(server.getsockname()[1])]
+            arguments = ["--run-path", __file__, self.folder, str(server.getsockname()[1])]
+            command = [sys.executable, "-c", TORCHRUN, *torchrun_options(), f"--start-method={START}", *arguments]
             process = self.resources.enter_context(subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log))
             self.resources.callback(process.terminate)
             server.settimeout(TIMEOUT)

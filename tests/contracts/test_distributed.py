@@ -53,9 +53,13 @@ def parameters_of(state):
 
 
 @matrix(
-    name=(CALLBACKS, ["AdversarialTraining"]),
+    name=(CALLBACKS, []),
     setting=(SETTINGS, []),
-    also=[("AdvEOAP", "ddp"), ("LOTOS", "fsdp2"), ("SoftEquivariance", "fsdp2"), ("GAL", "ddp"), ("GAL", "fsdp2")],
+    also=[
+        *(("AdversarialTraining", setting) for setting in SETTINGS if setting != "fsdp2, accumulation"),
+        *((name, "ddp") for name in ("AdvEOAP", "GAL")),
+        *((name, "fsdp2") for name in ("LOTOS", "SoftEquivariance", "GAL")),
+    ],
     without=[(name, "ddp, accumulation, bf16") for name, row in CALLBACKS.items() if row.atol],
 )
 def test_same_weights_as_by_hand_and_on_both_ranks(ranks, name, setting):
@@ -108,10 +112,11 @@ def test_fsdp2_gives_the_weights_of_ddp(ranks, name):
     assert_same(sharded, ranks(two_ranks.by_hand, name, "ddp, own buffers")[0], atol=1e-5)
 
 
-@matrix(group=(SPAWNED, ["the rest"]))
-def test_every_callback_gives_the_weights_of_ddp_under_ddp_spawn(ranks, group):
+# A fork skips the imports, which take most of a spawn's time, and the pickling, which test_resume.py has.
+@matrix(group=(SPAWNED, []), strategy=(["ddp_spawn", "ddp_fork"], []), also=[("the rest", "ddp_fork")])
+def test_every_callback_gives_the_weights_of_ddp_in_child_processes(ranks, group, strategy):
     module = Plain()
-    trainer = make_trainer(*spawned_callbacks(group), devices=2, strategy="ddp_spawn", max_epochs=2)
+    trainer = make_trainer(*spawned_callbacks(group), devices=2, strategy=strategy, max_epochs=2)
     trainer.fit(module, loader(64), loader(11, seed=1))
     assert_same(weights(module), ranks(two_ranks.together, group)[0], atol=1e-5)
     assert largest_gap(weights(module), ranks(two_ranks.by_hand, "RobustnessMonitor", "ddp")[0]) > 1e-3

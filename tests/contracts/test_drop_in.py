@@ -124,12 +124,18 @@ def without_a_method(setting):
 
 
 IN_16_BITS = [setting for setting in SETTINGS if "bf16" in setting or "scaler" in setting]
+CHANGE_THE_OPTIMIZERS_STEP = ["accumulation", "weight averaging", "None result", "manual optimisation, scaler", "LBFGS"]
 
 
 @matrix(
-    name=(CALLBACKS, ["AdversarialTraining", "SpectralClip, functions"]),
-    setting=(SETTINGS, ["plain", "accumulation"]),
-    also=[("stacked", "scaler, accumulation, clipping"), ("SoftEquivariance", "LBFGS")],
+    name=(CALLBACKS, ["AdversarialTraining"]),
+    setting=(SETTINGS, ["plain"]),
+    also=[
+        *(("SpectralClip, functions", setting) for setting in CHANGE_THE_OPTIMIZERS_STEP),
+        *((name, "accumulation") for name in ("LOTOS, functions", "SoftEquivariance", "GAL")),
+        ("stacked", "scaler, accumulation, clipping"),
+        ("SoftEquivariance", "LBFGS"),
+    ],
     without=[(name, setting) for name, row in CALLBACKS.items() if row.atol for setting in IN_16_BITS],
 )
 def test_same_weights_as_by_hand(name, setting):
@@ -193,7 +199,7 @@ def test_steps_that_fetch_their_own_batches_are_refused(name):
         make_trainer(*CALLBACKS[name].build()).fit(Fetches(), loader(), loader())
 
 
-@matrix(name=(CALLBACKS, ["stacked"]), fails=([False, True], [True]))
+@matrix(name=(CALLBACKS, []), fails=([False, True], [True]), also=[("LOTOS", False)])
 def test_nothing_stays_on_the_module_or_the_optimiser(name, fails):
     class MayFail(Steps, pl.LightningModule):
         def training_step(self, batch, batch_idx):

@@ -29,7 +29,7 @@ def test_resumed_run_ends_with_the_weights_of_an_unbroken_one(name):
     assert_same([c.state_dict() for c in trainer.callbacks], [c.state_dict() for c in reference.callbacks])
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
+@matrix(name=(CALLBACKS, [name for name in CALLBACKS if name != "stacked" and "functions" not in name]))
 def test_checkpoint_needs_nothing_of_this_library(name):
     module, trainer = train(name, 1)
     trainer.save_checkpoint("run.ckpt")

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@matrix(name=(CALLBACKS, ["AdversarialTraining", "DVERGE", "stacked"]))
+@matrix(name=(CALLBACKS, ["AdversarialTraining", "DVERGE", "LOTOS"]))
 def test_a_module_that_works_in_its_step_ends_like_its_twin(name):
     module, twin = WorksInStep(), WorksInForward()
     assert trained(module, name) == pytest.approx(trained(twin, name), rel=1e-4, abs=1e-6, nan_ok=True)
@@ -52,7 +52,7 @@ def test_also_in_other_precisions_and_compiled(settings):
     assert_same(*map(weights, modules), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", METRICS)
+@matrix(name=(METRICS, [name for name in METRICS if name not in ("strong", "masking", "distance")]))
 def test_it_gets_the_metrics_of_its_twin(name):
     module, twin, metric = WorksInStep(), WorksInForward(), METRICS[name]()
     for batch in twin_loader(twin, 21, seed=2):

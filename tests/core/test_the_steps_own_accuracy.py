@@ -14,6 +14,7 @@ from torchvision.transforms import functional, v2
 from lightning_robust.attacks import FGSM, PGD
 from lightning_robust.callbacks import AdversarialTraining, RobustnessMonitor
 from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy
+from tests.contracts.matrix import matrix
 from tests.core.test_following_steps import (
     MOVED,
     Net,
@@ -208,8 +209,10 @@ MEASURED = TRAINED | {
 }
 
 
-@pytest.mark.parametrize("run", [monitored, audited])
-@pytest.mark.parametrize("name", MEASURED)
+@matrix(
+    name=(MEASURED, ["an auxiliary head", "a threshold in a metric", "ignored labels in a late batch"]),
+    run=([monitored, audited], [monitored]),
+)
 def test_evaluation_follows_the_accuracy(name, run):
     module, *columns = MEASURED[name]()
     assert run(module, batches(*columns, size=15)) == (1.0, 0.8)

@@ -15,6 +15,7 @@ from lightning_robust.attacks._objective import Objective
 from lightning_robust.core.probe import chunking, probed_model
 from lightning_robust.fastpath import rewrites
 from lightning_robust.metrics import AdversarialAccuracy
+from tests.contracts.matrix import matrix
 from tests.support import Function, trace_of
 
 
@@ -105,8 +106,11 @@ def batch(model, count=6, size=8):
         return x, model(x).argmax(dim=1)
 
 
-@pytest.mark.parametrize("compiles", [True, False])
-@pytest.mark.parametrize("name", AWKWARD | POPULAR)
+@matrix(
+    name=(AWKWARD | POPULAR, [*AWKWARD, "resnet20", "ensemble"]),
+    compiles=([True, False], []),
+    also=[("torchvision resnet18", True), ("torchvision mobilenet_v2", False), ("timm seresnet18", False)],
+)
 def test_gives_the_models_logits_and_gradients(name, compiles, caplog):
     model = with_statistics((AWKWARD | POPULAR)[name]())
     x, y = batch(model, size=8 if name in AWKWARD else 32)

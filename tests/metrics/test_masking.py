@@ -56,7 +56,9 @@ def test_an_honest_model_gives_no_finding_and_the_figures_of_each_attack(model):
     ("function", "strong", "expected"),
     [
         (lambda net, x: 1000 * net(x), STRONG, {"saturated", "only_one_step"}),
-        (lambda net, x: net((255 * x).round() / 255), BPDA(STRONG), {"zero_gradients"}),
+        pytest.param(
+            lambda net, x: net((255 * x).round() / 255), BPDA(STRONG), {"zero_gradients"}, marks=pytest.mark.slow
+        ),
     ],
     ids=["logits times 1,000", "rounding"],
 )

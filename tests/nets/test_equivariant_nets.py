@@ -15,6 +15,7 @@ from lightning_robust.callbacks import LOTOS, AdvEOAP, SpectralClip
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.modules import EnsembleClassifier, EquivariantCNN, GroupResNet, LOTOSEnsemble
 from lightning_robust.symmetry import as_group
+from tests.contracts.matrix import matrix
 from tests.support import assert_same, largest_gap, make_trainer, trace_of, true_norm, weights
 
 SMALL = {
@@ -85,8 +86,7 @@ def test_any_channels_and_any_size_that_the_depth_allows(name, deep):
         net(torch.rand(1, 3, 8, 8))
 
 
-@pytest.mark.parametrize("size", [28, 32, 33])
-@pytest.mark.parametrize("group", ["C4", "D4"])
+@matrix(group=(["C4", "D4"], []), size=([28, 32, 33], []), also=[("C4", 33), ("D4", 28)])
 @pytest.mark.parametrize(
     "module",
     [

@@ -27,13 +27,19 @@ RUN_BY_TEST_EXAMPLES = ("README.md", "docs/tutorial.md")
 SLOW_PAGES = (
     "callbacks/AdvEOAP.md",
     "callbacks/AdversarialTraining.md",
+    "callbacks/DVERGE.md",
+    "callbacks/GAL.md",
     "callbacks/IGAT.md",
     "callbacks/LOTOS.md",
+    "callbacks/PDD.md",
     "callbacks/RobustnessMonitor.md",
     "callbacks/TRS.md",
+    "docs/how-to/check-gradient-masking.md",
     "docs/how-to/train-an-ensemble.md",
     "docs/papers/",
+    "docs/reference/attacks.md",
     "docs/reference/models-and-data.md",
+    "docs/reference/strong-attacks.md",
 )
 CATALOGUE = sorted(set(callbacks.__all__) - {"TrainingCallback"})
 

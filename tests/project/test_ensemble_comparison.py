@@ -63,6 +63,7 @@ def test_the_command_prints_its_tables_and_measures_nothing_twice(monkeypatch, c
     assert ensemble == pytest.approx(members - gradient - cross, abs=0.021)
 
 
+@pytest.mark.slow
 def test_the_options_for_the_papers_scale_train():
     setup = dataclasses.replace(TINY, architecture="resnet20", augment=True, optimizer="sgd", images=16, epochs=1)
     trained, untrained = training.trained(setup, "AdvEOAP", 0, "cpu"), training.untrained(setup, "AdvEOAP", 0)
