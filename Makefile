@@ -8,26 +8,46 @@ unexport PYTHONDONTWRITEBYTECODE
 # conftest.py puts the long files first.
 WORKERS ?= 2
 PYTEST := pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+QUICK := -m "not slow" --hypothesis-profile=quick
+# The simulated device changes torch for good, so it gets a process of its own.
+PYTEST_SIM := pytest tests/devices --device=sim -o cache_dir=.pytest_cache/sim
+
+# Name another Python to use it as it is, with nothing installed.
+GPU_PYTHON ?= $(BIN)/python
+# What a GPU does, put in by hand on the CPU.
+EMULATED := $(wildcard tests/core/test_precision.py tests/callbacks/test_replicas.py tests/*/test_tf32.py)
 
 # Each dependency at its floor in pyproject.toml, with the torchvision and pytorch-lightning that go with them.
 FLOORS := $(shell sed -n '/^dependencies/,/^]/p; /^vision/p' pyproject.toml | grep -oE '[a-z0-9]+>=[0-9.]+')
 PINS := $(subst >=,==,$(FLOORS) pytorch-$(filter lightning%,$(FLOORS)))
 OLDEST ?= build/oldest
 
-.PHONY: demo test test-quick test-all test-install test-oldest lint docs benchmarks
+.PHONY: demo test test-quick test-sim test-all test-full test-sim-full test-gpu test-install test-oldest lint docs benchmarks
 
 demo: .venv/.demo-installed
 	$(BIN)/python examples/demo.py
 
-# Side by side, since mypy with an empty cache would leave one core idle for a minute.
+# The jobs that use one core run in turn beside the suite, whose workers then have both cores to the end.
 test: .venv/.dev-installed
-	$(MAKE) --no-print-directory -j2 lint test-quick
+	$(MAKE) --no-print-directory -j2 test-quick lint test-sim
 
 test-quick: .venv/.dev-installed
-	$(BIN)/$(PYTEST) -m "not slow"
+	$(BIN)/$(PYTEST) $(QUICK)
+
+test-sim: .venv/.dev-installed
+	$(BIN)/$(PYTEST_SIM) $(QUICK)
 
 test-all: lint
+	$(MAKE) --no-print-directory -j2 test-full test-sim-full
+
+test-full: .venv/.dev-installed
 	$(BIN)/$(PYTEST)
+
+test-sim-full: .venv/.dev-installed
+	$(BIN)/$(PYTEST_SIM)
+
+test-gpu: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),.venv/.dev-installed)
+	@$(GPU_PYTHON) -m pytest -rfEs -n auto --maxprocesses 4 --dist worksteal tests/devices $(EMULATED) --device=auto
 
 # The same tests of installing, with every dependency fetched into a new environment.
 test-install: .venv/.dev-installed
@@ -38,7 +58,8 @@ test-oldest:
 	$(OLDEST_PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --no-compile -e ".[dev]" $(PINS)
 	$(OLDEST)/bin/python -m pip install --no-deps "torchattacks>=3.5.1"
-	$(OLDEST)/bin/$(PYTEST) -m "not slow"
+	$(OLDEST)/bin/$(PYTEST) $(QUICK)
+	$(OLDEST)/bin/$(PYTEST_SIM) $(QUICK)
 
 docs: .venv/.dev-installed
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
@@ -70,6 +91,7 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.geometric_speed
 	$(BIN)/python -m benchmarks.geometric_memory
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
