@@ -3,6 +3,19 @@ import torch
 
 from tests.devices import simulator
 
+# A GPU machine's own Python may lack these, with no way to install them.
+OFTEN_MISSING = ("e2cnn", "jsonargparse")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if error.name in OFTEN_MISSING:
+            pytest.skip(f"needs {error.name}")
+        raise
+
 
 @pytest.fixture
 def device(request):

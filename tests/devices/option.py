@@ -9,8 +9,6 @@ from tests.devices import simulator
 
 FOLDER = Path(__file__).parent
 NO_GPU = "No GPU was found: these tests use the CPU at a tiny size, and show nothing about a GPU."
-# From the Python that comes with a GPU machine, where it may be impossible to install them.
-OFTEN_MISSING = ("e2cnn", "jsonargparse")
 
 _verdict = pytest.StashKey[str]()
 
@@ -57,16 +55,6 @@ def pytest_collection_modifyitems(config, items):
 
 def _uses_device(item):
     return "device" in getattr(item, "fixturenames", ())
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    try:
-        return (yield)
-    except ModuleNotFoundError as error:
-        if item.config.option.device == "cuda" and error.name in OFTEN_MISSING:
-            pytest.skip(f"needs {error.name}")
-        raise
 
 
 @pytest.hookimpl(tryfirst=True)
