@@ -3,30 +3,35 @@
 import torch
 from torch import Tensor
 
+from lightning_robust.core.host_copies import on_host, remember
+
 
 def read_labels(y: Tensor, batch_size: int, num_classes: int) -> Tensor:
-    """Class indices as int64 of shape `(B,)`, or soft labels as floats of shape `(B, K)`."""
+    """Class indices as int64 of shape `(B,)`, or soft labels as floats of shape `(B, K)`.
+
+    Nothing about them is guessed, since a class out of range would end a CUDA process.
+    """
     if not isinstance(y, Tensor):
         raise TypeError(f"Labels must be a tensor, got a {type(y).__name__}. Convert them with torch.as_tensor.")
     if y.shape == (batch_size, num_classes):
-        return _read_distributions(y)
+        return _read_distributions(y, on_host(y))
     if y.shape not in ((batch_size,), (batch_size, 1)):
         raise ValueError(
             f"Labels have shape {tuple(y.shape)}. For {batch_size} inputs and {num_classes} classes, give "
             f"({batch_size},), ({batch_size}, 1) or soft labels of shape ({batch_size}, {num_classes})."
         )
-    y = y.reshape(batch_size)
-    if y.is_floating_point() and not torch.equal(y, y.round()):
+    y, seen = y.reshape(batch_size), on_host(y).reshape(batch_size)
+    if y.is_floating_point() and not torch.equal(seen, seen.round()):
         if num_classes != 2:
             raise ValueError(f"Labels must be whole class numbers, or soft labels with {num_classes} columns.")
-        return _read_distributions(torch.stack([1 - y, y], dim=1))
-    classes = y.long()
+        return _read_distributions(*(torch.stack([1 - shares, shares], dim=1) for shares in (y, seen)))
+    classes = seen.long()
     if ((classes < 0) | (classes >= num_classes)).any():
         raise ValueError(
             f"Labels span {int(classes.min())} to {int(classes.max())}, out of range for a model with {num_classes} "
             f"classes. Number the classes from 0 to {num_classes - 1}, or give the model one logit for each class."
         )
-    return classes
+    return remember(y.long(), classes)
 
 
 def hard_classes(y: Tensor, batch_size: int, num_classes: int) -> Tensor:
@@ -48,22 +53,25 @@ def refuse_real_targets(y: Tensor) -> None:
 
 
 def are_real_targets(y: Tensor) -> bool:
-    return y.is_floating_point() and y.ndim > 0 and y.numel() == len(y) and bool((y != y.round()).any())
+    if not (y.is_floating_point() and y.ndim > 0 and y.numel() == len(y)):
+        return False
+    return bool(((seen := on_host(y)) != seen.round()).any())
 
 
 def are_distributions(values: Tensor) -> bool:
     if values.ndim != 2 or values.shape[1] < 2 or values.dtype == torch.bool:
         return False
-    return bool((values >= 0).all() and ((values.sum(dim=1) - 1).abs() < 0.02).all())
+    return bool((values >= 0).all() & ((values.sum(dim=1) - 1).abs() < 0.02).all())
 
 
-def _read_distributions(y: Tensor) -> Tensor:
-    y = y if y.dtype == torch.float64 else y.float()
-    if not are_distributions(y):
+def _read_distributions(y: Tensor, seen: Tensor) -> Tensor:
+    """`seen` is `y` on the host."""
+    y, seen = (y, seen) if y.dtype == torch.float64 else (y.float(), seen.float())
+    if not are_distributions(seen):
         raise ValueError(
             "Soft labels must be at least 0 and sum to 1 for each sample. Multi-label targets are not supported."
         )
-    return y.argmax(dim=1) if (y.amax(dim=1) == 1).all() else y
+    return y.argmax(dim=1) if (seen.amax(dim=1) == 1).all() else y
 
 
 def is_soft(labels: Tensor) -> bool:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.logits import find_logits
+from lightning_robust.core.speculation import rarely
 
 PROBE_SIZE = 4
 
@@ -32,15 +33,16 @@ class _Selection(NamedTuple):
     rows: Tensor
     whole_batch_size: int | None
     """Set if every pass runs the whole batch, as for a step that mixes its samples."""
+    may_repeat: bool
 
 
 _current: ContextVar[_Selection | None] = ContextVar("rows", default=None)
 
 
 @contextmanager
-def rows_of_batch(rows: Tensor | None, whole_batch_size: int | None = None) -> Iterator[None]:
+def rows_of_batch(rows: Tensor | None, whole_batch_size: int | None = None, may_repeat: bool = True) -> Iterator[None]:
     """Inside, inputs stand for these rows of the step's batch. `None` says that it does not matter."""
-    token = _current.set(None if rows is None else _Selection(rows, whole_batch_size))
+    token = _current.set(None if rows is None else _Selection(rows, whole_batch_size, may_repeat))
     try:
         yield
     finally:
@@ -52,7 +54,8 @@ def on_rows(index: Index | None) -> AbstractContextManager[None]:
     selection = _current.get()
     if selection is None or index is None or len(selection.rows) == 1:
         return nullcontext()
-    return rows_of_batch(selection.rows[index], selection.whole_batch_size)
+    may_repeat = selection.may_repeat or not isinstance(index, slice)
+    return rows_of_batch(selection.rows[index], selection.whole_batch_size, may_repeat)
 
 
 @contextmanager
@@ -87,7 +90,7 @@ def own_rows(tensor: Tensor) -> Tensor:
 def in_passes_of_distinct_rows(model: Callable[[Tensor], Any], x: Tensor) -> Any:
     """A pass over the whole batch has room for one input in each row, so versions of a sample get a pass each."""
     rows = current_rows(len(x)) if runs_whole_batch() else None
-    if rows is None or len(set(rows.tolist())) == len(rows):
+    if rows is None or not _have_repeats(rows):
         return model(x)
     passes = (rows[:, None] == rows).tril(-1).sum(dim=1)
     outputs = []
@@ -95,6 +98,14 @@ def in_passes_of_distinct_rows(model: Callable[[Tensor], Any], x: Tensor) -> Any
         with on_rows(passes == number):
             outputs.append(find_logits(model(x[passes == number])))
     return torch.cat(outputs)[passes.argsort(stable=True).argsort()]
+
+
+def _have_repeats(rows: Tensor) -> bool:
+    """For the current rows. Looking at their values would wait for the device."""
+    selection = _current.get()
+    if selection is not None and not selection.may_repeat:
+        return len(rows) > len(selection.rows)
+    return rarely(rows.sort().values.diff() == 0)
 
 
 def together_or_one_by_one(attack: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
@@ -106,6 +117,6 @@ def together_or_one_by_one(attack: Callable[[Tensor, Tensor], Tensor], x: Tensor
             raise
     results = []
     for row in range(len(x)):
-        with on_rows([row]):
+        with on_rows(slice(row, row + 1)):
             results.append(attack(x[row : row + 1], y[row : row + 1]))
     return torch.cat(results)

@@ -5,7 +5,8 @@ at the end. If one was set, the work is done again with each flag read on the sp
 warnings and results are therefore the CPU's.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -49,6 +50,21 @@ def rarely(flags: Tensor) -> bool:
         return False
     attempt.met_rare_case |= (is_set := bool(flag))
     return is_set
+
+
+def expecting(expected: bool, flag: Tensor) -> bool:
+    """The value of one flag, which a speculation guesses to be as `expected`."""
+    return expected != rarely(~flag if expected else flag)
+
+
+@contextmanager
+def outside_speculation() -> Iterator[None]:
+    """For work whose result is kept, and so must not rest on a guess that is checked later."""
+    token = _attempt.set(None)
+    try:
+        yield
+    finally:
+        _attempt.reset(token)
 
 
 def can_skip(flags: Tensor) -> bool:

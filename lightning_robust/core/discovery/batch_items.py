@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -44,17 +45,23 @@ def is_per_sample(item: Any, size: int) -> bool:
     return (isinstance(item, Tensor) or is_array(item)) and item.shape[:1] == (size,)
 
 
-def take_rows(batch: Any, size: int, rows: Tensor, replacements: Mapping[Path, Any] | None = None) -> Any:
+def take_rows(batch: Any, size: int, rows: Tensor | slice, replacements: Mapping[Path, Any] | None = None) -> Any:
     """These samples, in tensors of their own, so that a step may change them in place."""
+
+    @cache
+    def listed() -> list[int]:
+        return list(range(size)[rows]) if isinstance(rows, slice) else rows.tolist()
 
     def take(path: Path, item: Any) -> Any:
         if replacements and path in replacements:
             return replacements[path]
         if not is_per_sample(item, size):
             return item.clone() if isinstance(item, Tensor) else item
+        if isinstance(item, Tensor):
+            return item[rows].clone() if isinstance(rows, slice) else item[rows.to(item.device)]
         if isinstance(item, tuple | list):
-            return sequence_like(item, [copy.deepcopy(item[row]) for row in rows.tolist()])
-        return item[rows.to(item.device)] if isinstance(item, Tensor) else item[rows.tolist()]
+            return sequence_like(item, [copy.deepcopy(item[row]) for row in listed()])
+        return item[listed()]
 
     return map_items(batch, size, take)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_robust.core.discovery.choice.step_labels import Labels
 from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.errors import is_ours
+from lightning_robust.core.host_copies import indexed, on_host, true_rows
 from lightning_robust.core.logits import Model
 from lightning_robust.core.rows import rows_of_batch
 from lightning_robust.core.sharding import is_sharded
@@ -49,8 +50,8 @@ class BatchView:
     def labelled_rows(self, start: int = 0, stop: int | None = None) -> Rows:
         if self.labels.labelled is None:
             return slice(start, stop)
-        rows = torch.arange(len(self.inputs), device=self.inputs.device)[start:stop]
-        return rows[self.labels.labelled[start:stop].to(rows.device)]
+        before_start, before_stop = (int(on_host(self.labels.labelled)[:end].sum()) for end in (start, stop))
+        return indexed(true_rows(self.labels.labelled), slice(before_start, before_stop)).to(self.inputs.device)
 
     def rows_to_run(self, start: int = 0, stop: int | None = None) -> tuple[Rows, bool]:
         """The labelled rows, and whether they are stand-ins whose result must be dropped.
@@ -81,8 +82,8 @@ class BatchView:
         if self.needs_rows or self.needs_whole_batch:
             with torch.inference_mode(False):  # autograd keeps them
                 numbers = torch.arange(len(self.inputs), device=x.device)[rows]
-        with rows_of_batch(numbers, len(self.inputs) if self.needs_whole_batch else None):
-            yield x, self.labels.values[rows]
+        with rows_of_batch(numbers, len(self.inputs) if self.needs_whole_batch else None, may_repeat=False):
+            yield x, indexed(self.labels.values, rows)
 
     def inputs_with(self, rows: Rows, changed: Tensor) -> Tensor:
         """The inputs for the real step, with `changed` in the place of those that `samples` gave for `rows`."""

@@ -32,6 +32,7 @@ from lightning_robust.core.discovery.watch.start_hooks import attributes_from_st
 from lightning_robust.core.discovery.watch.step_watch import Watch
 from lightning_robust.core.discovery.watch.survey import Survey, surveying
 from lightning_robust.core.guard import guard_without_copies
+from lightning_robust.core.host_copies import cloned, true_rows
 from lightning_robust.core.lockstep import lockstep
 from lightning_robust.core.logits import Model
 from lightning_robust.core.random_state import RandomState, forked_random_state
@@ -56,7 +57,7 @@ def own_step(module: nn.Module, name: str) -> Step | None:
 
 
 def _copy_of(batch: Any, inputs: Tensor) -> Any:
-    return take_rows(batch, len(inputs), torch.arange(len(inputs), device=inputs.device))
+    return take_rows(batch, len(inputs), slice(None))
 
 
 class StepFollower:
@@ -248,8 +249,9 @@ class StepFollower:
             return BatchView(self._direct_model(), inputs, labels, False, False, *refusals)
         everyone = torch.arange(len(inputs), device=inputs.device)
         batch = _copy_of(batch, inputs)  # since the real step may change its batch in place
-        inputs, labels = self.reader.inputs(batch), labels._replace(values=labels.values.clone())
-        spare_rows = everyone if labels.labelled is None or not labels.labelled.any() else everyone[labels.labelled]
+        inputs, labels = self.reader.inputs(batch), labels._replace(values=cloned(labels.values))
+        labelled = everyone if labels.labelled is None else true_rows(labels.labelled).to(inputs.device)
+        spare_rows = labelled if len(labelled) else everyone
         random_state = self._random_state if plan.draws and self._is_training else None
         replay = Replay(plan, batch, self.reader.input_path(batch), inputs, indices, spare_rows, random_state)
         if self._model is None:

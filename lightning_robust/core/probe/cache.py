@@ -14,6 +14,7 @@ from lightning_robust.core.probe.traits import ModelTraits, probe_model
 from lightning_robust.core.random_state import forked_random_state, generators_of
 from lightning_robust.core.rows import PROBE_SIZE, runs_whole_batch
 from lightning_robust.core.sharding import is_sharded
+from lightning_robust.core.speculation import outside_speculation
 
 _Entries = dict[Hashable, tuple[ModelTraits, Tensor]]  # with the samples on which they were last confirmed
 
@@ -56,7 +57,7 @@ def traits_of(model: Model, x: Tensor, is_classifier: bool, forward_only: bool) 
     # Under FSDP2 the ranks have to make the same passes, whatever their samples.
     if known is None or is_sharded(model) or not torch.equal(samples, seen):
         # A batch gets the same draws however many passes this takes.
-        with forked_random_state({x.device}, generators_of(model)):
+        with forked_random_state({x.device}, generators_of(model)), outside_speculation():
             known = probe_model(model, x, is_classifier, forward_only, known)
         entries[key] = known, samples.clone()
     return known

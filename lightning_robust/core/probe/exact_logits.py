@@ -154,7 +154,8 @@ class ExactLogits(TorchFunctionMode):
         def log_of(operand: Any) -> _Lazy:
             if isinstance(operand, Tensor) and operand in self._logs:
                 return self._logs[operand].of_value
-            return lambda: at_least_float32(torch.as_tensor(operand)).log()
+            constant = operand if isinstance(operand, Tensor) else torch.as_tensor(operand, device="cpu")
+            return lambda: at_least_float32(constant).log()
 
         left, right = log_of(first), log_of(second)
         return _Logs(lambda: combine(left(), right()))

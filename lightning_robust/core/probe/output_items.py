@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from lightning_robust.core.host_copies import indexed, read_once
 from lightning_robust.core.labels import main_classes, read_labels
 from lightning_robust.core.logits import class_logits, is_correct
 from lightning_robust.core.rows import first_rows
@@ -31,7 +32,8 @@ def has_unnamed_items(output: Any) -> bool:
 @torch.no_grad()
 def refuse_if_another_item_fits(model: Callable[[Tensor], Any], x: Tensor, y: Tensor) -> None:
     with first_rows(x, _SAMPLES_TO_JUDGE) as inputs:
-        first, *others = (_correct(item, y[: len(inputs)]) for item in model(inputs.clone()))
+        y = read_once(indexed(y, slice(len(inputs))))
+        first, *others = torch.stack([_correct(item, y) for item in model(inputs.clone())]).cpu()
     tally: Counter[Any] = Counter()
     with suppress(TypeError):  # not every function has a weak reference
         tally = _tallies.setdefault(model, tally)

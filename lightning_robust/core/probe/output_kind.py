@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_robust.core.logits import find_logits, within_zero_and_one
 from lightning_robust.core.sharding import is_sharded
+from lightning_robust.core.speculation import expecting, outside_speculation
 from lightning_robust.core.torch_calls import COPIES, RESHAPES, Function, argument, is_metadata, name_of, tensors_in
 
 Range = tuple[float, float]
@@ -27,6 +28,7 @@ _OWN_RANGES: dict[str, Range] = {
     **dict.fromkeys(("tanh", "erf", "special_erf"), (-1.0, 1.0)),
     "exp": (0.0, math.inf),
 }
+_SUM_TO_ONE = ("softmax", "softmin", "exp")  # as a rule
 _KEEP_RANGE = (
     COPIES
     | RESHAPES
@@ -60,6 +62,7 @@ class ValueRanges(TorchFunctionMode):
         super().__init__()
         # `None` stands for a tensor that was made out of sight, as by TorchScript or numpy.
         self._ranges: WeakIdKeyDictionary = WeakIdKeyDictionary({x: _ANY})
+        self._latest_squash = ""
 
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -75,17 +78,24 @@ class ValueRanges(TorchFunctionMode):
     def kind_of(self, output: Tensor, model: Callable[[Tensor], Any], x: Tensor) -> OutputKind:
         """`output` is `model(x)`. If it was made out of sight, inputs far from the data show whether it is bounded."""
         rows = output.detach().reshape(len(x), -1)
-        if not rows.is_floating_point() or not within_zero_and_one(rows):
+        if not rows.is_floating_point():
             return OutputKind.LOGITS
-        tolerance = 4 * max(torch.finfo(rows.dtype).eps, 1e-6)
-        if rows.shape[1] > 1 and ((rows.float().sum(dim=1) - 1).abs() <= tolerance).all():
-            return OutputKind.DISTRIBUTIONS
-        known = self._ranges.get(output)
-        is_probability = known[0] >= 0 if known else rows.shape[1] == 1 and _stays_within_zero_and_one(model, x)
+        known, is_within = self._ranges.get(output), ((rows >= 0) & (rows <= 1)).all()
+        is_never_negative = known is not None and known[0] >= 0
+        if rows.shape[1] > 1:
+            tolerance = 4 * max(torch.finfo(rows.dtype).eps, 1e-6)
+            sums_to_one = ((rows.float().sum(dim=1) - 1).abs() <= tolerance).all()
+            if expecting(is_never_negative and self._latest_squash in _SUM_TO_ONE, is_within & sums_to_one):
+                return OutputKind.DISTRIBUTIONS
+        if known:
+            is_probability = is_never_negative and expecting(True, is_within)
+        else:
+            is_probability = rows.shape[1] == 1 and bool(is_within) and _stays_within_zero_and_one(model, x)
         return OutputKind.SEPARATE_PROBABILITIES if is_probability else OutputKind.LOGITS
 
     def _range_after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Range | None:
         if name in _OWN_RANGES:
+            self._latest_squash = name
             return _OWN_RANGES[name]
         first = argument(args, kwargs, 0, "tensors" if name in ("cat", "stack") else "input")
         if name in ("tensor", "from_numpy", "setitem") or name.startswith("new") or name.endswith("_like"):
@@ -115,7 +125,7 @@ class ValueRanges(TorchFunctionMode):
             return _ANY
         # Values are read only here, since other calls may get tensors whose memory FSDP2 has freed.
         weights = (tensor for tensor in floats if name in _WEIGHTED_SUMS and self._ranges.get(tensor) is None)
-        return _ANY if any((tensor < 0).any() for tensor in weights) else None
+        return _ANY if any(expecting(True, (tensor < 0).any()) for tensor in weights) else None
 
     def _range_of_operand(self, value: Any) -> Range:
         """Beside a bounded tensor, one that was made out of sight is a constant, such as a member's weight."""
@@ -126,9 +136,10 @@ class ValueRanges(TorchFunctionMode):
 
 def probe_output_kind(model: Callable[[Tensor], Any], x: Tensor) -> OutputKind:
     """Use it inside the guard."""
-    with torch.no_grad(), ValueRanges(x) as ranges:
-        output = find_logits(model(x.clone()))
-    return ranges.kind_of(output, model, x)
+    with outside_speculation():
+        with torch.no_grad(), ValueRanges(x) as ranges:
+            output = find_logits(model(x.clone()))
+        return ranges.kind_of(output, model, x)
 
 
 @torch.no_grad()

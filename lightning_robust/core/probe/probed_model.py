@@ -170,7 +170,7 @@ class ProbedModel:
     def _reserved_draws(self, x: Tensor) -> RandomState:
         """Random numbers for the verdicts, which no search gets to see."""
         state = RandomState({x.device}, self._generators)
-        seed_global_generators(int(torch.randint(2**62, ())), x.device)
+        seed_global_generators(int(torch.randint(2**62, (), device="cpu")), x.device)
         return state
 
     def _with_a_draw_for_each(self, x: Tensor) -> Tensor:
@@ -179,6 +179,6 @@ class ProbedModel:
             return self.forward(x)
         logits = []
         for row in range(len(x)):
-            with on_rows([row]):
+            with on_rows(slice(row, row + 1)):
                 logits.append(self.forward(x[row : row + 1]))
         return torch.cat(logits)

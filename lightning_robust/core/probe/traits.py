@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from lightning_robust.core.errors import DEPENDS_ON_BATCH, warn
 from lightning_robust.core.guard import refuse_bound_inputs
 from lightning_robust.core.lockstep import on_any_rank
-from lightning_robust.core.logits import Model, agree, find_logits, is_invalid
+from lightning_robust.core.logits import Model, differs, find_logits, is_invalid
 from lightning_robust.core.probe.call_trace import CallTrace
 from lightning_robust.core.probe.exact_logits import ExactLogits, may_saturate
 from lightning_robust.core.probe.gradient_cuts import Cut, GradientCuts
@@ -21,8 +22,10 @@ from lightning_robust.core.probe.output_reader import OutputReader
 from lightning_robust.core.probe.passage import Passage, find_passage
 from lightning_robust.core.probe.unsquashed import SQUASHES
 from lightning_robust.core.random_state import RandomState, forked_random_state, generators_of
+from lightning_robust.core.repeated_passes import speculate
 from lightning_robust.core.rows import PROBE_SIZE, first_rows, on_rows, runs_whole_batch
 from lightning_robust.core.sharding import is_sharded
+from lightning_robust.core.speculation import Speculation, expecting, rarely
 
 _REPEATS_WHEN_DRAWING = 16
 
@@ -61,6 +64,10 @@ def probe_model(
 
     If the first pass confirms the `known` traits of an earlier batch, it is the only one.
     """
+    return speculate(partial(_probe, model, x, is_classifier, forward_only, known), model, x, Speculation())
+
+
+def _probe(model: Model, x: Tensor, is_classifier: bool, forward_only: bool, known: ModelTraits | None) -> ModelTraits:
     sharded, trace, before = is_sharded(model), CallTrace(), RandomState({x.device}, generators_of(model))
     with first_rows(x) as probe:
         with (
@@ -75,7 +82,7 @@ def probe_model(
         reference = reader.shaped(output, len(probe)).detach()
         kind = ranges.kind_of(output, model, probe) if is_classifier else OutputKind.LOGITS
         cut = cuts.before(output) if takes_gradients else Cut.PASSABLE | Cut.OPAQUE
-        signature = frozenset(cuts.called), cut, draws, kind, bool(is_invalid(reference).any())
+        signature = frozenset(cuts.called), cut, draws, kind, rarely(is_invalid(reference))
         is_new = known is None or not known.hold_for(len(probe)) or known.signature != signature
         if not (on_any_rank(is_new) if sharded else is_new) and known is not None:
             return known
@@ -86,7 +93,7 @@ def probe_model(
             if draws:
                 is_random = _varies_over_draws(model, reader, probe, reference.dtype)
             else:
-                is_random = not agree(reader.own_outputs(model, probe), reference)
+                is_random = rarely(differs(reader.own_outputs(model, probe), reference))
             depends_on_batch = _depends_on_batch(model, reader, probe, None if draws else reference)
         if depends_on_batch and not is_random:
             refuse_bound_inputs(model, probe)
@@ -127,9 +134,10 @@ def _varies_over_draws(model: Model, reader: OutputReader, probe: Tensor, dtype:
     # Under FSDP2 all passes run whatever the earlier ones showed, which keeps the ranks in step.
     varies, runs_all = False, is_sharded(model)
     for number in range(PROBE_SIZE):
-        with on_rows(rows := [number % len(probe)] * 2):  # batch statistics need two
+        rows = probe.new_full((2,), number % len(probe), dtype=torch.long)  # batch statistics need two
+        with on_rows(rows):
             first, *others = (reader.outputs(model, probe[rows]).to(dtype) for _ in range(_REPEATS_WHEN_DRAWING))
-        varies |= not all(agree(outputs, first) for outputs in others)
+        varies |= expecting(True, differs(torch.stack(others), first))
         if varies and not runs_all:
             break
     return varies
@@ -145,9 +153,9 @@ def _depends_on_batch(model: Model, reader: OutputReader, probe: Tensor, referen
             return reader.own_outputs(model, inputs)
 
     # Two samples, since the batch's maximum may be in one. With the same draws, only the same row gets the same noise.
-    together, agreements = outputs_on(probe) if reference is None else reference, []
+    together, differences = outputs_on(probe) if reference is None else reference, []
     for row in (0, len(probe) - 1):
-        with on_rows([row]):
+        with on_rows(slice(row, row + 1)):
             alone = outputs_on(probe[row].expand_as(probe).contiguous())
-        agreements.append(agree(alone[row if reference is None else 0], together[row]))
-    return not all(agreements)
+        differences.append(differs(alone[row if reference is None else 0], together[row]))
+    return rarely(torch.stack(differences))

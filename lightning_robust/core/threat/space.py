@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
+from lightning_robust.core.precision import in_float64
 from lightning_robust.core.slabs import split_into_slabs
+from lightning_robust.core.speculation import Speculation, rarely
 
 PerChannel = float | Sequence[float]
 
@@ -76,10 +78,10 @@ class InputSpace:
     def _pixels_by_slab(self, x: Tensor) -> Iterator[Tensor]:
         return (self.to_pixels(at_least_float32(slab)) for slab in split_into_slabs(x))
 
-    def _span(self, x: Tensor) -> tuple[float, float]:
+    def _span(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The lowest and the highest pixel, or NaN if there is one."""
         ends = torch.stack([end for pixels in self._pixels_by_slab(x) for end in torch.aminmax(pixels)])
-        return ends.min().item(), ends.max().item()
+        return ends.min(), ends.max()
 
     def _has_channels_last(self, x: Tensor) -> bool:
         """Whether the channels are on one of the last two axes, which image transforms take for height and width."""
@@ -96,10 +98,12 @@ class InputSpace:
         """Raise unless `x` is a batch of finite floats that lies within the bounds, up to rounding."""
         if not x.is_floating_point():
             raise TypeError(f"Inputs must be floating point, got {x.dtype}. For 8-bit images, use x.float() / 255.")
-        if x.numel() == 0:
-            return
+        if x.numel():
+            Speculation().run(partial(self._check_values, x.detach(), holder))
+
+    def _check_values(self, x: Tensor, holder: str) -> None:
         lowest, highest = self._span(x)
-        if not (math.isfinite(lowest) and math.isfinite(highest)):
+        if rarely(~torch.maximum(-lowest, highest).isfinite()):
             raise ValueError("The inputs contain NaN or infinity. Replace or drop those samples.")
         self._refuse_plain_pixels(x, holder)
         if self.bounds is None:
@@ -107,7 +111,7 @@ class InputSpace:
         low, high = self.bounds
         scale = max((abs(bound) for bound in self.bounds if math.isfinite(bound)), default=0.0) or 1.0
         slack = scale * max(1e-5, torch.finfo(x.dtype).eps)
-        if lowest < low - slack or highest > high + slack:
+        if rarely((lowest < low - slack) | (highest > high + slack)):
             raise ValueError(
                 f"Inputs span [{lowest:.4g}, {highest:.4g}] in pixel units, outside the bounds [{low:g}, {high:g}]. "
                 f"If batches arrive normalised, give the {holder} space=InputSpace(mean=..., std=...) with the values "
@@ -115,18 +119,25 @@ class InputSpace:
                 "means unbounded."
             )
 
+    def _normalised_black(self) -> float:
+        """In the channel where it is lowest."""
+        mean, std = (torch.as_tensor(values, device="cpu") for values in (self.mean, self.std))
+        return float((((self.bounds or (0.0,))[0] - mean) / std).min())
+
     def _refuse_plain_pixels(self, x: Tensor, holder: str) -> None:
         """Normalised pixels can lie in [0, 1] too, but not on the levels of a byte, nor with many at exactly 0."""
-        if self.std is None or x.numel() < _FEWEST_VALUES_TO_JUDGE or x.min() < 0 or not 0 < x.max() <= 1:
+        if self.std is None or x.numel() < _FEWEST_VALUES_TO_JUDGE or self._normalised_black() > -0.1:
             return
-        black = self.from_pixels(torch.full_like(at_least_float32(x[:1]), (self.bounds or (0.0,))[0]))
+        least, most = torch.aminmax(x)
+        if not rarely((least >= 0) & (most > 0) & (most <= 1)):
+            return
         rounding = max(255 * torch.finfo(x.dtype).eps / 2, _ROUNDING_OF_A_LEVEL)
-        if black.min() > -0.1 or all(are_whole(255 * pixels, rounding) for pixels in self._pixels_by_slab(x)):
+        if all(are_whole(255 * pixels, rounding) for pixels in self._pixels_by_slab(x)):
             return
         slabs = split_into_slabs(x)
-        are_bytes = all(are_whole(255 * slab.double(), rounding) for slab in slabs)
+        are_bytes = all(are_whole(255 * in_float64(slab), rounding) for slab in slabs)
         has_levels = are_bytes and len(torch.cat([slab.unique() for slab in slabs]).unique()) >= _FEWEST_LEVELS
-        if has_levels or (100 * (x.numel() - x.count_nonzero()) >= x.numel() and x.max() > 0.9):
+        if has_levels or (100 * (x.numel() - x.count_nonzero()) >= x.numel() and most > 0.9):
             raise ValueError(
                 f"The inputs are plain pixels in [0, 1], but mean={self.mean} and std={self.std} say that they arrive "
                 f"normalised, which would change what eps means. If the model or its step normalises them, give the "
@@ -155,7 +166,7 @@ def check_statistics(
 
 
 def along_channels(values: PerChannel | Tensor, x: Tensor, axis: int = 1) -> Tensor:
-    """Shape per-channel values so that they broadcast over the batch `x`. The result may be shared: do not change it."""
+    """Shape per-channel values so that they broadcast over the batch `x`. Calls may share the result."""
     if isinstance(values, tuple | float) and not (x.is_cpu or torch.compiler.is_compiling()) and type(x) is Tensor:
         vector = _kept_on_device(values, x.dtype, x.device)
     else:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.slabs import slabs_of, split_into_slabs
+from lightning_robust.core.speculation import rarely
 from lightning_robust.core.threat.norms import NORMS
 from lightning_robust.core.threat.space import InputSpace, along_channels, at_least_float32
 
@@ -62,13 +63,13 @@ class ThreatModel(NamedTuple):
             return False
         # An l2 budget is spread over all pixels, while an l1 budget goes to a few.
         move = self.eps / math.sqrt(x[0].numel()) if self.norm == "l2" else self.eps
-        typical = 0.0
+        shares = []
         for slab in split_into_slabs(x.detach()):
             sizes = at_least_float32(slab).abs()
             if self.space.std is not None:
                 sizes *= along_channels(self.space.std, sizes, self.space.channel_axis)
-            typical += sizes.mean().item() * (len(slab) / len(x))
-        return move < _FEWEST_ROUNDING_STEPS * torch.finfo(x.dtype).eps * typical
+            shares.append(sizes.mean() * (len(slab) / len(x)))
+        return rarely(torch.stack(shares).sum() > move / (_FEWEST_ROUNDING_STEPS * torch.finfo(x.dtype).eps))
 
 
 def checked_space(space: InputSpace | None) -> InputSpace:

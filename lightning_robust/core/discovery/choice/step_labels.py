@@ -11,6 +11,7 @@ from lightning_robust.core.discovery.choice.prediction import Prediction
 from lightning_robust.core.discovery.step_runner import CannotFollowError, Point
 from lightning_robust.core.discovery.watch.dataflow import MIXED
 from lightning_robust.core.discovery.watch.step_watch import Watch
+from lightning_robust.core.host_copies import on_host, read_once, remember
 from lightning_robust.core.labels import are_distributions
 
 TORCH_IGNORE_INDEX = -100
@@ -60,8 +61,10 @@ def computed_labels(prediction: Prediction, size: int) -> Labels:
     values = values[None] if size == 1 and values.ndim == 1 and len(values) > 1 else values
     values = values[:size] if prediction.scores.views > 1 else values
     rows = use.scores.origin.rows if use.label_origin.rows is None else use.label_origin.rows
-    if use.kind == "loss" and MIXED not in use.sources and _are_smoothed(values):
-        values = values.argmax(dim=1)  # climbing a smoothed loss can make a confident model more confident
+    if use.kind == "loss" and MIXED not in use.sources and values.ndim == 2:
+        seen = on_host(values := read_once(values))
+        if _are_smoothed(seen):  # climbing a smoothed loss can make a confident model more confident
+            values = remember(values.argmax(dim=1), seen.argmax(dim=1))
     if len(values) != (size if rows is None else len(rows)):
         raise CannotFollowError(f"gives its loss {len(values)} labels for {size} samples")
     labels = without_ignored(values, use.ignore_index)
@@ -84,5 +87,9 @@ def without_ignored(values: Tensor, ignore_index: int | None) -> Labels:
         return Labels(values)
     if not values.dtype.is_signed and ignore_index < 0:  # the comparison would wrap around
         return Labels(values)
+    seen = on_host(values := read_once(values))
+    if not (seen_ignored := seen == ignore_index).any():
+        return Labels(values)
     ignored = values == ignore_index
-    return Labels(values.masked_fill(ignored, 0), ~ignored.flatten()) if ignored.any() else Labels(values)
+    values = remember(values.masked_fill(ignored, 0), seen.masked_fill(seen_ignored, 0))
+    return Labels(values, remember(~ignored.flatten(), ~seen_ignored.flatten()))

@@ -54,7 +54,7 @@ class _Trials:
     def needs_whole_batch(self, is_known: bool) -> bool:
         """Ask this first. Refuses a step that gives other scores each time."""
         if len(self._rows) == len(self._replay.inputs):  # a trial has to differ from the batch in its size
-            self._rows = self._rows[torch.arange(len(self._rows) + 1) % len(self._rows)]
+            self._rows = self._rows[torch.arange(len(self._rows) + 1, device=self._rows.device) % len(self._rows)]
         fails = False
         if not is_known:
             try:

@@ -137,7 +137,8 @@ class Dataflow:
     def _is_copy(self, name: str, original: Tensor, result: Tensor) -> bool:
         if name in COPIES and result.shape == original.shape:
             return result.is_floating_point() or (
-                not self.is_from_input(original) and result.to(original).equal(original)
+                not self.is_from_input(original)
+                and (_is_lossless(original, result) or result.to(original).equal(original))
             )
         drops_an_axis = name == "getitem" and result.ndim < original.ndim and result.data_ptr() == original.data_ptr()
         if not (name in RESHAPES or drops_an_axis) or result.numel() != original.numel():
@@ -208,6 +209,11 @@ class Dataflow:
         if not (0 < threshold < 1 and within_zero_and_one(compared)):
             return replace(scores, threshold=threshold)
         return replace(scores, threshold=logit_of(threshold), is_probability=self[compared].link != "squash")
+
+
+def _is_lossless(original: Tensor, result: Tensor) -> bool:
+    """Whether the types alone show it, which saves waiting for a device."""
+    return result.dtype in (original.dtype, torch.int64) and not original.is_floating_point()
 
 
 def _picks(name: str, stack: Tensor, result: Tensor) -> bool:

@@ -20,7 +20,9 @@ class MixedLosses:
         self._weights: list[Tensor] = []
 
     def takes(self, use: Use) -> bool:
-        is_hard = use.labels.numel() == len(use.scores.value) and bool((use.labels == use.labels.long()).all())
+        is_hard = use.labels.numel() == len(use.scores.value)
+        if is_hard and use.labels.is_floating_point():
+            is_hard = bool((use.labels == use.labels.long()).all())
         is_same = all(use.scores.point == other.scores.point for other, _ in self._terms)
         return use.kind == "loss" and is_hard and is_same and not self._weights
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_robust.core.discovery.step_runner import CannotFollowError
 from lightning_robust.core.discovery.watch.dataflow import Dataflow, Origin, Scores, logit_of
+from lightning_robust.core.host_copies import on_host
 from lightning_robust.core.labels import are_distributions
 from lightning_robust.core.logits import class_logits, within_zero_and_one
 from lightning_robust.core.torch_calls import argument
@@ -119,7 +120,7 @@ def _prediction(flow: Dataflow, predictions: Tensor, labels: Any, ignore_index: 
         classes = classes[rows.to(classes.device)]
     if not predictions.numel() == labels.numel() == len(classes):
         return None
-    shifts = predictions.flatten().long() - classes
+    shifts = on_host(predictions.flatten().long() - classes)
     if len(shifts.unique()) == 1 and shifts[0] != 0:  # it shifts its predictions in place of its labels
         labels, origin = labels - shifts[0], replace(origin, point=None)
     elif shifts.count_nonzero() > _SHARE_OF_TIES * len(shifts) and logits.unique().numel() > 1:
@@ -145,8 +146,10 @@ def _written_out_loss(flow: Dataflow, name: str, args: tuple[Any, ...], kwargs: 
         return (
             Use(scores, flow[outputs].sources, labels, flow[labels], "loss") if labels.numel() == len(outputs) else None
         )
-    for weights in (labels, -labels):
-        if weights.shape == outputs.shape and are_distributions(weights):
-            origin = flow[labels] if weights is labels else replace(flow[labels], point=None)
-            return Use(scores, flow[outputs].sources, weights, origin, "loss")
+    if labels.shape != outputs.shape:
+        return None
+    if are_distributions(seen := on_host(labels)):
+        return Use(scores, flow[outputs].sources, labels, flow[labels], "loss")
+    if are_distributions(-seen):
+        return Use(scores, flow[outputs].sources, -labels, replace(flow[labels], point=None), "loss")
     return None
