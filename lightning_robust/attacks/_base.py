@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,12 +16,15 @@ from lightning_robust.core.discovery.batch_reader import check_batch
 from lightning_robust.core.discovery.model import find_model
 from lightning_robust.core.errors import check_count, check_number, warn
 from lightning_robust.core.guard import evaluation_guard
+from lightning_robust.core.host_copies import indexed, on_host, remember, true_rows
 from lightning_robust.core.labels import refuse_real_targets
 from lightning_robust.core.lockstep import lockstep
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.repeated_passes import speculate
 from lightning_robust.core.rows import on_rows
 from lightning_robust.core.slabs import map_slabs, slabs_of
+from lightning_robust.core.speculation import Speculation, rarely
 from lightning_robust.core.threat.feasible_set import FeasibleSet
 from lightning_robust.core.threat.noise import derive_seed, sample_keys
 from lightning_robust.core.threat.norms import NORMS, norm_name
@@ -148,10 +152,11 @@ class Attack:
         with guarded_call(self, model, x, y) as (attack, model, x, y):
             if not isinstance(self.task, Classification) or y.numel() != len(y):
                 return _call(attack, model, x, y)
-            if (counts := y.reshape(-1).long() != self.task.ignore_index).all():
+            if (counts := on_host(y).reshape(-1).long() != self.task.ignore_index).all():
                 return _call(attack, model, x, y)
-            with on_rows(counts):
-                x[counts] = _call(attack, model, x[counts], y[counts])
+            rows = true_rows(remember(y.reshape(-1).long() != self.task.ignore_index, counts))
+            with on_rows(rows):
+                x[rows] = _call(attack, model, x[rows], indexed(y, rows))
             return x
 
     def for_training(self: _Attack, epoch: int, batch_idx: int, *, member: int = 0, strength: float = 1.0) -> _Attack:
@@ -221,9 +226,22 @@ def _call(attack: Attack, model: Model, x: Tensor, y: Tensor) -> Tensor:
     """`x` is the guard's copy, which it may overwrite."""
     if not len(x):
         return x
-    outcome = _in_slabs(inner_runner() or search_with, attack, probe_for(attack, model, x, y), x, y, in_place=True)
-    warn_if_stuck(outcome.stuck)
-    return outcome.inputs
+
+    def search() -> Tensor:
+        outcome = _in_slabs(inner_runner() or search_with, attack, probe_for(attack, model, x, y), x, y, in_place=True)
+        warn_if_stuck(outcome.stuck)
+        return outcome.inputs
+
+    # In evaluation a search is long, and would be made twice for any surprise in the probing.
+    return speculate_on(attack, search, model, x) if _is_in_training(attack) else search()
+
+
+def speculate_on(
+    attack: Attack, run: Callable[[], _Value], model: Model, x: Tensor, speculation: Speculation | None = None
+) -> _Value:
+    """`run` calls the attack on `x`, with the model or parts of it. Only a search in our own loop is made twice."""
+    is_plain_search = takes_gradient_transforms(attack) and all(p._needs_follow_up for p in nested_attacks(attack))
+    return speculate(run, model, x, speculation) if is_plain_search and inner_runner() is None else run()
 
 
 @contextmanager
@@ -234,16 +252,22 @@ def guarded_call(
     model = model.unwrapped() if isinstance(model, AttackedModel) else find_model(model)
     with lockstep(model):
         check_batch(x, y)
-        check_inputs(attack, x)
-        if isinstance(attack.task, Classification) and not _is_in_training(attack):
-            refuse_real_targets(y)
-        if any(threat.is_lost_in_rounding(x) for threat in threat_models_of(attack) if threat is not None):
-            warn(
-                f"eps is close to the rounding step of {x.dtype} inputs, so the attack uses only a part of it. "
-                "Keep the inputs in float32, as mixed precision does, or in float64."
-            )
+        labels = on_host(y) if isinstance(attack.task, Classification) and y.shape[2:].numel() == 1 else None
+        Speculation().run(partial(_check_call, attack, x, labels))
         with evaluation_guard(model, x, y.to(x.device)) as (x, y):
+            y = y if labels is None else remember(y, labels)
             yield attack.without_early_stop() if _runs_every_step.get() else attack, model, x, y
+
+
+def _check_call(attack: Attack, x: Tensor, labels: Tensor | None) -> None:
+    check_inputs(attack, x)
+    if labels is not None and not _is_in_training(attack):
+        refuse_real_targets(labels)
+    if any(threat.is_lost_in_rounding(x) for threat in threat_models_of(attack) if threat is not None):
+        warn(
+            f"eps is close to the rounding step of {x.dtype} inputs, so the attack uses only a part of it. "
+            "Keep the inputs in float32, as mixed precision does, or in float64."
+        )
 
 
 def probe_for(attack: Attack, model: Model, x: Tensor, y: Tensor, afresh: bool = True) -> ProbedModel:
@@ -377,7 +401,7 @@ def _set_inside(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
 
 def warn_if_stuck(stuck: Tensor | None) -> None:
     """For callers that get an attack's inputs, and no result of ours."""
-    if stuck is not None and stuck.any():
+    if stuck is not None and rarely(stuck):
         warn(
             "For some samples the input gradients are all zero, not finite, or leave out a part of the model. "
             "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square."

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lightning_robust.attacks._base import Attack, AttackFunction, check_inputs, nested_attacks, threat_models_of
 from lightning_robust.attacks._function import as_attack
+from lightning_robust.core.speculation import Speculation, rarely
 from lightning_robust.core.threat.space import are_whole
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.tasks import Classification, Task
@@ -59,13 +60,16 @@ def has_same_verdict(task: Task, other: Task) -> bool:
 
 
 def check_for_evaluation(attack: Attack, x: Tensor) -> None:
-    check_inputs(attack, x)
-    for part in nested_attacks(attack):
-        part._check_reach(x.shape[1:].numel())
-    for threat in threat_models_of(attack):
-        if threat is not None:
-            threat.refuse_if_lost_in_rounding(x)
-            refuse_radius_within_one_level(threat, x)
+    def check() -> None:
+        check_inputs(attack, x)
+        for part in nested_attacks(attack):
+            part._check_reach(x.shape[1:].numel())
+        for threat in threat_models_of(attack):
+            if threat is not None:
+                threat.refuse_if_lost_in_rounding(x)
+                refuse_radius_within_one_level(threat, x)
+
+    Speculation().run(check)
 
 
 def refuse_radius_within_one_level(threat: ThreatModel, x: Tensor, name: str = "eps") -> None:
@@ -77,8 +81,8 @@ def refuse_radius_within_one_level(threat: ThreatModel, x: Tensor, name: str = "
         return
     white, (darkest, brightest) = 255 if bounds is None else bounds[1], threat.space._span(x)
     # Without bounds, only the values say that these are bytes.
-    is_in_range = darkest > -0.5 and (127 if bounds is None else 1) < brightest < white + 0.5
-    if is_in_range and all(map(are_whole, threat.space._pixels_by_slab(x))):
+    is_in_range = (darkest > -0.5) & (brightest > (127 if bounds is None else 1)) & (brightest < white + 0.5)
+    if rarely(is_in_range) and all(map(are_whole, threat.space._pixels_by_slab(x))):
         raise ValueError(
             f"{name}={threat.eps:.4g} is less than one grey level, and the inputs are whole numbers up to {white:g}. "
             f"{name} is in the units of the pixels: did you mean {name}={threat.eps * white:.4g}?"

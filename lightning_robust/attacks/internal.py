@@ -5,6 +5,7 @@ from lightning_robust.attacks._base import (
     Outcome,
     check_inputs,
     nested_attacks,
+    speculate_on,
     takes_slabs,
     threat_model_of,
 )

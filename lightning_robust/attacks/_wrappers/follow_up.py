@@ -29,6 +29,7 @@ from lightning_robust.attacks._search_state import BestSoFar, outputs_to_choose_
 from lightning_robust.attacks._square import Square, black_box_search
 from lightning_robust.attacks._triage.staged_search import StagedSearch
 from lightning_robust.attacks._wrappers.base import AttackWrapper
+from lightning_robust.core.host_copies import read_once
 from lightning_robust.core.labels import main_classes
 from lightning_robust.core.logits import is_invalid, rounding_tolerance
 from lightning_robust.core.probe.probed_model import LABELS_FOR_SCORES, ProbedModel
@@ -81,6 +82,7 @@ class FollowedUp(AttackWrapper):
         return torch.cat(map_slabs(verdict, slabs_for(self, probed, x, y)))
 
     def _results(self, probed: ProbedModel, x: Tensor, y: Tensor, clean: Tensor | None) -> "_Results":
+        y = read_once(y) if isinstance(self.task, Classification) else y
         with following_up(self.through_members, self.early_stop):
             results = _Results(probed, x, y, self.task, self._run(self.attack, probed, x, y), clean)
         searching = _searching_attacks(self.attack)
@@ -112,8 +114,11 @@ class FollowedUp(AttackWrapper):
                 stuck = stuck & results.add(self._through_members(threat, path), results.is_open)
         if not (paths or has_mora) and (unsquashed := probed.unsquashed(x)) is not None:
             stuck = stuck & results.add(staged or pgd, results.is_open, unsquashed)
+        doubtful = stuck | results.in_doubt(threat, own) if staged is None else stuck
+        if not len(probed.rows_to_run(doubtful & results.is_open)):
+            return  # each of the following would wait for the device to find that out
         if staged is None:
-            stuck = results.add(pgd, stuck | results.in_doubt(threat, own))
+            stuck = results.add(pgd, doubtful)
         square = black_box_search(threat, x, self.seed, self.early_stop)
         if not any(isinstance(attack, Square) and attack.queries >= square.queries for attack in own):
             was_open = results.is_open
@@ -231,7 +236,7 @@ class _Results:
         with on_rows(index):
             outcome = run_attack(attack, seen_as or self._probed, self._x[index], self._y[index])
             outputs = self._outputs_of(outcome if seen_as is None else outcome._replace(logits=None))
-        self.best.offer(*(rows[wanted[index]] for rows in (index, outcome.inputs, outputs)))
+        self.best.offer(index, outcome.inputs, outputs, only=wanted[index])
         return wanted & wanted.index_put((index,), self._is_stuck(outcome, outputs, index))
 
     def _outputs_of(self, outcome: Outcome) -> Tensor:

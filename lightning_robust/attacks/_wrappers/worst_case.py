@@ -100,7 +100,8 @@ class AttackSeries(Attack, ABC):
                 inputs, logits, stuck, undecided, by_black_box = run_attack(attack, probed, x[index], y[index])
             state.offer_last(index, inputs, logits)
             if stuck is not None:
-                tried[index], moved[index[~stuck]] = True, True
+                tried.index_fill_(0, index, True)
+                moved[index] |= ~stuck
             if undecided is not None:
                 left_open[index] |= undecided
             if by_black_box is not None:
