@@ -7,11 +7,12 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_robust.attacks import Attack
-from lightning_robust.attacks.internal import AttackFunction, untargeted_attack
+from lightning_robust.attacks.internal import AttackFunction, speculate_on, untargeted_attack
 from lightning_robust.callbacks._hooks.collapse import CollapseCheck
 from lightning_robust.callbacks._hooks.training_step import TrainingStep
 from lightning_robust.callbacks._training import TrainingCallback
 from lightning_robust.core.errors import check_count, check_number
+from lightning_robust.core.speculation import Speculation
 
 
 class AdversarialTraining(TrainingCallback):
@@ -49,7 +50,7 @@ class AdversarialTraining(TrainingCallback):
             raise ValueError("Give warmup_epochs or warmup_steps, not both.")
         if warmup_epochs or warmup_steps:
             self.attack.for_training(0, 0, strength=0.5)  # fails now if the attack has no eps to scale
-        self._collapse = CollapseCheck()
+        self._collapse, self._speculation = CollapseCheck(), Speculation()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -67,7 +68,7 @@ class AdversarialTraining(TrainingCallback):
         clean = round(per_batch * (batch_idx + 1)) - round(per_batch * batch_idx)
         rows, are_stand_ins = view.rows_to_run(start=clean)
         with view.samples(rows, attack) as (x, y):
-            adversarial = attack(view.model, x, y)
+            adversarial = speculate_on(attack, lambda: attack(view.model, x, y), view.model, x, self._speculation)
         self._collapse.keep(step.batch, batch_idx, view)
         if (eps := getattr(attack, "eps", None)) is not None:
             self._log(pl_module, eps=eps)

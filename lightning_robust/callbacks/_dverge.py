@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_robust.attacks import Attack
 from lightning_robust.attacks.internal import AttackFunction, untargeted_attack
 from lightning_robust.callbacks._ensemble_callback import EnsembleCallback, Term
 from lightning_robust.core.errors import MOST_STEPS, check_count, check_number
+from lightning_robust.core.repeated_passes import speculate
+from lightning_robust.core.speculation import Speculation
 from lightning_robust.core.threat.noise import derive_seed
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.ensembles import dverge_inputs, dverge_layers, dverge_loss
@@ -65,6 +67,7 @@ class DVERGE(EnsembleCallback):
         self.layers = None if layers is None else [layers] if isinstance(layers, str) else list(layers)
         self.attack = None if attack is None else untargeted_attack(attack, type(self).__name__)
         self._choices: list[list[str]] = []
+        self._distillation = Speculation()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -85,10 +88,14 @@ class DVERGE(EnsembleCallback):
         shift = 1 + self._step_seed(self.seed, pl_module, batch_idx) % max(len(x) - 1, 1)
         targets = torch.arange(len(x), device=x.device).roll(shift)
         search = self.eps, self.steps, self.step_size, self.space
-        distilled = [
-            distil(member, x, x[targets], targets, paths[int(depth * len(paths))], *search)
-            for member, paths in zip(self._members, self._choices, strict=True)
-        ]
+
+        def distil_each() -> list[Tensor]:
+            return [
+                distil(member, x, x[targets], targets, paths[int(depth * len(paths))], *search)
+                for member, paths in zip(self._members, self._choices, strict=True)
+            ]
+
+        distilled = speculate(distil_each, nn.ModuleList(self._members), x, self._distillation)
         adversarial = None if self.attack is None else self._attack_each(self.attack, epoch, batch_idx, x, y)
 
         def term() -> tuple[Tensor, dict[str, Tensor]]:

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_robust.attacks import Attack
-from lightning_robust.attacks.internal import check_inputs
+from lightning_robust.attacks.internal import check_inputs, speculate_on
 from lightning_robust.callbacks._hooks.training_step import TrainingStep
 from lightning_robust.callbacks._training import TrainingCallback, training_callbacks
 from lightning_robust.core.discovery.follower import StepFollower
@@ -16,9 +16,11 @@ from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.ensemble import Ensemble
 from lightning_robust.core.errors import check_count, check_number, warn
 from lightning_robust.core.guard import evaluation_guard
+from lightning_robust.core.host_copies import read_once
 from lightning_robust.core.labels import read_labels
 from lightning_robust.core.logits import class_logits
 from lightning_robust.core.rows import first_rows
+from lightning_robust.core.speculation import Speculation
 from lightning_robust.core.threat.noise import derive_seed
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.ensembles.internal import check_twice_differentiable, stack_logits
@@ -49,6 +51,7 @@ class EnsembleCallback(TrainingCallback):
         self._members_path = members
         self._model: nn.Module | None = None
         self._members: list[nn.Module] = []
+        self._speculation = Speculation()
 
     def _plan_term(self, pl_module: LightningModule, batch_idx: int, x: Tensor, y: Tensor) -> Term:
         """Runs before the module's step, which is the place for attacks. The term runs after it."""
@@ -73,10 +76,14 @@ class EnsembleCallback(TrainingCallback):
         return stack_logits(outputs, len(batches[0]))
 
     def _attack_each(self, attack: Attack, epoch: int, batch_idx: int, x: Tensor, y: Tensor) -> list[Tensor]:
-        return [attack.for_training(epoch, batch_idx, member=i)(net, x, y) for i, net in enumerate(self._members)]
+        def run() -> list[Tensor]:
+            return [attack.for_training(epoch, batch_idx, member=i)(net, x, y) for i, net in enumerate(self._members)]
+
+        return speculate_on(attack, run, nn.ModuleList(self._members), x, self._speculation)
 
     def _attack_together(self, attack: Attack, epoch: int, batch_idx: int, x: Tensor, y: Tensor) -> Tensor:
-        return attack.for_training(epoch, batch_idx)(Ensemble(self._members, "probabilities"), x, y)
+        attack, ensemble = attack.for_training(epoch, batch_idx), Ensemble(self._members, "probabilities")
+        return speculate_on(attack, lambda: attack(ensemble, x, y), ensemble, x, self._speculation)
 
     def _step_seed(self, seed: int, pl_module: LightningModule, batch_idx: int) -> int:
         return derive_seed(seed, pl_module.current_epoch, batch_idx, pl_module.global_rank)
@@ -102,7 +109,7 @@ class EnsembleCallback(TrainingCallback):
         if not self._needs_loss(pl_module):
             return None
         step._task_weight = self.task_weight
-        return self._plan_term(pl_module, step.batch_idx, step.x, step.y)
+        return self._plan_term(pl_module, step.batch_idx, step.x, read_once(step.y) if self._needs_classes else step.y)
 
     def loss_term(self, step: TrainingStep) -> Tensor | None:
         if step.prepared is None:

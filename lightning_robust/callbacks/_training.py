@@ -266,6 +266,9 @@ class TrainingCallback(RobustCallback):
 
     def _log(self, pl_module: LightningModule, **values: Tensor | float) -> None:
         for name, value in values.items():
+            if not isinstance(value, Tensor):  # Lightning would copy it to the device, and wait for that
+                dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+                value = torch.full((), value, dtype=dtype, device=pl_module.device)
             pl_module.log(self._log_key(name), value, batch_size=1)  # values of single steps are not weighted
 
     def _log_key(self, name: str) -> str:
@@ -290,7 +293,7 @@ def training_callbacks(trainer: Trainer) -> list[TrainingCallback]:
 
 
 def checked_term(term: Any, source: str) -> Tensor:
-    term = torch.zeros(()) if isinstance(term, int | float) and term == 0 else term
+    term = torch.zeros((), device="cpu") if isinstance(term, int | float) and term == 0 else term
     if not isinstance(term, Tensor) or term.numel() != 1:
         got = f"the shape {tuple(term.shape)}" if isinstance(term, Tensor) else repr(term)
         raise ValueError(f"{source} must return a tensor of one number, such as a mean; got {got}.")

@@ -154,7 +154,7 @@ class Classifier(LightningModule):
         else:
             counts = torch.ones(len(x), dtype=torch.bool, device=correct.device)
             counts[repeats] = False
-            count = int(counts.sum())
+            count = len(x) - len(range(len(x))[repeats])
             loss, accuracy = (torch.where(counts, values, 0).sum() / max(count, 1) for values in (loss, correct))
         # Lightning averages the ranks' counts, and would round that average down if they were integers.
         weight: Any = float(count)

@@ -32,7 +32,7 @@ class CollapseCheck:
         if view.needs_whole_batch and size > _SAMPLES_PER_BATCH:
             while len(self._batches) * size >= _BATCHES_KEPT * _SAMPLES_PER_BATCH:
                 self._batches.popleft()
-        rows = torch.arange(size if view.needs_whole_batch else min(size, _SAMPLES_PER_BATCH))
+        rows = slice(None if view.needs_whole_batch else _SAMPLES_PER_BATCH)
         self._batches.append((take_rows(batch, size, rows), batch_idx))
 
     def run(self, follower: StepFollower) -> float | None:

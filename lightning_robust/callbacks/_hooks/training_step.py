@@ -12,6 +12,7 @@ from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.errors import is_ours
 from lightning_robust.core.guard import protected_parameters, seed_global_generators
+from lightning_robust.core.host_copies import cloned
 from lightning_robust.core.logits import Model
 from lightning_robust.core.random_state import RandomState, forked_random_state
 from lightning_robust.core.threat.noise import derive_seed
@@ -50,7 +51,7 @@ class TrainingStep:
         self._rows, self._is_stand_in = self._view.rows_to_run()
         self._is_skipped = not self._view.count(self._rows)
         with self._selected() as samples:
-            self._samples = [tensor.clone() for tensor in samples]  # the batch may belong to an in-memory data set
+            self._samples = list(map(cloned, samples))  # the batch may belong to an in-memory data set
 
     @property
     def model(self) -> Model:
