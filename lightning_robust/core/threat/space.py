@@ -1,16 +1,15 @@
 """Where inputs live: their range in pixel units, and how batches were normalised."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from lightning_robust.core.precision import in_float64
 from lightning_robust.core.slabs import split_into_slabs
-from lightning_robust.core.speculation import Speculation, rarely
+from lightning_robust.core.speculation import Speculation, can_skip, rarely
 
 PerChannel = float | Sequence[float]
 
@@ -129,15 +128,15 @@ class InputSpace:
         if self.std is None or x.numel() < _FEWEST_VALUES_TO_JUDGE or self._normalised_black() > -0.1:
             return
         least, most = torch.aminmax(x)
-        if not rarely((least >= 0) & (most > 0) & (most <= 1)):
+        if can_skip(is_in_range := (least >= 0) & (most > 0) & (most <= 1)):
             return
-        rounding = max(255 * torch.finfo(x.dtype).eps / 2, _ROUNDING_OF_A_LEVEL)
-        if all(are_whole(255 * pixels, rounding) for pixels in self._pixels_by_slab(x)):
+        slabs, rounding = split_into_slabs(x), max(255 * torch.finfo(x.dtype).eps / 2, _ROUNDING_OF_A_LEVEL)
+        are_bytes = _on_byte_levels(map(at_least_float32, slabs), rounding)
+        has_many_zeros = (100 * (x.numel() - x.count_nonzero()) >= x.numel()) & (most > 0.9)
+        is_suspect = is_in_range & (are_bytes | has_many_zeros) & ~_on_byte_levels(self._pixels_by_slab(x), rounding)
+        if not rarely(is_suspect):
             return
-        slabs = split_into_slabs(x)
-        are_bytes = all(are_whole(255 * in_float64(slab), rounding) for slab in slabs)
-        has_levels = are_bytes and len(torch.cat([slab.unique() for slab in slabs]).unique()) >= _FEWEST_LEVELS
-        if has_levels or (100 * (x.numel() - x.count_nonzero()) >= x.numel() and most > 0.9):
+        if has_many_zeros or len(torch.cat([slab.unique() for slab in slabs]).unique()) >= _FEWEST_LEVELS:
             raise ValueError(
                 f"The inputs are plain pixels in [0, 1], but mean={self.mean} and std={self.std} say that they arrive "
                 f"normalised, which would change what eps means. If the model or its step normalises them, give the "
@@ -145,8 +144,12 @@ class InputSpace:
             )
 
 
-def are_whole(values: Tensor, rounding: float = _ROUNDING_OF_A_LEVEL) -> bool:
-    return bool(((values - values.round()).abs() < rounding).all())
+def are_whole(values: Tensor, rounding: float = _ROUNDING_OF_A_LEVEL) -> Tensor:
+    return ((values - values.round()).abs() < rounding).all()
+
+
+def _on_byte_levels(slabs: Iterable[Tensor], rounding: float) -> Tensor:
+    return torch.stack([are_whole(255 * slab, rounding) for slab in slabs]).all()
 
 
 def check_statistics(
