@@ -13,11 +13,9 @@ from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import DeadGradients, GradientOracle
 from lightning_robust.attacks._search_state import SearchState
 from lightning_robust.core.errors import check_choice, check_number
-from lightning_robust.core.guard import as_module
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.repeated_passes import speculate
 from lightning_robust.core.rows import PROBE_SIZE, on_rows
-from lightning_robust.core.sharding import is_sharded
-from lightning_robust.core.speculation import Speculation
 from lightning_robust.core.threat.feasible_set import FeasibleSet
 from lightning_robust.core.threat.noise import sample_keys
 from lightning_robust.core.threat.norms import NORMS
@@ -64,9 +62,7 @@ class BallAttack(Attack):
             return Outcome(x)
         if probed.gradient_transform.scores is not None:
             objective = replace(objective, keys=sample_keys(x))
-        search_once = partial(self._search_once, probed, x, objective, plan)
-        # The ranks of a sharded model have to make the same passes, so one of them cannot go back alone.
-        return search_once() if x.is_cpu or is_sharded(as_module(probed.model)) else Speculation().run(search_once)
+        return speculate(partial(self._search_once, probed, x, objective, plan), probed.model, x, None)
 
     def _search_once(self, probed: ProbedModel, x: Tensor, objective: Objective, plan: Plan) -> Outcome:
         feasible, oracle = FeasibleSet.around(x, self.eps, NORMS[self.norm], self.space), GradientOracle(probed)

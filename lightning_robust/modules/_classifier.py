@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from lightning_robust.callbacks.internal import repeated_rows
 from lightning_robust.core.discovery.batch_reader import BatchReader
 from lightning_robust.core.ensemble import Ensemble
-from lightning_robust.core.guard import is_guarded
 from lightning_robust.core.labels import main_classes, read_labels
 from lightning_robust.core.logits import class_logits, find_logits, is_correct
 from lightning_robust.core.threat.space import PerChannel, at_least_float32
 from lightning_robust.data.internal import DataRecord, ImageDataModule, as_entry, read_record, record_of_classes
-from lightning_robust.modules._label_check import DeferredLabelCheck
 from lightning_robust.modules._optimization import (
     UNSAVED,
     OptimizerFactory,
@@ -66,7 +64,6 @@ class Classifier(LightningModule):
         self.lr = lr  # where Lightning's learning-rate finder looks
         self._optimizer, self._weight_decay = optimizer, weight_decay
         self._scheduler = check_scheduler(scheduler)
-        self._label_check = DeferredLabelCheck()
         optimizer_factory(optimizer, lr, weight_decay)  # a wrong setting fails here rather than in fit
         self._remember(mean=mean, std=std, optimizer=optimizer, lr=lr, weight_decay=weight_decay, scheduler=scheduler)
 
@@ -78,7 +75,6 @@ class Classifier(LightningModule):
         return find_logits(self.model(x))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._label_check.check()
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._note_training_data()  # a subclass may have its own on_train_start
         checkpoint |= as_entry(type(self).__name__ if _is_ours(type(self)) else None, self._trained_on)
@@ -87,14 +83,7 @@ class Classifier(LightningModule):
         self._trained_on = read_record(checkpoint)
 
     def on_train_start(self) -> None:
-        self._label_check = DeferredLabelCheck()
         self._note_training_data()
-
-    def on_train_epoch_end(self) -> None:
-        self._label_check.check()
-
-    def on_train_end(self) -> None:
-        self._label_check.check()  # a subclass may have its own on_train_epoch_end
 
     def on_validation_start(self) -> None:
         self._check_classes("validate")
@@ -153,8 +142,7 @@ class Classifier(LightningModule):
         x, y = BatchReader().read(batch)
         output, trained_outputs = self._outputs(x)
         logits = class_logits(output, len(x))
-        is_fitting = stage == "train" and getattr(self._trainer, "training", False) and not is_guarded()
-        labels = (self._label_check.read if is_fitting else read_labels)(y, len(x), logits.shape[1])
+        labels = read_labels(y, len(x), logits.shape[1])
         reduction = "mean" if repeats is None else "none"
         losses = [
             nn.functional.cross_entropy(at_least_float32(class_logits(trained, len(x))), labels, reduction=reduction)

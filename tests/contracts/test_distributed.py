@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 import torch
 
+from tests.callbacks import noisy_ranks
 from tests.contracts import two_ranks
 from tests.contracts.matrix import matrix
 from tests.contracts.rank_pair import RankPair
@@ -204,3 +205,10 @@ def test_every_metric_gives_the_result_of_one_device_under_ddp_spawn():
     evaluate("101 samples", SavesMetrics(), devices=2, strategy="ddp_spawn")
     for rank in (0, 1):
         assert torch.load(f"{rank}.pt") == pytest.approx(expected, rel=1e-5, abs=1e-6, nan_ok=True)
+
+
+def test_ranks_that_round_differently_stay_equal_with_one_broadcast(ranks):
+    """tests/callbacks/test_replicas.py has the other methods and setups."""
+    first, second = ranks(noisy_ranks.trained, "stacked", "ddp")
+    assert_same(first, second)
+    assert {step["broadcast"] for step in first["collectives"]} == {1}

@@ -13,7 +13,6 @@ from lightning_robust import Ensemble
 from lightning_robust.audit import Report, audit
 from lightning_robust.audit._sections.symmetry import GeometricSection
 from lightning_robust.audit._settings import OPTIONAL_SECTIONS, PRESETS
-from lightning_robust.cli import _audit, main
 from lightning_robust.core.precision import without_tf32
 from lightning_robust.geometric import Affine, BoxSearch
 from tests.devices import conditions
@@ -106,6 +105,8 @@ def test_an_audit_that_began_on_the_cpu_resumes_on_the_device(condition, ensembl
 
 @pytest.mark.slow
 def test_the_command(condition, ensemble, on_device, monkeypatch):
+    from lightning_robust.cli import _audit, main  # a GPU machine may lack jsonargparse
+
     if condition.default is not None:
         pytest.skip("a command has no default device")
     torch.save(ensemble.members[0].state_dict(), "weights.pt")

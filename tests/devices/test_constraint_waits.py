@@ -67,7 +67,7 @@ def waits_of_batches(on_device, callbacks, depth, batches=3, **settings):
 
 @pytest.mark.parametrize("depth", [1, pytest.param(3, marks=slow)])
 @pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=slow) for name in METHODS])
-def test_a_step_between_full_clips(sim, on_device, name, depth):
+def test_a_step_between_full_clips(gpu, on_device, name, depth):
     expected, build = METHODS[name]
     first, between, _ = waits_of_batches(on_device, [build()], depth)
     assert between.total() == expected, between
@@ -75,7 +75,7 @@ def test_a_step_between_full_clips(sim, on_device, name, depth):
 
 
 @slow
-def test_all_three_together(sim, on_device):
+def test_all_three_together(gpu, on_device):
     callbacks = [
         SpectralClip(0.5, layers="Linear"),
         LOTOS(mal=0.1, k=2, max_norm=0.5, clip_layers="Conv2d"),
@@ -87,7 +87,7 @@ def test_all_three_together(sim, on_device):
 
 @slow
 @pytest.mark.parametrize("setting", ["softness", "max_error"])
-def test_a_schedule_sends_one_filter_for_all_layers_in_an_epoch(sim, on_device, setting):
+def test_a_schedule_sends_one_filter_for_all_layers_in_an_epoch(gpu, on_device, setting):
     callback = SoftEquivariance("C4", **{setting: Schedule(0.61, 0.21, 2)})
     counts = waits_of_batches(on_device, [callback], 3, batches=2, max_epochs=3)
     assert [waits.total() for waits in counts] == ([0, 0, 1, 0, 1, 0] if setting == "softness" else [0] * 6)

@@ -41,13 +41,13 @@ def test_tf32_does_not_send_triage_to_a_black_box_search(device, monkeypatch):
     assert not searches
 
 
-def test_the_self_check_adds_no_wait(sim, model, messages):
+def test_the_self_check_adds_no_wait(gpu, model, messages):
     def waits_of(tuned):
         with counting_waits() as waits:
             PGD(0.1, 2, tuned=tuned).for_training(0, 0)(model, x, y)
         return waits.total()
 
-    model, (x, y) = copy.deepcopy(model).to(sim), (tensor.to(sim) for tensor in samples(8))
+    model, (x, y) = copy.deepcopy(model).to(gpu), (tensor.to(gpu) for tensor in samples(8))
     assert waits_of(tuned=False) >= waits_of(tuned=True)
     assert messages() == ["The attack takes the fast path."]
 

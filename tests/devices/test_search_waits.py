@@ -37,10 +37,18 @@ def run_on(device, attack, model, x, y):
     return result.cpu(), waits
 
 
+def assert_alike(net, found, expected, y, has_same_bits):
+    """Off the CPU, FAB's moves and the l1 projection round in another way, which can change the course of a search."""
+    if has_same_bits:
+        assert_same(found, expected)
+    assert ((net(found).argmax(dim=1) == y) != (net(expected).argmax(dim=1) == y)).sum() <= 1
+    assert ((found - expected).abs() < 1e-4).float().mean() > 0.8
+
+
 @pytest.mark.parametrize("norm", RADII)
-def test_a_step_in_training_does_not_wait(sim, net, norm):
+def test_a_step_in_training_does_not_wait(gpu, net, norm):
     def waits_of(attack):
-        return run_on(sim, attack.for_training(0, 0), net, *samples(6))[1]
+        return run_on(gpu, attack.for_training(0, 0), net, *samples(6))[1]
 
     waits_of(FGSM(0.1, norm, space=SPACE))  # constants reach the device once
     one_step = waits_of(PGD(0.1, 1, norm=norm, space=SPACE))
@@ -51,12 +59,12 @@ def test_a_step_in_training_does_not_wait(sim, net, norm):
 
 @pytest.mark.parametrize("norm", ["linf", *(pytest.param(norm, marks=pytest.mark.slow) for norm in ("l2", "l1"))])
 @pytest.mark.parametrize("name", IN_EVALUATION)
-def test_a_whole_evaluation_waits_at_most_once_for_a_step(sim, net, name, norm):
+def test_a_whole_evaluation_waits_at_most_once_for_a_step(gpu, net, name, norm):
     attack, (x, y) = IN_EVALUATION[name](RADII[norm], norm), samples(24, seed=3)
     expected = attack(net, x, y)
-    found, waits = run_on(sim, attack, net, x, y)
+    found, waits = run_on(gpu, attack, net, x, y)
     assert waits.total() <= 20, waits
-    assert_same(found, expected, atol=1e-4 if name == "FAB" or norm == "l1" else 0)
+    assert_alike(net, found, expected, y, has_same_bits=gpu.type == "sim" and name != "FAB" and norm != "l1")
     assert 0 < survivors(attack, net, x, y).sum() < (net(x).argmax(dim=1) == y).sum()
 
 
@@ -67,14 +75,11 @@ def test_a_whole_evaluation_waits_at_most_once_for_a_step(sim, net, name, norm):
         *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1e-3, "linf"), (0.25, "l2"), (0.5, "l1")]),
     ],
 )
-def test_triage_waits_at_most_once_for_a_pass(sim, net, eps, norm):
+def test_triage_waits_at_most_once_for_a_pass(gpu, net, eps, norm):
     (model, passes), (x, y), attack = counting(net), samples(24, seed=3), Triage(eps, norm)
-    found, waits = run_on(sim, attack, model, x, y)
+    found, waits = run_on(gpu, attack, model, x, y)
     assert waits.total() <= len(passes), waits
-    expected = attack(net, x, y)
-    assert_same(net(found).argmax(dim=1) == y, net(expected).argmax(dim=1) == y)
-    if norm != "l1":  # its projection rounds in another way off the CPU
-        assert_same(found, expected)
+    assert_alike(net, found, attack(net, x, y), y, has_same_bits=gpu.type == "sim" and norm != "l1")
 
 
 def with_root(net, x):

@@ -16,15 +16,15 @@ class Work:
         return [rarely(flags) for flags in self.flags]
 
 
-def test_the_flags_of_nested_work_are_read_once(sim):
-    work = Work(sim, is_odd=False)
+def test_the_flags_of_nested_work_are_read_once(gpu):
+    work = Work(gpu, is_odd=False)
     with counting_waits() as waits:
         result = Speculation().run(lambda: [Speculation().run(work) for _ in range(2)])
     assert (result, work.calls, waits.total()) == ([[False] * 3] * 2, 2, 1)
 
 
-def test_a_wrong_guess_is_made_good_and_not_repeated(sim):
-    speculation, odd, usual = Speculation(), Work(sim, is_odd=True), Work(sim, is_odd=False)
+def test_a_wrong_guess_is_made_good_and_not_repeated(gpu):
+    speculation, odd, usual = Speculation(), Work(gpu, is_odd=True), Work(gpu, is_odd=False)
     assert [speculation.run(odd) for _ in range(3)] == [[False, True, False]] * 3
     assert odd.calls == 4
     speculation.run(usual)

@@ -146,12 +146,13 @@ def check_steps(make_module, make_callbacks, data, on_device, most=3):
         steps = fit(module, make_callbacks(), data, **on_device())
     assert len(steps) == len(data) - 1
     assert all(waits.total() <= most for waits in steps), steps
-    assert_same(module.cpu().state_dict(), on_cpu.state_dict(), atol=1e-5)
+    is_simulated = not isinstance(on_device()["accelerator"], str)
+    assert_same(module.cpu().state_dict(), on_cpu.state_dict(), atol=1e-5 if is_simulated else 1e-3)
 
 
 @pytest.mark.parametrize("set_up", cases(SET_UPS, quick="our module"))
 @pytest.mark.parametrize("method", METHODS)
-def test_a_step_waits_at_most_three_times(sim, on_device, method, set_up):
+def test_a_step_waits_at_most_three_times(gpu, on_device, method, set_up):
     make_module, change = SET_UPS[set_up]
     check_steps(make_module, lambda: [METHODS[method](WEAK())], batches(change=change), on_device)
 
@@ -172,21 +173,21 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", cases(SETTINGS, quick="warm-up"))
-def test_settings_and_normalised_batches_add_no_wait(sim, on_device, name):
+def test_settings_and_normalised_batches_add_no_wait(gpu, on_device, name):
     data = batches(change=lambda x, y: with_ignored(SPACE.from_pixels(x), y))
     check_steps(Direct, lambda: [SETTINGS[name]()], data, on_device)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("members", [2, 4])
-def test_our_ensemble_waits_five_times_on_soft_labels(sim, on_device, members):
+def test_our_ensemble_waits_five_times_on_soft_labels(gpu, on_device, members):
     """Its step computes the classes for its accuracy, so it is watched on each batch."""
     make_module = lambda: EnsembleClassifier(nets(members), optimizer="sgd")  # noqa: E731
     check_steps(make_module, lambda: [AdvEOAP(WEAK())], batches(change=with_soft_labels), on_device, most=5)
 
 
 @pytest.mark.slow
-def test_checking_the_fast_path_adds_no_wait(sim, on_device, caplog):
+def test_checking_the_fast_path_adds_no_wait(gpu, on_device, caplog):
     def make_module():
         torch.manual_seed(0)
         layers = nn.Conv2d(1, 8, 3, 8), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(512, CLASSES)
@@ -199,7 +200,7 @@ def test_checking_the_fast_path_adds_no_wait(sim, on_device, caplog):
 
 
 @pytest.mark.slow
-def test_a_module_that_brings_its_method_waits_at_most_three_times(sim, on_device):
+def test_a_module_that_brings_its_method_waits_at_most_three_times(gpu, on_device):
     module = AdvEOAPEnsemble(CLASSES, 1, num_members=2, architecture="cnn4", steps=1, mean=0.4, std=0.25)
     data = batches(2, 2, lambda x, y: (nn.functional.interpolate(x, 16), y))
     assert fit(module, [], data, **on_device())[0].total() <= 3
@@ -258,7 +259,7 @@ def test_warnings_are_those_of_the_cpu(on_device, message):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:For some samples the input gradients")
-def test_a_rare_case_that_recurs_repeats_only_the_first_attack(sim, on_device):
+def test_a_rare_case_that_recurs_repeats_only_the_first_attack(gpu, on_device):
     def passes(steps, **settings):
         model, sizes = counting(Function(nets(1)[0], ODD_MODELS["all zero"]))
         fit(Direct(model), [AdversarialTraining(WEAK())], batches(steps), **settings)
