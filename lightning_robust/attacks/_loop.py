@@ -160,9 +160,9 @@ def _take_steps(rule: StepRule, active: ActiveSamples, state: SearchState | None
             if not rule.keeps_best:
                 is_reached = state.objective[active.index].is_reached(outputs)
                 only = is_reached if only is None else only & is_reached
-            state.offer(active.index, inputs, outputs, only, may_repeat=rule.rows_per_sample > 1)
-            drops_now = state.stops_early and (inputs.is_cpu or (number + 1) % _STEPS_BETWEEN_DROPS == 0)
-            if drops_now and not active.keep(state.is_active(active.index)):
+            may_be_taken = state.offer(active.index, inputs, outputs, only, may_repeat=rule.rows_per_sample > 1)
+            drops_now = may_be_taken if inputs.is_cpu else (number + 1) % _STEPS_BETWEEN_DROPS == 0
+            if state.stops_early and drops_now and not active.keep(state.is_active(active.index)):
                 return None
         evaluated = active.delta
         rule.step(active, number)

@@ -12,10 +12,10 @@ def update_rows(
     Both default to `i`. Entries with the same place must agree in `wanted` and in `source`.
     """
     if wanted.is_cpu:  # there it is much faster to touch only those rows
-        rows = wanted.nonzero().squeeze(1)
-        places, rows = (rows if index is None else index[rows] for index in (at, source))
-        for target, values in pairs:
-            target[places] = values[rows]
+        if len(rows := wanted.nonzero().squeeze(1)):
+            places, rows = rows if at is None else at[rows], rows if source is None else source[rows]
+            for target, values in pairs:
+                target.index_copy_(0, places, values.index_select(0, rows))
         return
     for target, values in pairs:
         mask, values = wanted.view(-1, *[1] * (values.ndim - 1)), values if source is None else values[source]

@@ -88,12 +88,18 @@ class SearchState:
 
     def offer(
         self, index: Tensor, inputs: Tensor, outputs: Tensor, only: Tensor | None = None, may_repeat: bool = False
-    ) -> None:
-        """Inputs that are within the budget, or `only` those in a mask. With `may_repeat`, several for one sample."""
-        if only is None or not can_skip(only):
-            taken = self.best.offer(index, inputs, outputs, only, may_repeat)
-            self.found_in[index] = self.found_in[index].masked_fill_(taken, self._run)
-            self._may_have_finished = self.stops_early
+    ) -> bool:
+        """Inputs that are within the budget, or `only` those in a mask. With `may_repeat`, several for one sample.
+
+        Returns whether any may have been taken.
+        """
+        if only is not None and can_skip(only):
+            return False
+        if can_skip(taken := self.best.offer(index, inputs, outputs, only, may_repeat)):
+            return False
+        self.found_in[index] = self.found_in[index].masked_fill_(taken, self._run)
+        self._may_have_finished = self.stops_early
+        return True
 
     def offer_last(
         self, index: Tensor, inputs: Tensor, outputs: Tensor | None = None, may_repeat: bool = False

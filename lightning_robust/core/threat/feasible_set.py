@@ -113,7 +113,7 @@ class FeasibleSet:
     def check(self, inputs: Tensor) -> None:
         """Raise if `inputs` left the set: a result measured on them would mean nothing."""
         delta, slack = self.offset_of(inputs), 1e-4 * self.eps
-        in_ball = torch.linalg.vector_norm(delta, self.norm.order, dim=1) <= self.eps + slack
+        in_ball = self.size(delta) <= self.eps + slack
         if rarely(~(in_ball.all() & (delta >= self.lower - slack).all() & (delta <= self.upper + slack).all())):
             raise RuntimeError("An attack left its eps-ball or the input bounds. This is a bug: please report it.")
 
