@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.errors import warn
-from lightning_robust.core.speculation import rarely
+from lightning_robust.core.speculation import can_skip, rarely
 
 Model = Callable[[Tensor], Any]
 
@@ -83,10 +83,12 @@ def rounding_tolerance(dtype: torch.dtype) -> float:
 
 def differs(logits: Tensor, reference: Tensor) -> Tensor:
     """Whether two sets of logits differ by more than rounding, as one flag on their device."""
+    if can_skip(is_unequal := logits != reference):
+        return is_unequal.any()
     tolerance, dtype = rounding_tolerance(reference.dtype), torch.promote_types(reference.dtype, torch.float32)
     logits, reference = logits.detach().to(dtype), reference.detach().to(dtype)
     scale = reference.nan_to_num(0, 0, 0).abs().max().clamp(min=1e-3)
-    is_same = (logits == reference) | (logits.isnan() & reference.isnan())
+    is_same = ~is_unequal | (logits.isnan() & reference.isnan())
     return ~(is_same | ((logits - reference).abs() <= tolerance * scale)).all()
 
 

@@ -17,6 +17,7 @@ from lightning_robust.core.sharding import owning_module
 from lightning_robust.core.user_code import values_named_by
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_SETTINGS = frozenset({bool, int, float, str, tuple, type(None)})  # most attributes, which should cost little
 _Access = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
@@ -57,7 +58,7 @@ def generators_of(model: object) -> list[Any]:
     named = values_named_by(model) if (owner := owning_module(model)) is None else [owner]
     modules = (part for module in named if isinstance(module, nn.Module) for part in module.modules())
     held = (value for part in modules for name, value in vars(part).items() if name not in _OF_EVERY_MODULE)
-    return [value for value in chain(named, held) if is_generator(value)]
+    return [value for value in chain(named, held) if type(value) not in _SETTINGS and is_generator(value)]
 
 
 def is_generator(value: object) -> bool:
