@@ -111,6 +111,7 @@ nav:
       - reference/clever.md
       - reference/audit.md
       - reference/command-line.md
+      - reference/devices.md
       - reference/models-and-data.md
       - reference/equivariant-nets.md
       - reference/symmetry.md

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_robust import InputSpace, RobustnessWarning
-from lightning_robust.attacks import APGD, FAB, FGSM, PGD, Square, Triage
+from lightning_robust.attacks import APGD, FAB, FGSM, PGD, MinimumNorm, Square, Triage
 from tests.devices.simulator import counting_waits
 from tests.support import Flat, Function, assert_same, counting, fitted, samples, survivors
 
@@ -80,6 +80,14 @@ def test_triage_waits_at_most_once_for_a_pass(gpu, net, eps, norm):
     found, waits = run_on(gpu, attack, model, x, y)
     assert waits.total() <= len(passes), waits
     assert_alike(net, found, attack(net, x, y), y, has_same_bits=gpu.type == "sim" and norm != "l1")
+
+
+@pytest.mark.slow
+def test_the_steps_of_minimum_norm_do_not_wait(gpu, net):
+    """Its bisections do, whose passes are few."""
+    _, waits = run_on(gpu, MinimumNorm(steps=10), net, *samples(6, seed=3))
+    _, more = run_on(gpu, MinimumNorm(steps=40), net, *samples(6, seed=3))
+    assert more.total() <= waits.total() + 10, more
 
 
 def with_root(net, x):

@@ -10,6 +10,8 @@ from torch import Tensor
 from lightning_robust.attacks._loop import ActiveSamples, StepRule
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import GradientOracle
+from lightning_robust.attacks._row_updates import update_rows
+from lightning_robust.core.speculation import can_skip
 from lightning_robust.core.threat.feasible_set import FeasibleSet
 from lightning_robust.core.threat.norms import _bound_ahead as bound_ahead
 from lightning_robust.core.threat.norms import unit_length
@@ -81,8 +83,7 @@ class BoundaryDescent(StepRule):
         if number == 0:
             active.clean_margin = torch.where(size == 0, active.margin, self.first.clean_margin)
         nearer = active.objective.is_reached(active.outputs) & (size < active.error_size).squeeze(1)
-        rows = nearer.nonzero().squeeze(1)
-        active.error[rows], active.error_size[rows] = active.delta[rows], size[rows]
+        update_rows(nearer, (active.error, active.delta), (active.error_size, size))
         if number < self.gradients:
             active.delta = self._next(active, size, (1 + math.cos(math.pi * number / self.gradients)) / 2)
             return
@@ -100,11 +101,11 @@ class BoundaryDescent(StepRule):
         radius = radius.clamp_(min=0).minimum(self.farthest)
         direction, tuning = unit_length(gradient, 2), TUNINGS[norm.order]
         active.momentum = direction if active.momentum is None else direction.add_(active.momentum, alpha=_MOMENTUM)
-        if not has_moved.any():
+        if can_skip(has_moved):
             return norm.project(norm.steepest(gradient, radius, *box), radius, *box)
         moved = norm.direction(active.momentum, active.delta, *box).mul_(tuning.length * decay * radius)
         moved.addcmul_(active.delta, radius / size)
-        if not has_moved.all():
+        if not can_skip(~has_moved):
             moved = torch.where(has_moved, moved, norm.steepest(gradient, radius, *box))
         return norm.project(moved, radius, *box)
 

@@ -20,6 +20,7 @@ from lightning_robust.attacks._triage.triage import Triage
 from lightning_robust.core.errors import MOST_STEPS, check_count
 from lightning_robust.core.labels import main_classes
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.repeated_passes import speculate
 from lightning_robust.core.rows import PROBE_SIZE, on_rows
 from lightning_robust.core.slabs import map_slabs, slabs_of
 from lightning_robust.core.threat.feasible_set import FeasibleSet
@@ -149,5 +150,9 @@ class MinimumNorm(Attack):
                 oracle.try_fast_path(
                     ball.inputs(ball.random_start(self.seed)), objective[first], compiles=True, user=self
                 )
-        nearest.offer_ray(Race(oracle, objective, feasible, scores, nearest.farthest).run(self.steps), is_wanted)
+
+        def race() -> Tensor:
+            return Race(oracle, objective, feasible, scores, nearest.farthest).run(self.steps)
+
+        nearest.offer_ray(speculate(race, seen_as.model, feasible.x, None), is_wanted)
         return oracle
