@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from inspect import signature
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks.gpu import by_hand
-from benchmarks.gpu.measuring import Comparison, Runs, Timing, clock
+from benchmarks.gpu.measuring import Comparison, Timing, clock
 from benchmarks.gpu.subject import CLASSES, Subject
 from lightning_robust.attacks import PGD, Triage
 
@@ -41,26 +40,31 @@ def timed(
     return run
 
 
-def variants(subject: Subject, build: Callable[..., by_hand.Attack]) -> Runs:
-    """Those whose settings the attack has."""
-    return {
-        name: timed(subject, build(**settings), layout)
-        for name, (settings, layout) in VARIANTS.items()
-        if settings.keys() <= signature(build).parameters.keys()
-    }
+def in_bfloat16(attack: by_hand.Attack, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return attack(model, x, y)
 
 
-def peers_of_pgd(eps: float, steps: int) -> dict[str, by_hand.Attack]:
+def peers_of_pgd(eps: float, steps: int) -> dict[str, tuple[by_hand.Attack, torch.memory_format]]:
+    """Also in each variant's precision and layout, so that no ratio comes from those alone."""
+
     def theirs(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
         return torchattacks.PGD(model, eps, by_hand.step_size(eps, steps), steps)(x, y)
 
-    return {"by hand": partial(by_hand.pgd, eps=eps, steps=steps)} | ({"torchattacks": theirs} if torchattacks else {})
+    plain = {"by hand": partial(by_hand.pgd, eps=eps, steps=steps)} | ({"torchattacks": theirs} if torchattacks else {})
+    return {peer: (attack, torch.contiguous_format) for peer, attack in plain.items()} | {
+        f"{peer}, {name}": (partial(in_bfloat16, attack) if "precision" in settings else attack, layout)
+        for peer, attack in plain.items()
+        for name, (settings, layout) in VARIANTS.items()
+        if "precision" in settings or layout != torch.contiguous_format
+    }
 
 
 def pgd(subject: Subject, early_stop: bool, title: str) -> Comparison:
     steps = subject.size.attack_steps
-    ours = variants(subject, partial(PGD, subject.eps, steps, early_stop=early_stop))
-    peers = {name: timed(subject, attack) for name, attack in peers_of_pgd(subject.eps, steps).items()}
+    build = partial(PGD, subject.eps, steps, early_stop=early_stop)
+    ours = {name: timed(subject, build(**settings), layout) for name, (settings, layout) in VARIANTS.items()}
+    peers = {name: timed(subject, *peer) for name, peer in peers_of_pgd(subject.eps, steps).items()}
     return Comparison(f"PGD-{steps} on {len(subject.x)} images, {title}", ours, peers)
 
 
@@ -97,4 +101,5 @@ def triage(subject: Subject) -> Comparison:
         peers["torchattacks"] = timed(subject, partial(autoattack, subject))
     clean = subject.survivors(subject.model(), subject.x).float().mean()
     title = f"Triage on {len(subject.x)} images, of which {clean:.1%} are correct, against AutoAttack's four parts"
-    return Comparison(title, variants(subject, partial(Triage, subject.eps)), peers)
+    ours = {"default": Triage(subject.eps), "tuned=False": Triage(subject.eps, tuned=False)}
+    return Comparison(title, {name: timed(subject, attack) for name, attack in ours.items()}, peers)

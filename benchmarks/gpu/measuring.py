@@ -23,7 +23,10 @@ Runs = dict[str, Callable[[], Timing]]
 
 
 class Comparison(NamedTuple):
-    """Each run times itself, so that it can leave out its preparation."""
+    """Each run times itself, so that it can leave out its preparation.
+
+    A peer named "PEER, VARIANT" has the precision and layout of our run "VARIANT", which is then compared with it.
+    """
 
     title: str
     ours: Runs
@@ -92,15 +95,20 @@ def table(comparison: Comparison, timings: dict[str, list[Timing]], peaks: dict[
     rounds = min(map(len, timings.values())) - 1
     counted = slice(1, rounds + 1) if rounds > 0 else slice(1)
     seconds = {name: [timing.seconds for timing in timings[name][counted]] for name in peaks}
-    peers = [name for name in comparison.peers if name in peaks]
+    variants = {f"{peer}, {name}" for peer in comparison.peers for name in comparison.ours}
+    peers = [name for name in comparison.peers if name in peaks and name not in variants]
     basis = f"medians of {rounds} after a warm-up" if rounds > 0 else "one call each, with no warm-up"
     lines = [f"{comparison.title} ({basis})"]
-    lines.append(f"  {'':24}{'ms':>9}{'peak MB':>9}  " + "".join(f"{f'speed / {peer}':30}" for peer in peers))
+    lines.append(f"  {'':38}{'ms':>9}{'peak MB':>9}  " + "".join(f"{f'speed / {peer}':30}" for peer in peers))
     for name in timings:
         if name not in peaks:
-            lines.append(f"  {name:24} out of time")
+            lines.append(f"  {name:38} out of time")
             continue
-        ratios = "".join(f"{'' if peer == name else describe_ratio(seconds[peer], seconds[name]):30}" for peer in peers)
+        alike = (f"{peer}, {name}" if f"{peer}, {name}" in timings else peer for peer in peers)
+        ratios = "".join(
+            f"{describe_ratio(seconds[peer], seconds[name]) if peer != name and peer in peaks else '':30}"
+            for peer in alike
+        )
         figures = f"{1e3 * statistics.median(seconds[name]):9.1f}{peaks[name]:9.0f}"
-        lines.append(f"  {name:24}{figures}  {ratios}{timings[name][-1].outcome}")
+        lines.append(f"  {name:38}{figures}  {ratios}{timings[name][-1].outcome}")
     return "\n".join(line.rstrip() for line in lines)

@@ -73,8 +73,13 @@ def under_a_trainer(
     return Timing((end - start) / steps)
 
 
-def in_a_loop(subject: Subject, members: int, plan: Callable[[Classifier, torch.optim.Optimizer], Step]) -> Timing:
-    module = Classifier(subject, members).to(subject.device)
+def in_a_loop(
+    subject: Subject,
+    members: int,
+    plan: Callable[[Classifier, torch.optim.Optimizer], Step],
+    layout: torch.memory_format = torch.contiguous_format,
+) -> Timing:
+    module = Classifier(subject, members).to(subject.device, memory_format=layout)
     step, times = plan(module, module.configure_optimizers()), []
     for count in (UNTIMED_STEPS, subject.size.timed_steps):
         for _ in range(count):
@@ -98,13 +103,16 @@ def with_pgd(
         attack = PGD(subject.eps, steps, **settings)
         return under_a_trainer(subject, members, partial(kind, attack), layout, subject.size.timed_steps)
 
-    def peer(attack: by_hand.Attack) -> Timing:
-        return in_a_loop(subject, members, lambda module, optimizer: lambda: descend(optimizer, loss(module, attack)))
+    def peer(attack: by_hand.Attack, layout: torch.memory_format) -> Timing:
+        def plan(module: Classifier, optimizer: torch.optim.Optimizer) -> Step:
+            return lambda: descend(optimizer, loss(module, attack))
+
+        return in_a_loop(subject, members, plan, layout)
 
     return Comparison(
         f"A step of {kind.__name__} with PGD-{steps}, on {members} x {len(subject.x)} images",
         {name: partial(ours, *variant) for name, variant in VARIANTS.items()},
-        {name: partial(peer, attack) for name, attack in peers_of_pgd(subject.eps, steps).items()},
+        {name: partial(peer, *setting) for name, setting in peers_of_pgd(subject.eps, steps).items()},
     )
 
 
@@ -148,5 +156,9 @@ def lotos(subject: Subject) -> Comparison:
     return Comparison(
         f"A step of LOTOS on {members} x {len(subject.x)} images; one in {LOTOS().every_n_steps} has a full clip",
         ours,
-        {name: partial(in_a_loop, subject, members, plan) for name, plan in plans.items()},
+        {
+            name + variant: partial(in_a_loop, subject, members, plan, layout)
+            for variant, layout in {"": torch.contiguous_format, ", channels-last": torch.channels_last}.items()
+            for name, plan in plans.items()
+        },
     )

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
@@ -92,4 +93,5 @@ class AdversarialTraining(TrainingCallback):
         with trainer.precision_plugin.forward_context():
             share = None if follower is None else self._collapse.run(follower)
         if share is not None:
-            pl_module.log(self._log_key("top_class_share"), share, sync_dist=True)
+            value = torch.tensor(share, device=trainer.strategy.root_device)  # an offloaded module's may be the CPU
+            pl_module.log(self._log_key("top_class_share"), value, sync_dist=True)

@@ -135,7 +135,8 @@ class SoftEquivariance(ConstraintCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
-        bounds = torch.tensor([layer.bound for layer in self._update_report().layers.values()], device=pl_module.device)
+        layers = self._update_report().layers.values()
+        bounds = torch.tensor([layer.bound for layer in layers], device=trainer.strategy.root_device)
         if not len(bounds):
             return
         for name, value in {"max": bounds.max(), "mean": bounds.mean()}.items():

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lightning_robust.callbacks._constraint import ConstraintCallback, constraints_of
 from lightning_robust.callbacks._hooks.copies import copied_batch
 from lightning_robust.callbacks._training import parameters_of
-from lightning_robust.core.collectives import copy_from_first_rank, from_each_rank
+from lightning_robust.core.collectives import copy_from_first_rank, from_each_rank, objects_from_each_rank
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.errors import check_count, check_number, warn
@@ -86,8 +86,9 @@ class SpectralCallback(ConstraintCallback):
 
     def _follow_input_size(self, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         # Ranks have to wait for each other to compare sizes, so they leave that until a full clip may be near.
-        is_midway = bool(self._operators) and batch_idx > 0 and not self._clips_in_full(self.optimizer_steps + 1)
-        can_wait = is_midway and pl_module.trainer.world_size > 1 and pl_module.automatic_optimization
+        next_steps = (self.optimizer_steps + 1 + number for number in range(len(pl_module.trainer.optimizers)))
+        is_midway = bool(self._operators) and batch_idx > 0 and not any(map(self._clips_in_full, next_steps))
+        can_wait = is_midway and pl_module.trainer.world_size > 1
         size = self._reader.inputs(batch).shape[1:].numel()
         largest = self._input_size if self._larger_batch is None else self._larger_batch.input_size
         if not self._operators or size > largest:
@@ -108,7 +109,26 @@ class SpectralCallback(ConstraintCallback):
         self._operators, self._input_size, self._has_unshared_changes = {}, largest.input_size, True
         with trainer.precision_plugin.forward_context():
             self._find_layers_in_step(pl_module, largest.batch, largest.batch_idx)
+        if trainer.world_size > 1:
+            self._agree_on_shapes()
         self._estimates = {name: self._estimates[name] for name in self._operators}
+
+    def _agree_on_shapes(self) -> None:
+        """Ranks share their vectors, but a step may resize at random. The rank with the largest inputs counts."""
+        by_rank = objects_from_each_rank({name: self._estimates[name].vectors.shape for name in self._operators})
+        largest = max(by_rank, key=lambda shapes: sum(shape.numel() for shape in shapes.values()))
+        if any(shapes.keys() != largest.keys() for shapes in by_rank):
+            raise ValueError(
+                f"{type(self).__name__} found other layers on each rank: {[list(shapes) for shapes in by_rank]}. "
+                "Choose with layers= those that the step always runs."
+            )
+        found, self._operators = self._operators, {}
+        for name, shape in largest.items():
+            operator = found[name]
+            if any(shapes[name] != shape for shapes in by_rank):
+                operator = LayerOperator(operator.layer, shape[1:], batch_norm=operator.batch_norm)
+                self._estimates[name] = estimate_singular(operator, shape[0])
+            self._operators[name] = operator
 
     def _follow(self, name: str, operator: LayerOperator, k: int = 1) -> None:
         """Keep `k` vectors of this layer up to date. The first call for a name decides."""

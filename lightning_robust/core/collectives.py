@@ -47,3 +47,10 @@ def from_each_rank(number: int) -> list[int]:
     numbers = torch.zeros(dist.get_world_size(), dtype=torch.int64, device="cpu")
     numbers[dist.get_rank()] = number
     return summed_over_ranks([numbers])[0].tolist()
+
+
+def objects_from_each_rank(value: Any) -> list[Any]:
+    """Slow, so not for every step."""
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

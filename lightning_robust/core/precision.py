@@ -1,6 +1,5 @@
 """Exact arithmetic on devices that round more than a CPU does."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_robust.core.shadowing import ProcessWideChange
+
 # torch's `fp32_precision` settings, parents first. One that is "none" follows its parent.
 _PARENTS = (("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
 _OPERATORS = tuple((backend, operator) for backend in ("cuda", "mkldnn") for operator in ("conv", "rnn", "matmul"))
-
-# The settings are the whole process's, so the first thread to enter changes them and the last to leave restores them.
-_lock, _restore, _entered = threading.Lock(), ExitStack(), 0
 
 
 def float64_device(device: torch.device) -> torch.device:
@@ -48,19 +46,8 @@ def in_full_precision(device: torch.device) -> Iterator[None]:
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """Inside, float32 is not rounded to TF32 or bfloat16 by cuDNN, cuBLAS or oneDNN. Autocast is left as it is."""
-    global _entered
-    with _lock:
-        if not _entered:
-            has_new_settings = hasattr(torch._C, "_set_fp32_precision_setter")
-            _restore.enter_context(_by_new_settings() if has_new_settings else _by_old_flags())
-        _entered += 1
-    try:
+    with _tf32_off.in_force():
         yield
-    finally:
-        with _lock:
-            _entered -= 1
-            if not _entered:
-                _restore.close()
 
 
 @contextmanager
@@ -68,7 +55,7 @@ def _by_old_flags() -> Iterator[None]:
     allowed = torch._C._get_cudnn_allow_tf32()
     torch._C._set_cudnn_allow_tf32(False)
     try:
-        with _highest_matmul_precision():
+        with _highest_matmul_precision(), _old_cudnn_flag_held_off():
             yield
     finally:
         torch._C._set_cudnn_allow_tf32(allowed)
@@ -109,9 +96,9 @@ def _highest_matmul_precision() -> Iterator[None]:
 
 @contextmanager
 def _old_cudnn_flag_held_off() -> Iterator[None]:
-    """torch raises on reading a flag that contradicts the new settings, as `cudnn.flags()` does in a model's forward.
+    """`cudnn.flags()` in a model's forward would set the flag, and raise if it contradicts the new settings.
 
-    Clearing the real flag would cut cuDNN off from `torch.backends.fp32_precision` for the rest of the process.
+    Beside those, clearing it would cut cuDNN off from `torch.backends.fp32_precision` for the rest of the process.
     """
     stand_ins: list[tuple[Any, str, Any]] = [
         (vars(type(torch.backends.cudnn))["allow_tf32"], "getter", lambda: False),
@@ -123,3 +110,6 @@ def _old_cudnn_flag_held_off() -> Iterator[None]:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, stand_in)
         yield
+
+
+_tf32_off = ProcessWideChange(_by_new_settings if hasattr(torch._C, "_set_fp32_precision_setter") else _by_old_flags)

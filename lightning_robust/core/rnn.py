@@ -6,6 +6,7 @@ wherever a model keeps it, and leaves the layer's own mode and the convolutions 
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -13,22 +14,38 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from lightning_robust.core.shadowing import shadowed
+from lightning_robust.core.shadowing import ProcessWideChange, shadowed
 from lightning_robust.core.torch_calls import Function, name_of
 
 _KERNELS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
+_is_twice: ContextVar[bool] = ContextVar("is_twice", default=False)
 _scripts_with_rnn: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()  # inlining a graph takes milliseconds
 
 
 @contextmanager
 def differentiable_rnns(*, twice: bool = False) -> Iterator[None]:
     """Inside, RNNs compute the same, and can be differentiated in either mode. See also `avoid_cudnn_if_compiled`."""
-    stand_in = _without_cudnn if twice else _ready_for_backward
-    with _restoring_cudnn(), ExitStack() as stack:
+    token = _is_twice.set(twice)
+    try:
+        with _restoring_cudnn(), _stand_ins.in_force():
+            yield
+    finally:
+        _is_twice.reset(token)
+
+
+@contextmanager
+def _standing_in() -> Iterator[None]:
+    def stand_in(kernel: Function, *args: Any, **kwargs: Any) -> Any:
+        return (_without_cudnn if _is_twice.get() else _ready_for_backward)(kernel, *args, **kwargs)
+
+    with ExitStack() as stack:
         for name in _KERNELS:
             stack.enter_context(shadowed(torch._VF, name, partial(stand_in, getattr(torch, name))))
         yield
+
+
+_stand_ins = ProcessWideChange(_standing_in)
 
 
 def avoid_cudnn_if_compiled(model: object) -> None:

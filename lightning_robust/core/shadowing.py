@@ -1,7 +1,8 @@
 """Putting something in place of a module's method for a while."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 
 @contextmanager
@@ -16,6 +17,27 @@ def shadowed(owner: object, name: str, replacement: object) -> Iterator[None]:
             vars(owner)[name] = previous
         else:
             del vars(owner)[name]
+
+
+class ProcessWideChange:
+    """The first to enter makes the change and the last to leave undoes it, in whatever order threads do so."""
+
+    def __init__(self, change: Callable[[], AbstractContextManager[object]]) -> None:
+        self._change, self._undo, self._lock, self._entered = change, ExitStack(), threading.Lock(), 0
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        with self._lock:
+            if not self._entered:
+                self._undo.enter_context(self._change())
+            self._entered += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._entered -= 1
+                if not self._entered:
+                    self._undo.close()
 
 
 def do_nothing(*_: object, **__: object) -> None:

@@ -159,6 +159,19 @@ def with_one_larger_image(settings):
     return [*states, convolution.state_dict()]
 
 
+def resized_in_the_step(larger_rank):
+    convolution, scale = nn.Conv2d(1, 4, 3), 1 + (torch.distributed.get_rank() == larger_rank)
+    nn.init.ones_(convolution.weight)
+
+    class Resizes(Classifier):
+        def training_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self(batch[0].repeat(1, 1, scale, scale)), batch[1])
+
+    module = Resizes(nn.Sequential(convolution, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+    make_trainer(SpectralClip(push_up=True), devices=2, strategy="ddp").fit(module, loader(48))
+    return convolution.state_dict()
+
+
 class Idle(TrainingCallback):
     def after_optimizer_step(self, pl_module, optimizer):
         pass

@@ -43,6 +43,7 @@ def test_a_step_takes_one_broadcast(ranks, method):
     first, second = ranks(noisy_ranks.trained, method, "ddp")
     assert first["collectives"] == second["collectives"]
     for step, collectives in enumerate(first["collectives"], 1):
+        collectives = {kind: count for kind, count in collectives.items() if step > 1 or kind != "allgather"}  # shapes
         if step not in FULL_CLIPS:
             assert collectives == {"broadcast": 1}
         elif "paired" in method:  # clips and new statistics alternate, and each round has one of either
@@ -57,6 +58,8 @@ def test_stacked_callbacks_in_other_settings(ranks, setting):
     assert_equal_after_each_step(first, second)
     assert_same(first["final"], second["final"])
     assert max(collectives.get("broadcast", 0) for collectives in first["collectives"]) == 1
+    if setting != "accumulation":
+        assert all(first["collectives"][step - 1] == {"broadcast": 1} for step in {2, 4, 7, 8} - set(FULL_CLIPS))
 
 
 @pytest.mark.parametrize("setting", ["fsdp2", "fsdp2, replicated"])
@@ -87,6 +90,14 @@ def test_the_next_full_clip_is_at_the_largest_input_of_any_rank(ranks, settings)
     for state in first:
         (convolution := nn.Conv2d(1, 4, 3)).load_state_dict(state)
         assert true_norm(convolution, (1, 8, 8)) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("larger_rank", [0, 1])
+def test_a_step_that_resizes_on_one_rank_gets_the_limit_at_the_larger_size(ranks, larger_rank):
+    first, second = ranks(noisy_ranks.resized_in_the_step, larger_rank)
+    assert_same(first, second)
+    (convolution := nn.Conv2d(1, 4, 3)).load_state_dict(first)
+    assert true_norm(convolution, (1, 8, 8)) == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize("case", ["ignored", "post-local SGD"])

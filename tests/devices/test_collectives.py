@@ -10,7 +10,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import Shard
 
-from lightning_robust.callbacks import SoftEquivariance, SpectralClip
+from lightning_robust.attacks import FGSM
+from lightning_robust.callbacks import AdversarialTraining, SoftEquivariance, SpectralClip
 from lightning_robust.core.collectives import collective_device, copy_from_first_rank
 from lightning_robust.core.lockstep import lockstep, on_any_rank
 from lightning_robust.core.sharding import whole
@@ -33,6 +34,7 @@ def sent(sim, monkeypatch):
         "get_world_size": lambda group=None: 2,
         "broadcast": send,
         "all_reduce": send,
+        "all_gather_object": lambda values, value: values.__setitem__(slice(None), [value] * 2),
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(dist, name, stand_in)
@@ -81,6 +83,20 @@ def test_callbacks_and_batch_norm(sent, monkeypatch):
     monkeypatch.setattr(pl.Trainer, "world_size", 2)
     assert_same(trained(), alone)
     assert {message.dtype for message in sent} == {torch.uint8, torch.int64, torch.float64}
+
+
+def test_logs_that_are_averaged_over_ranks(sim, monkeypatch):
+    logged = []
+    monkeypatch.setattr(pl.LightningModule, "log", lambda _, key, value, **given: logged.append((value, given)))
+    callbacks = AdversarialTraining(FGSM(0.01)), SoftEquivariance("C4", softness=0.3)
+
+    class MovesOnlyItsRootDevice(Plain):
+        def on_train_batch_end(self, *_):
+            if self.trainer.is_last_batch:
+                self.trainer.strategy._root_device = sim
+
+    make_trainer(*callbacks, strategy=pl.strategies.SingleDeviceStrategy()).fit(MovesOnlyItsRootDevice(), loader())
+    assert [value.device for value, given in logged if given.get("sync_dist")] == [sim] * 3
 
 
 class Offloaded(torch.Tensor):

@@ -70,10 +70,11 @@ def test_a_module_is_built_there_and_trains_as_on_the_cpu(device, on_device, nam
     with strictest(device):
         module = MODULES[name]()
     module.load_state_dict(twin.state_dict())
+    start = nn.utils.parameters_to_vector(twin.parameters()).detach()
     make_trainer().fit(twin, image_loader(2))
     with like_mps() if device.type == "sim" else nullcontext():
         make_trainer(**on_device()).fit(module, image_loader(2))
-    assert_near(*(nn.utils.parameters_to_vector(trained.parameters()) for trained in (module, twin)))
+    assert_near(*(nn.utils.parameters_to_vector(trained.parameters()).cpu() - start for trained in (module, twin)))
 
 
 @each(PLAIN_MODULES, quick=["EnsembleClassifier"])

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from contextvars import copy_context
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from lightning_robust import evaluation_guard
 from lightning_robust.attacks import PGD
 from lightning_robust.audit import audit
 from lightning_robust.callbacks import RobustnessMonitor
+from lightning_robust.core.rnn import differentiable_rnns
 from lightning_robust.ensembles import gal_penalty, pdd_terms, trs_inputs, trs_terms
 from lightning_robust.metrics import AdversarialAccuracy
 from tests.contracts.rows import CALLBACKS, EVERY_ATTACK, METRICS
@@ -292,3 +294,13 @@ def test_the_audit_gives_the_same_result(device):
         return audit(Recurrent().to(device), loader(4), 0.05).robust_accuracy
 
     assert robust_accuracy() == without_cudnn(robust_accuracy)
+
+
+def test_guards_that_overlap_as_in_two_threads_leave_torch_as_it_was():
+    original, guards = torch._VF.gru, [(copy_context(), differentiable_rnns()) for _ in range(2)]
+    for context, guard in guards:
+        context.run(guard.__enter__)
+    for context, guard in guards:
+        assert torch._VF.gru is not original
+        context.run(guard.__exit__, None, None, None)
+    assert torch._VF.gru is original

@@ -10,6 +10,7 @@ from torch import nn
 from lightning_robust import InputSpace, RobustnessWarning
 from lightning_robust.attacks import APGD, FAB, FGSM, PGD, MinimumNorm, Square, Triage
 from tests.devices.simulator import counting_waits
+from tests.devices.tolerances import repeatable_float32
 from tests.support import Flat, Function, assert_same, counting, fitted, samples, survivors
 
 RADII = {"linf": 0.07, "l2": 0.25, "l1": 0.5}
@@ -32,7 +33,7 @@ def net():
 def run_on(device, attack, model, x, y):
     """The result on the CPU, and the waits."""
     model, x, y = copy.deepcopy(model).to(device), x.to(device), y.to(device)
-    with counting_waits() as waits:
+    with repeatable_float32(), counting_waits() as waits:
         result = attack(model, x, y)
     return result.cpu(), waits
 

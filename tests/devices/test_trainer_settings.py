@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -132,7 +133,8 @@ def monitor_of(name):
 
 @functools.cache
 def on_a_plain_cpu(name):
-    return measure(make_trainer(monitor_of(name)))
+    with patch("torch.distributed.is_initialized", return_value=False):  # or it would send CPU tensors to NCCL
+        return measure(make_trainer(monitor_of(name)))
 
 
 @matrix(name=(METRICS, []), setting=(SETTINGS, []), also=[("pgd", "fp16"), ("pgd", "FSDP2, offloaded")])

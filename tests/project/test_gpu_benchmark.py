@@ -60,6 +60,12 @@ def test_ratios_leave_out_the_warm_up():
     assert re.search(r"ours +1500\.0 .* 2\.00x \(1\.00 to 3\.00\)", compare(comparison, CPU, 600, rounds=2))
 
 
+def test_a_variant_is_compared_with_the_peer_in_that_variant():
+    peers = {"peer": lambda: Timing(8.0), "peer, bfloat16": lambda: Timing(3.0)}
+    report = compare(Comparison("", {"bfloat16": lambda: Timing(1.0)}, peers), CPU, 600, rounds=1)
+    assert re.findall(r"([\d.]+)x", report.splitlines()[2]) == ["3.00"]
+
+
 def test_a_run_that_never_ends_gets_no_figure():
     report = compare(Comparison("", {}, {"endless": lambda: time.sleep(600)}), CPU, 0.01, rounds=2)
     assert re.search(r"endless +out of time", report)

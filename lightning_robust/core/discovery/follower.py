@@ -35,6 +35,7 @@ from lightning_robust.core.guard import guard_without_copies
 from lightning_robust.core.host_copies import cloned, true_rows
 from lightning_robust.core.lockstep import lockstep
 from lightning_robust.core.logits import Model
+from lightning_robust.core.precision import without_tf32
 from lightning_robust.core.random_state import RandomState, forked_random_state
 from lightning_robust.core.sharding import is_sharded
 
@@ -122,7 +123,8 @@ class StepFollower:
         try:
             with lockstep(self._module), guard_without_copies(self._module, inputs):
                 self._random_state = RandomState({inputs.device}, self._silencer.generators)
-                with forked_random_state((), self._silencer.generators):
+                # Passes on different numbers of rows are compared, which TF32 would round apart.
+                with forked_random_state((), self._silencer.generators), without_tf32():
                     return self._follow(batch, indices)
         except CannotFollowError as reason:
             if reason.__cause__ is not None and plan is not None:  # it ran on earlier batches, so the error is its own
