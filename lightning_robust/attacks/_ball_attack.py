@@ -62,7 +62,7 @@ class BallAttack(Attack):
             return Outcome(x)
         if probed.gradient_transform.scores is not None:
             objective = replace(objective, keys=sample_keys(x))
-        return speculate(partial(self._search_once, probed, x, objective, plan), probed.model, x, None)
+        return speculate(partial(self._search_once, probed, x, objective, plan), probed.model, x, type(self))
 
     def _search_once(self, probed: ProbedModel, x: Tensor, objective: Objective, plan: Plan) -> Outcome:
         feasible, oracle = FeasibleSet.around(x, self.eps, NORMS[self.norm], self.space), GradientOracle(probed)

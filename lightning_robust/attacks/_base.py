@@ -14,7 +14,7 @@ from lightning_robust.attacks._attacked_model import AttackedModel, run_on_attac
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.core.discovery.batch_reader import check_batch
 from lightning_robust.core.discovery.model import find_model
-from lightning_robust.core.errors import check_count, check_number, warn
+from lightning_robust.core.errors import check_count, check_number
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.host_copies import indexed, on_host, remember, true_rows
 from lightning_robust.core.labels import refuse_real_targets
@@ -24,7 +24,7 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.repeated_passes import speculate
 from lightning_robust.core.rows import on_rows
 from lightning_robust.core.slabs import map_slabs, slabs_of
-from lightning_robust.core.speculation import Speculation, rarely
+from lightning_robust.core.speculation import Speculation, warn_if
 from lightning_robust.core.threat.feasible_set import FeasibleSet
 from lightning_robust.core.threat.noise import derive_seed, sample_keys
 from lightning_robust.core.threat.norms import NORMS, norm_name
@@ -241,7 +241,8 @@ def speculate_on(
 ) -> _Value:
     """`run` calls the attack on `x`, with the model or parts of it. Only a search in our own loop is made twice."""
     is_plain_search = takes_gradient_transforms(attack) and all(p._needs_follow_up for p in nested_attacks(attack))
-    return speculate(run, model, x, speculation) if is_plain_search and inner_runner() is None else run()
+    may_repeat = is_plain_search and inner_runner() is None
+    return speculate(run, model, x, speculation or type(attack)) if may_repeat else run()
 
 
 @contextmanager
@@ -263,10 +264,11 @@ def _check_call(attack: Attack, x: Tensor, labels: Tensor | None) -> None:
     check_inputs(attack, x)
     if labels is not None and not _is_in_training(attack):
         refuse_real_targets(labels)
-    if any(threat.is_lost_in_rounding(x) for threat in threat_models_of(attack) if threat is not None):
-        warn(
+    if lost := [threat.is_lost_in_rounding(x) for threat in threat_models_of(attack) if threat is not None]:
+        warn_if(
+            torch.stack(lost),
             f"eps is close to the rounding step of {x.dtype} inputs, so the attack uses only a part of it. "
-            "Keep the inputs in float32, as mixed precision does, or in float64."
+            "Keep the inputs in float32, as mixed precision does, or in float64.",
         )
 
 
@@ -401,8 +403,9 @@ def _set_inside(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
 
 def warn_if_stuck(stuck: Tensor | None) -> None:
     """For callers that get an attack's inputs, and no result of ours."""
-    if stuck is not None and rarely(stuck):
-        warn(
+    if stuck is not None:
+        warn_if(
+            stuck,
             "For some samples the input gradients are all zero, not finite, or leave out a part of the model. "
-            "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square."
+            "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square.",
         )

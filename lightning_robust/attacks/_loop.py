@@ -154,7 +154,7 @@ def _take_steps(rule: StepRule, active: ActiveSamples, state: SearchState | None
         inputs = active.feasible.inputs(active.delta) if is_candidate else active.feasible.rough_inputs(active.delta)
         active.outputs = outputs = rule.evaluate(active, inputs)
         if outputs is not None:
-            warn_if_invalid(outputs)
+            warn_if_invalid(outputs, None if state is None else state.rows_that_count(active.index))
         if state is not None and outputs is not None:
             only = rule.is_feasible(active)
             if not rule.keeps_best:

@@ -109,8 +109,12 @@ class SearchState:
             outputs = outputs_to_choose_by(self.oracle.probed, inputs)
         elif outputs is None:
             outputs = self.oracle.logits(inputs, index)
-        warn_if_invalid(outputs)
+        warn_if_invalid(outputs, self.rows_that_count(index))
         self.offer(index, inputs, outputs, may_repeat=may_repeat)
+
+    def rows_that_count(self, index: Tensor) -> Tensor | None:
+        """Off the CPU, samples that are done take some more steps. `None` stands for all."""
+        return self.is_active(index) if self.stops_early and not index.is_cpu else None
 
     def is_active(self, index: Tensor) -> Tensor:
         """A sharded model keeps one sample active to the end, so that every rank makes the same passes."""

@@ -39,12 +39,13 @@ def _batch_sizes(module: torch.fx.GraphModule) -> tuple[int, int | None] | None:
 
 
 def _in_parts(call: Callable[..., Any], smallest: int, largest: int | None, *args: Any, **kwargs: Any) -> Any:
-    count = len(next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)))
+    first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    count, device = len(first), first.device
     if smallest <= count <= (largest or count):
         return call(*args, **kwargs)
     outputs = []
-    for rows in torch.arange(count).split(largest or count):
-        padded = rows[torch.arange(max(len(rows), smallest)) % len(rows)]
+    for rows in torch.arange(count, device=device).split(largest or count):
+        padded = rows[torch.arange(max(len(rows), smallest), device=device) % len(rows)]
         part_args, part_kwargs = tree_map_only(Tensor, partial(_take, padded, count), (args, kwargs))
         outputs.append(
             tree_map_only(Tensor, partial(_take, slice(len(rows)), len(padded)), call(*part_args, **part_kwargs))

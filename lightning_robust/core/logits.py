@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_robust.core.errors import warn
-from lightning_robust.core.speculation import can_skip, rarely
+from lightning_robust.core.speculation import can_skip, warn_if
 
 Model = Callable[[Tensor], Any]
 
@@ -61,9 +60,9 @@ def is_correct(logits: Tensor, classes: Tensor) -> Tensor:
     return (logits.argmax(dim=1) == classes) & ~is_invalid(logits)
 
 
-def warn_if_invalid(logits: Tensor) -> None:
-    if rarely(is_invalid(logits)):
-        warn("The model returned NaN or infinite outputs. Those samples count as wrong.")
+def warn_if_invalid(logits: Tensor, among: Tensor | None = None) -> None:
+    flags = is_invalid(logits) if among is None else is_invalid(logits) & among
+    warn_if(flags, "The model returned NaN or infinite outputs. Those samples count as wrong.")
 
 
 def log_odds_against(logits: Tensor, classes: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from lightning_robust.core.speculation import Speculation
 
 _Result = TypeVar("_Result")
 
-_by_model: WeakKeyDictionary[Any, Speculation] = WeakKeyDictionary()
+_by_model: WeakKeyDictionary[Any, dict[type, Speculation]] = WeakKeyDictionary()
 
 
-def speculate(compute: Callable[[], _Result], model: object, x: Tensor, speculation: Speculation | None) -> _Result:
-    """Each attempt gets the same random numbers. `None` stands for a speculation that is kept with the model."""
+def speculate(compute: Callable[[], _Result], model: object, x: Tensor, speculation: Speculation | type) -> _Result:
+    """Each attempt gets the same random numbers. The work's class stands for a speculation kept with the model."""
     if x.is_cpu or _may_be_sharded(model):
         return compute()
     start = RandomState({x.device}, generators_of(model))
@@ -26,7 +26,9 @@ def speculate(compute: Callable[[], _Result], model: object, x: Tensor, speculat
         start.restore()
         return compute()
 
-    return (speculation or _speculation_of(model)).run(from_the_start)
+    if not isinstance(speculation, Speculation):
+        speculation = _speculations_of(model).setdefault(speculation, Speculation())
+    return speculation.run(from_the_start)
 
 
 def _may_be_sharded(model: object) -> bool:
@@ -36,8 +38,8 @@ def _may_be_sharded(model: object) -> bool:
     return is_sharded(model)
 
 
-def _speculation_of(model: object) -> Speculation:
+def _speculations_of(model: object) -> dict[type, Speculation]:
     try:
-        return _by_model.setdefault(getattr(model, "__self__", model), Speculation())
+        return _by_model.setdefault(getattr(model, "__self__", model), {})
     except TypeError:  # it has no hash or no weak reference
-        return Speculation()
+        return {}

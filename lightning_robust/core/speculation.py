@@ -8,23 +8,28 @@ warnings and results are therefore the CPU's.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from lightning_robust.core.errors import warn
+
 _Result = TypeVar("_Result")
 
+_WRONG_GUESS = ""
 
-@dataclass
+
 class _Attempt:
-    guesses: bool
-    unread: dict[torch.device, Tensor] = field(default_factory=dict)
-    met_rare_case: bool = False
+    def __init__(self, guesses: bool) -> None:
+        self.guesses, self.met_rare_case = guesses, False
+        self.effects: list[Callable[[], None]] = []
+        self._unread: dict[torch.device, dict[str, Tensor]] = {}  # by the message of their warning
 
-    def has_guessed_wrong(self) -> bool:
-        return any(map(bool, self.unread.values()))
+    def note(self, message: str, flag: Tensor) -> None:
+        flags = self._unread.setdefault(flag.device, {})
+        flags[message] = flags[message] | flag if message in flags else flag
 
     def run(self, compute: Callable[[], _Result]) -> _Result:
         token = _attempt.set(self)
@@ -32,6 +37,18 @@ class _Attempt:
             return compute()
         finally:
             _attempt.reset(token)
+
+    def conclude(self) -> bool:
+        """Read the flags, and say whether the guesses were right. If so, give the warnings and have the effects."""
+        for flags in self._unread.values():
+            for message, is_set in zip(flags, torch.stack(list(flags.values())).tolist(), strict=True):
+                if is_set and message == _WRONG_GUESS:
+                    return False
+                if is_set:
+                    self.effects.append(partial(warn, message))
+        for effect in self.effects:
+            effect()
+        return True
 
 
 _attempt: ContextVar[_Attempt | None] = ContextVar("attempt", default=None)
@@ -46,7 +63,7 @@ def rarely(flags: Tensor) -> bool:
     if attempt is None or flag.is_cpu:
         return bool(flag)
     if attempt.guesses:
-        attempt.unread[flag.device] = attempt.unread.get(flag.device, flag) | flag
+        attempt.note(_WRONG_GUESS, flag)
         return False
     attempt.met_rare_case |= (is_set := bool(flag))
     return is_set
@@ -55,6 +72,22 @@ def rarely(flags: Tensor) -> bool:
 def expecting(expected: bool, flag: Tensor) -> bool:
     """The value of one flag, which a speculation guesses to be as `expected`."""
     return expected != rarely(~flag if expected else flag)
+
+
+def warn_if(flags: Tensor, message: str) -> None:
+    """If any is set. A speculation warns at its end, and repeats nothing for it."""
+    if (attempt := _attempt.get()) is not None and not flags.is_cpu:
+        attempt.note(message, flags.any())
+    elif flags.any():
+        warn(message)
+
+
+def once_confirmed(effect: Callable[[], None]) -> None:
+    """For what must not happen twice, nor after a wrong guess."""
+    if (attempt := _attempt.get()) is not None and attempt.guesses:
+        attempt.effects.append(effect)
+    else:
+        effect()
 
 
 @contextmanager
@@ -86,11 +119,12 @@ class Speculation:
             try:
                 result = guess.run(compute)
             except Exception:
-                if not guess.has_guessed_wrong():
+                if guess.conclude():
                     raise
             else:
-                if not guess.has_guessed_wrong():
+                if guess.conclude():
                     return result
         result = (checked := _Attempt(guesses=False)).run(compute)
         self._guesses = not checked.met_rare_case
+        checked.conclude()
         return result

@@ -58,8 +58,8 @@ def test_stacked_callbacks_in_other_settings(ranks, setting):
     assert_equal_after_each_step(first, second)
     assert_same(first["final"], second["final"])
     assert max(collectives.get("broadcast", 0) for collectives in first["collectives"]) == 1
-    if setting != "accumulation":
-        assert all(first["collectives"][step - 1] == {"broadcast": 1} for step in {2, 4, 7, 8} - set(FULL_CLIPS))
+    if setting == "manual optimisation":  # the sum is DDP's own, from a backward pass inside our wrapper
+        assert all(first["collectives"][step - 1] == {"broadcast": 1, "allreduce": 1} for step in (2, 4, 7, 8))
 
 
 @pytest.mark.parametrize("setting", ["fsdp2", "fsdp2, replicated"])

@@ -249,7 +249,7 @@ def test_warnings_are_those_of_the_cpu(on_device, message):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", RobustnessWarning)
             fit(module, [AdversarialTraining(WEAK())], batches(), **settings)
-        return [str(each.message) for each in caught if each.category is RobustnessWarning], module.cpu().state_dict()
+        return {str(each.message) for each in caught if each.category is RobustnessWarning}, module.cpu().state_dict()
 
     (expected, expected_weights), (found, weights) = warnings_and_weights(), warnings_and_weights(**on_device())
     assert any(message in each for each in expected)
@@ -257,12 +257,25 @@ def test_warnings_are_those_of_the_cpu(on_device, message):
     assert_same(weights, expected_weights, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:For some samples the input gradients", "ignore:eps is close to the rounding")
+def test_what_only_warns_adds_no_wait_and_no_pass(gpu, on_device):
+    def passes_and_waits(**settings):
+        model, sizes = counting(Function(nets(1)[0], ODD_MODELS["all zero"]))
+        steps = fit(Direct(model), [AdversarialTraining(PGD(1e-8, 2))], batches(2), **settings)
+        return len(sizes), steps[0].total()
+
+    passes, waits = passes_and_waits(**on_device())
+    assert passes == passes_and_waits()[0]
+    assert waits <= 3
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:For some samples the input gradients")
 def test_a_rare_case_that_recurs_repeats_only_the_first_attack(gpu, on_device):
     def passes(steps, **settings):
-        model, sizes = counting(Function(nets(1)[0], ODD_MODELS["all zero"]))
-        fit(Direct(model), [AdversarialTraining(WEAK())], batches(steps), **settings)
+        model, sizes = counting(Function(nets(1)[0], lambda net, x: net(x.sqrt())))
+        black = batches(steps, change=lambda x, y: (x * (x > 0.3), y))
+        fit(Direct(model), [AdversarialTraining(WEAK(random_start=False))], black, **settings)
         return len(sizes)
 
     assert passes(3, **on_device()) - passes(3) == passes(1, **on_device()) - passes(1) > 0

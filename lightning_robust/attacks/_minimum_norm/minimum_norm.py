@@ -154,5 +154,5 @@ class MinimumNorm(Attack):
         def race() -> Tensor:
             return Race(oracle, objective, feasible, scores, nearest.farthest).run(self.steps)
 
-        nearest.offer_ray(speculate(race, seen_as.model, feasible.x, None), is_wanted)
+        nearest.offer_ray(speculate(race, seen_as.model, feasible.x, Race), is_wanted)
         return oracle

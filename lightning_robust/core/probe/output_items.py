@@ -14,6 +14,7 @@ from lightning_robust.core.host_copies import indexed, read_once
 from lightning_robust.core.labels import main_classes, read_labels
 from lightning_robust.core.logits import class_logits, is_correct
 from lightning_robust.core.rows import first_rows
+from lightning_robust.core.speculation import once_confirmed
 
 _SAMPLES_TO_JUDGE = 64
 _LEAST_LEAD = 0.25
@@ -33,11 +34,16 @@ def has_unnamed_items(output: Any) -> bool:
 def refuse_if_another_item_fits(model: Callable[[Tensor], Any], x: Tensor, y: Tensor) -> None:
     with first_rows(x, _SAMPLES_TO_JUDGE) as inputs:
         y = read_once(indexed(y, slice(len(inputs))))
-        first, *others = torch.stack([_correct(item, y) for item in model(inputs.clone())]).cpu()
+        correct = torch.stack([_correct(item, y) for item in model(inputs.clone())])
+    once_confirmed(lambda: _tally(model, *correct.cpu()))
+
+
+def _tally(model: Callable[[Tensor], Any], first: Tensor, *others: Tensor) -> None:
+    """Each mask says which samples one item gets right."""
     tally: Counter[Any] = Counter()
     with suppress(TypeError):  # not every function has a weak reference
         tally = _tallies.setdefault(model, tally)
-    tally["samples"] += len(inputs)
+    tally["samples"] += len(first)
     for place, correct in enumerate(others, start=1):
         tally[place, "wins"] += int((correct & ~first).sum())
         tally[place, "losses"] += int((first & ~correct).sum())

@@ -125,13 +125,17 @@ class ValueRanges(TorchFunctionMode):
             return _ANY
         # Values are read only here, since other calls may get tensors whose memory FSDP2 has freed.
         weights = (tensor for tensor in floats if name in _WEIGHTED_SUMS and self._ranges.get(tensor) is None)
-        return _ANY if any(expecting(True, (tensor < 0).any()) for tensor in weights) else None
+        is_a_layer = self._latest_squash not in _SUM_TO_ONE  # and no mean of members
+        return _ANY if any(expecting(is_a_layer, (tensor < 0).any()) for tensor in weights) else None
 
     def _range_of_operand(self, value: Any) -> Range:
         """Beside a bounded tensor, one that was made out of sight is a constant, such as a member's weight."""
         if not isinstance(value, Tensor):
             return value, value
-        return self._ranges.get(value) or ((value.min().item(), value.max().item()) if value.numel() else _ANY)
+        if (known := self._ranges.get(value)) or not value.numel():
+            return known or _ANY
+        low, high = torch.stack([value.min(), value.max()]).tolist()
+        return low, high
 
 
 def probe_output_kind(model: Callable[[Tensor], Any], x: Tensor) -> OutputKind:

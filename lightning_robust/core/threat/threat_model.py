@@ -51,16 +51,16 @@ class ThreatModel(NamedTuple):
         return None
 
     def refuse_if_lost_in_rounding(self, x: Tensor) -> None:
-        if self.is_lost_in_rounding(x):
+        if rarely(self.is_lost_in_rounding(x)):
             raise ValueError(
                 f"eps={self.eps:.4g} is close to the rounding step of {x.dtype} inputs, so an attack cannot use its "
                 "whole budget. Keep the inputs in float32, as mixed precision does, or in float64."
             )
 
-    def is_lost_in_rounding(self, x: Tensor) -> bool:
+    def is_lost_in_rounding(self, x: Tensor) -> Tensor:
         """Whether rounding to the dtype of `x` would take a noticeable share of a typical pixel's move."""
         if not self.eps or not x.numel():
-            return False
+            return x.new_zeros((), dtype=torch.bool)
         # An l2 budget is spread over all pixels, while an l1 budget goes to a few.
         move = self.eps / math.sqrt(x[0].numel()) if self.norm == "l2" else self.eps
         shares = []
@@ -69,7 +69,7 @@ class ThreatModel(NamedTuple):
             if self.space.std is not None:
                 sizes *= along_channels(self.space.std, sizes, self.space.channel_axis)
             shares.append(sizes.mean() * (len(slab) / len(x)))
-        return rarely(torch.stack(shares).sum() > move / (_FEWEST_ROUNDING_STEPS * torch.finfo(x.dtype).eps))
+        return torch.stack(shares).sum() > move / (_FEWEST_ROUNDING_STEPS * torch.finfo(x.dtype).eps)
 
 
 def checked_space(space: InputSpace | None) -> InputSpace:
