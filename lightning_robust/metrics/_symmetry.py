@@ -8,7 +8,6 @@ from torch import Tensor
 from lightning_robust.core.errors import check_choice
 from lightning_robust.core.labels import hard_classes
 from lightning_robust.core.logits import Model, find_logits, is_correct
-from lightning_robust.core.precision import without_tf32
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import first_rows
 from lightning_robust.core.threat.space import InputSpace
@@ -77,8 +76,7 @@ class EquivarianceError(RobustnessMetric):
             output = find_logits(model(probe.clone()))
         if self._on_outputs.is_trivial and output.ndim <= 2:  # for its warnings about the outputs
             ProbedModel(model, x, is_classifier=self.kind == "kl" or not y.is_floating_point())
-        with without_tf32():  # its rounding would pass for an error of the model
-            errors = equivariance_errors(model, x, self.group, self.kind, **self._settings)
+        errors = equivariance_errors(model, x, self.group, self.kind, **self._settings)
         return {"error": errors.amax(1) if self.over_group == "max" else errors.mean(1)}
 
     def compute(self) -> Tensor:

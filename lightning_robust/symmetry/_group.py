@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.errors import check_number
+from lightning_robust.core.precision import float64_on_cpu
 
 Matrices = Sequence[Sequence[Sequence[float]]] | Sequence[Tensor]
 
@@ -108,8 +109,7 @@ class Group:
 
 
 def as_matrices(matrices: Matrices) -> tuple[Tensor, ...]:
-    on_host = (matrix.detach().cpu() if isinstance(matrix, Tensor) else matrix for matrix in matrices)
-    tensors = tuple(torch.as_tensor(matrix, dtype=torch.float64, device="cpu").clone() for matrix in on_host)
+    tensors = tuple(float64_on_cpu(matrix).detach().clone() for matrix in matrices)
     for tensor in tensors:
         if tensor.ndim != 2 or len(tensor) != tensor.shape[1] or not tensor.isfinite().all():
             raise ValueError(f"Give a list of finite square matrices. One entry has the shape {tuple(tensor.shape)}.")

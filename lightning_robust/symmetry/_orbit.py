@@ -6,7 +6,6 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from lightning_robust.core.determinism import deterministic_resampling
 from lightning_robust.core.discovery.model import find_model
 from lightning_robust.core.errors import warn
 from lightning_robust.core.guard import evaluation_guard
@@ -73,8 +72,7 @@ def orbit_gradient(
         index, total = classes.to(x.device).clone()[:, None], at_least_float32(torch.zeros_like(x))
         x.requires_grad_()
         for element, scale in product(elements, scales):
-            with deterministic_resampling(x):
-                moved = x if element is None else act(element, x, black(space, x))
+            moved = x if element is None else act(element, x, black(space, x))
             if moved.shape != x.shape and not aligned:
                 raise ValueError(
                     "A 90° rotation swaps the height and width of these images, so the raw gradients have no mean. "

@@ -1,6 +1,6 @@
 """Our nets and modules, EOT and the penalties give the CPU's results on a device, and do not wait for it."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from lightning_robust.attacks import EOT, PGD
 from lightning_robust.callbacks import GAL, AdversarialTraining
 from lightning_robust.ensembles import gal_penalty, pdd_terms, trs_inputs, trs_terms
 from tests.devices.architectures import MODULES, NETS, PLAIN_MODULES, each, image_loader, images
+from tests.devices.conditions import Condition
 from tests.devices.simulator import counting_waits, like_mps
 from tests.support import CLASSES, assert_same, make_trainer, samples, small_cnn, weights
 
@@ -28,10 +29,7 @@ def _without_tf32(monkeypatch):
 
 def strictest(device):
     """As the default device, which Lightning sets in `configure_model`; and without float64 if it is simulated."""
-    with ExitStack() as stack:
-        stack.enter_context(device)
-        stack.enter_context(like_mps() if device.type == "sim" else nullcontext())
-        return stack.pop_all()
+    return Condition(device, default=device, is_like_mps=device.type == "sim").holding()
 
 
 def passes(net, x):
