@@ -11,16 +11,10 @@ PGD. For the papers' scale, fetch the data with CIFAR10DataModule(download=True)
 
 import argparse
 import dataclasses
-import json
-import multiprocessing
 import statistics
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 from torchmetrics import Metric
@@ -28,6 +22,7 @@ from torchmetrics import Metric
 from benchmarks.common import describe_machine
 from benchmarks.ensemble_cost import epoch_seconds
 from benchmarks.ensemble_training import ARCHITECTURES, DATA, METHODS, Training, data_of, folder_of, trained
+from benchmarks.jobs import by_row, folder_for, in_parallel, kept, parser_for, print_table, settings_from
 from lightning_robust import Ensemble, RobustnessWarning
 from lightning_robust.attacks import MORA, PGD, AutoAttack, Transfer, WorstCase
 from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy, DiversityDecomposition, TransferRate
@@ -93,16 +88,8 @@ def measure(setup: Training, evaluation: Evaluation, method: str, seed: int, dev
     return {**{name: value.item() for name, value in metrics.items()}, "warnings": notes}
 
 
-def kept(path: Path, compute: Callable[[], dict]) -> dict:
-    if not path.exists():
-        (unfinished := path.with_suffix(".part")).write_text(json.dumps(compute()))
-        unfinished.replace(path)
-        print(f"Finished {path.stem}", flush=True)
-    return json.loads(path.read_text())
-
-
 def result_of(setup: Training, evaluation: Evaluation, device: str, job: tuple[str, int]) -> dict:
-    path = folder_of(evaluation, folder_of(setup)) / f"{job[0]}-{job[1]}.json"
+    path = folder_for(evaluation, folder_of(setup)) / f"{job[0]}-{job[1]}.json"
     return kept(path, partial(measure, setup, evaluation, *job, device))
 
 
@@ -110,23 +97,9 @@ def prepare_surrogate(setup: Training, device: str, method: str) -> None:
     trained(setup, method, SURROGATE_SEED, device)
 
 
-def in_parallel(function: Callable, jobs: Sequence, workers: int) -> list:
-    if workers == 1:
-        return list(map(function, jobs))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        return list(pool.map(function, jobs))
-
-
-def spread(values: Sequence[float], scale: float, decimals: int) -> str:
-    scaled = scale * torch.tensor(values, dtype=torch.float64)
-    return f"{scaled.mean():.{decimals}f}" + (f" ± {scaled.std():.{decimals}f}" if len(values) > 1 else "")
-
-
 def print_tables(metrics: dict[str, dict[str, list]]) -> None:
     for table in TABLES:
-        print(f"\n| Method | {' | '.join(heading for heading, *_ in table.values())} |\n|{'---|' * (len(table) + 1)}")
-        for method, values in metrics.items():
-            print(f"| {method} | {' | '.join(spread(values[key], *style) for key, (_, *style) in table.items())} |")
+        print_table(metrics, table)
     for method, values in metrics.items():
         for message in sorted({message for messages in values["warnings"] for message in messages}):
             print(f"{method}: {message}")
@@ -137,16 +110,8 @@ def print_tables(metrics: dict[str, dict[str, list]]) -> None:
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    choices = {"data": DATA, "architecture": ARCHITECTURES, "split": ("val", "test")}
-    for field in (*dataclasses.fields(Training), *dataclasses.fields(Evaluation)):
-        kind = (
-            {"action": "store_true"} if field.type is bool else {"type": field.type, "choices": choices.get(field.name)}
-        )
-        parser.add_argument(f"--{field.name.replace('_', '-')}", default=field.default, help="%(default)s", **kind)
+    parser = parser_for(__doc__, Training, Evaluation, data=DATA, architecture=ARCHITECTURES, split=("val", "test"))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--workers", type=int, default=2, help="processes with one thread each")
     parser.add_argument("--timed-batches", type=int, default=20, help="in each of three rounds, after all else")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     return parser.parse_args()
@@ -154,18 +119,12 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    setup, evaluation = (
-        kind(**{field.name: getattr(options, field.name) for field in dataclasses.fields(kind)})
-        for kind in (Training, Evaluation)
-    )
+    setup, evaluation = settings_from(options, Training), settings_from(options, Evaluation)
     print(f"{describe_machine(options.device)}\n{setup}\n{evaluation}\nResults are kept in {folder_of(setup)}")
     in_parallel(partial(prepare_surrogate, setup, options.device), SURROGATES, options.workers)
     jobs = [(method, seed) for seed in options.seeds for method in options.methods]
-    metrics: dict[str, dict[str, list]] = {method: {} for method in options.methods}
     results = in_parallel(partial(result_of, setup, evaluation, options.device), jobs, options.workers)
-    for (method, _), result in zip(jobs, results, strict=True):
-        for key, value in result.items():
-            metrics[method].setdefault(key, []).append(value)
+    metrics = by_row((method for method, _ in jobs), results)
     seconds = epoch_seconds(setup, options.methods, options.device, options.timed_batches, rounds=3)
     for method, times in seconds.items():
         ratios = [own / first for own, first in zip(times, seconds[options.methods[0]], strict=True)]

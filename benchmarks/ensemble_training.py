@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from benchmarks.common import CACHE, quiet_trainer
+from benchmarks.jobs import folder_for
 from lightning_robust import callbacks as lr
 from lightning_robust import data, nets
 from lightning_robust.attacks import PGD
@@ -140,13 +139,8 @@ def trainer_for(setup: Training, method: str, device: str, *others: Callback, **
     return quiet_trainer(*callbacks, *others, max_epochs=setup.epochs, limit_val_batches=0, **where, **settings)
 
 
-def folder_of(settings: object, parent: Path | None = None) -> Path:
-    """Other settings get another folder, so that a resumed comparison never mixes them."""
-    text = json.dumps(dataclasses.asdict(settings), indent=1)
-    folder = (parent or CACHE / "ensembles") / hashlib.sha256(text.encode()).hexdigest()[:10]
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "settings.json").write_text(text)
-    return folder
+def folder_of(setup: Training) -> Path:
+    return folder_for(setup, CACHE / "ensembles")
 
 
 class SaveEachEpoch(Callback):
