@@ -83,6 +83,7 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.lotos_transfer --sweep
 	$(BIN)/python -m benchmarks.ensemble_cost
 	$(BIN)/python -m benchmarks.ensemble_comparison
+	$(BIN)/python -m benchmarks.ensemble_equal_time
 	$(BIN)/python -m benchmarks.soft_cost
 	$(BIN)/python -m benchmarks.soft_settings
 	$(BIN)/python -m benchmarks.group_cost
