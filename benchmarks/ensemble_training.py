@@ -77,7 +77,7 @@ def adversarial_adp(setup: Training) -> Callback:
 
 
 def trs(setup: Training) -> Callback:
-    return lr.TRS(eps=setup.eps)
+    return lr.TRS(10, 1.2e-3, setup.eps)
 
 
 def dverge(setup: Training) -> Callback:
@@ -96,7 +96,7 @@ METHODS = {
     "LOTOS": Method((lotos,)),
     "ADP": Method((lambda setup: lr.ADP(),)),
     "GAL": Method((lambda setup: lr.GAL(task_weight=1 / setup.members),)),
-    "PDD": Method((lambda setup: lr.PDD(task_weight=0),)),
+    "PDD": Method((lambda setup: lr.PDD(0.01, task_weight=0),)),
     "TRS": Method((trs,)),
     "LOTOS+TRS": Method((lotos, trs)),
     "DVERGE": Method((dverge,)),

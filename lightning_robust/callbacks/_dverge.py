@@ -23,7 +23,7 @@ class DVERGE(EnsembleCallback):
     """Makes `dverge_inputs` for each member, with other samples of the batch as targets, and adds `dverge_loss`.
 
     Args:
-        eps: The linf radius of those inputs, in pixel units.
+        eps: The linf radius of those inputs, in pixel units. Take 2 to 3 times that of the attacks to resist.
         steps: Of the search for them, up to 1,000,000.
         step_size: By default `eps / steps`.
         layers: Dotted paths within a member, of which each epoch draws one. By default `dverge_layers`.

@@ -13,7 +13,8 @@ class PDD(EnsembleCallback):
     """Adds the loss of `pdd_terms`: the members' cross-entropy under the dropout, and their gradients' alignment.
 
     Args:
-        alignment_weight: On the cosines between the members' input gradients, which the paper calls DEG.
+        alignment_weight: On the cosines between the members' input gradients, which the paper calls DEG and
+            weighs by 0.01.
         layer: The dotted path, within a member, of the layer whose input is dropped. By default its last linear layer
             or convolution.
         bins: Of each sample's histogram, up to 10,000. By default 10 for up to three members, and else 4 for each.
@@ -29,7 +30,7 @@ class PDD(EnsembleCallback):
 
     def __init__(
         self,
-        alignment_weight: float = 0.01,
+        alignment_weight: float = 0.1,
         *,
         layer: str | None = None,
         bins: int | None = None,

@@ -14,8 +14,8 @@ class TRS(EnsembleCallback):
     """Adds the penalty of `trs_terms` to the module's loss.
 
     Args:
-        similarity_weight: On the absolute cosine between the members' input gradients.
-        smoothness_weight: On their squared length. The default equals the published setting at a batch of 128.
+        similarity_weight: On the absolute cosine between the members' input gradients. The paper's is 10.
+        smoothness_weight: On their squared length. The paper's is 0.0012, too weak to shorten a small net's.
         eps: Above 0, the smoothness of half of each batch is taken where it is worst within this linf radius.
         steps: Of the search for those inputs, up to 1,000,000.
         start_eps: With `warmup_epochs`, the radius at `start_epoch`.
@@ -34,8 +34,8 @@ class TRS(EnsembleCallback):
 
     def __init__(
         self,
-        similarity_weight: float = 10.0,
-        smoothness_weight: float = 1.2e-3,
+        similarity_weight: float = 2.0,
+        smoothness_weight: float = 0.3,
         eps: float = 0.0,
         *,
         steps: int = 6,
