@@ -150,38 +150,27 @@ def tabled(study: Study, folder: Path, workers: int, runs: list[Run]) -> dict[st
     return rows
 
 
-def tuned(sizes: Sequence[int], results: Callable[[list[Run]], dict]) -> list[Run]:
-    """For each size: the baseline, AdvEOAP's best weights, and its defaults.
+def tuned(members: int, results: Callable[[list[Run]], dict]) -> tuple[Run, Run]:
+    """The best run of the baseline, and that of AdvEOAP."""
 
-    The first size sets the learning rates, and its three best weights are tried again at the others.
-    """
-
-    def ranked(runs: list[Run]) -> list[Run]:
+    def best(runs: list[Run]) -> Run:
         rows = results(runs)
-        return sorted(runs, key=lambda run: rows[label(run)]["robust"], reverse=True)
+        return max(runs, key=lambda run: rows[label(run)]["robust"])
 
-    rates = ranked([Run(sizes[0], method, lr) for method in (BASELINE, "paper") for lr in LEARNING_RATES])
-    theirs, ours = (next(run for run in rates if run.method == method) for method in (BASELINE, "paper"))
-    first = ranked([ours._replace(method=method) for method in WEIGHTS])
-    best = [first[0], *(ranked([run._replace(members=size) for run in first[:3]])[0] for size in sizes[1:])]
-    chosen = [(theirs._replace(members=run.members), run, run._replace(method="default")) for run in best]
-    return list(dict.fromkeys(run for runs in chosen for run in runs))
+    theirs, ours = (best([Run(members, method, lr) for lr in LEARNING_RATES]) for method in (BASELINE, "paper"))
+    return theirs, best([ours._replace(method=method) for method in WEIGHTS])
 
 
-def print_differences(runs: list[Run], rows: dict[str, dict[str, list]]) -> None:
-    baselines = {run.members: rows[label(run)] for run in runs if run.method == BASELINE}
-    for run in (run for run in runs if run.method != BASELINE):
-        ours, theirs = rows[label(run)], baselines[run.members]
-        gap, half = paired_difference(ours["survives"], theirs["survives"])
-        by_seed = [round(100 * (own - base), 2) for own, base in zip(ours["robust"], theirs["robust"], strict=True)]
-        interval = f"{100 * (gap - half):+.1f} to {100 * (gap + half):+.1f}"
-        print(f"{label(run)}, less {BASELINE}: {100 * gap:+.1f} points ({interval}), by seed {by_seed}")
+def print_difference(ours: dict[str, list], theirs: dict[str, list]) -> None:
+    gap, half = (100 * value for value in paired_difference(ours["survives"], theirs["survives"]))
+    by_seed = [round(100 * (own - base), 2) for own, base in zip(ours["robust"], theirs["robust"], strict=True)]
+    print(f"\nAdvEOAP less {BASELINE}: {gap:+.1f} points ({gap - half:+.1f} to {gap + half:+.1f}), by seed {by_seed}")
 
 
 def main() -> None:
     parser = parser_for(__doc__, Study, device=("cpu", "cuda"))
     parser.add_argument("--members", nargs="+", type=int, default=[3, 8])
-    parser.add_argument("--tune-only", action="store_true", help="stop before the test images")
+    parser.add_argument("--tune-each", action="store_true", help="tune at every number of members, not only the first")
     options = parser.parse_args()
     study = settings_from(options, Study)
     folder = folder_for(study, CACHE / "equal_time")
@@ -191,10 +180,11 @@ def main() -> None:
         cost = describe_ratio(*kept_seconds(study, folder, members))
         print(f"With {members} members, a step of AdvEOAP takes {cost} as long.")
     results = partial(tabled, study, folder, options.workers)
-    finalists = tuned(options.members, results)
-    if not options.tune_only:
-        runs = [run._replace(seed=seed, split="test") for seed in options.seeds for run in finalists]
-        print_differences(finalists, results(runs))
+    for members in options.members:
+        chosen = tuned(members if options.tune_each else options.members[0], results)
+        runs = [Run(members, run.method, run.lr, seed, "test") for seed in options.seeds for run in chosen]
+        theirs, ours = results(runs).values()
+        print_difference(ours, theirs)
 
 
 if __name__ == "__main__":

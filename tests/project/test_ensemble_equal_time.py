@@ -30,13 +30,9 @@ def test_each_method_gets_its_own_best_settings_without_the_test_images():
         return {study.label(run): {"robust": [score(run)]} for run in runs}
 
     def score(run):
-        best_rate = run.lr == (0.005 if run.method == "adversarial" else 0.02)
-        return 10 * best_rate + {"weak": 2, "zero": 3 if run.members == 8 else 1}.get(run.method, 0)
+        return 10 * (run.lr == (0.005 if run.method == "adversarial" else 0.02)) + (run.method == "weak")
 
-    assert [run[:3] for run in study.tuned([3, 8], results)] == [
-        *((3, "adversarial", 0.005), (3, "weak", 0.02), (3, "default", 0.02)),
-        *((8, "adversarial", 0.005), (8, "zero", 0.02), (8, "default", 0.02)),
-    ]
+    assert [run[:3] for run in study.tuned(8, results)] == [(8, "adversarial", 0.005), (8, "weak", 0.02)]
 
 
 @pytest.mark.slow
@@ -46,7 +42,7 @@ def test_the_command_shares_out_the_time_and_measures_under_triage(monkeypatch, 
     monkeypatch.setattr(study, "fashion", lambda split, count, _: (x, y) if split == "train" else few(held_out, count))
     monkeypatch.setattr(study, "Training", DigitsTraining)
     monkeypatch.setattr(study, "CACHE", tmp_path)
-    monkeypatch.setattr(study, "WEIGHTS", {name: study.WEIGHTS[name] for name in ("default", "paper")})
+    monkeypatch.setattr(study, "WEIGHTS", {name: study.WEIGHTS[name] for name in ("paper", "default")})
     monkeypatch.setattr(study, "LEARNING_RATES", (0.02,))
     timed = study.step_seconds(study.Study(timed_steps=1, timed_rounds=1), 2)
     assert all(seconds > 0 for (seconds,) in timed.values())
@@ -54,10 +50,11 @@ def test_the_command_shares_out_the_time_and_measures_under_triage(monkeypatch, 
     options = "--members 2 --steps 15 --val-images 8 --test-images 30 --seeds 0 1 --workers 1"
     monkeypatch.setattr(sys, "argv", ["equal_time", *options.split()])
     study.main()
-    assert "2 members, default (0.5, 10, 1), lr 0.02, less adversarial: " in capsys.readouterr().out
+    assert "AdvEOAP less adversarial: " in capsys.readouterr().out
     kept = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*/*/*-test.json")}
-    theirs, ours = kept["2-adversarial-0.02-1-test"], kept["2-default-0.02-1-test"]
-    assert (theirs["steps"], ours["steps"]) == (15, 10)
+    theirs = kept["2-adversarial-0.02-1-test"]
+    assert sorted(result["steps"] for result in kept.values()) == [10, 10, 15, 15]
+    assert theirs["steps"] == 15
     module, _ = study.trained(study.Study(), study.Run(2, "adversarial", 0.02, seed=1), 15)
     assert theirs["robust"] == pytest.approx(AdversarialAccuracy(eps=0.05)(module, *few(held_out, 30)).item())
     assert 0 < theirs["robust"] < theirs["clean"]
