@@ -60,12 +60,14 @@ ARCHITECTURES = {"small": small, "resnet18": nets.resnet18, "resnet20": nets.res
 
 
 def lotos(setup: Training) -> Callback:
-    """For the small net, the choice of lotos_transfer's sweep. Otherwise the paper's."""
-    return lr.LOTOS(0.5, 0.3, clip_layers="Conv2d") if setup.architecture == "small" else lr.LOTOS()
+    """Tuned for the small net. Otherwise the paper's."""
+    if setup.architecture == "small":
+        return lr.LOTOS(0.5, 0.3, max_norm=1.0, clip_layers="Conv2d")
+    return lr.LOTOS(0.05, 0.8, max_norm=1.0)
 
 
 def clipped(setup: Training) -> Callback:
-    return lr.SpectralClip(layers="Conv2d" if setup.architecture == "small" else None)
+    return lr.SpectralClip(1.0, layers="Conv2d" if setup.architecture == "small" else None)
 
 
 def adversarial(setup: Training) -> Callback:
