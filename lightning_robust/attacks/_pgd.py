@@ -91,7 +91,7 @@ class PGD(BallAttack):
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
         def plan(oracle: GradientOracle, objective: Objective) -> list[StepRule]:
             seeds = [derive_seed(self.seed, run) if run or self.random_start else None for run in range(self.restarts)]
-            return [_PGDRule(oracle, objective, self.steps, seed, self._step_length) for seed in seeds]
+            return [PGDRule(oracle, objective, self.steps, seed, self._step_length) for seed in seeds]
 
         return self._search_ball(probed, x, y, plan)
 
@@ -103,7 +103,7 @@ class PGD(BallAttack):
 
 
 @dataclass
-class _PGDRule(AscentRule):
+class PGDRule(AscentRule):
     length: Callable[[int], float]
 
     def step(self, active: ActiveSamples, number: int) -> None:

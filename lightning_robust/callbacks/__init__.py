@@ -8,6 +8,7 @@ import_lightning()
 from lightning_robust.callbacks._adp import ADP
 from lightning_robust.callbacks._adveoap import AdvEOAP
 from lightning_robust.callbacks._adversarial_training import AdversarialTraining
+from lightning_robust.callbacks._awp import AWP
 from lightning_robust.callbacks._dverge import DVERGE
 from lightning_robust.callbacks._ensemble_penalty import EnsemblePenalty
 from lightning_robust.callbacks._gal import GAL
@@ -17,16 +18,19 @@ from lightning_robust.callbacks._monitor.monitor import RobustnessMonitor
 from lightning_robust.callbacks._pdd import PDD
 from lightning_robust.callbacks._soft_equivariance import SoftEquivariance
 from lightning_robust.callbacks._spectral_clip import SpectralClip
+from lightning_robust.callbacks._trades import TRADES
 from lightning_robust.callbacks._training import TrainingCallback
 from lightning_robust.callbacks._trs import TRS
 
 __all__ = [
     "ADP",
+    "AWP",
     "DVERGE",
     "GAL",
     "IGAT",
     "LOTOS",
     "PDD",
+    "TRADES",
     "TRS",
     "AdvEOAP",
     "AdversarialTraining",

@@ -17,7 +17,7 @@ from lightning_robust.callbacks._hooks.step_wrapper import join_step, restore_st
 from lightning_robust.callbacks._hooks.training_step import Gradients, TrainingStep, seeded
 from lightning_robust.core.discovery.batch_reader import BatchReader
 from lightning_robust.core.discovery.follower import StepFollower
-from lightning_robust.core.errors import is_ours
+from lightning_robust.core.errors import is_ours, warn
 from lightning_robust.core.sharding import is_sharded
 
 _LOSS_HOOKS = ("loss_term", "perturb_weights")
@@ -196,6 +196,10 @@ class TrainingCallback(RobustCallback):
     def _acts_in(self, stage: str) -> bool:
         return stage == "fit"
 
+    def _warn_if_never_started(self, trainer: Trainer, start_epoch: int) -> None:
+        if start_epoch and 0 <= (trainer.max_epochs or -1) <= start_epoch:
+            warn(f"{type(self).__name__} starts at epoch {start_epoch}, counted from 0, and this run ends before that.")
+
     def _make_follower(self, pl_module: LightningModule) -> StepFollower | None:
         """`None` saves following the step, for hooks that read no samples."""
         return StepFollower(pl_module, "training_step", self._reader, self._model_path)
@@ -212,7 +216,7 @@ class TrainingCallback(RobustCallback):
             raise TypeError(f"{type(self).__name__}.change_batch must return a whole batch: use step.with_inputs(x).")
         return batch if changed is None or step._is_stand_in else changed
 
-    def _offsets_for(self, step: TrainingStep, gradients: Callable[[], Gradients]) -> Mapping[nn.Parameter, Tensor]:
+    def _offsets_for(self, step: TrainingStep, gradients: Callable[[bool], Gradients]) -> Mapping[nn.Parameter, Tensor]:
         step._take_gradients = gradients
         offsets = step._call(self.perturb_weights)
         step._take_gradients = None

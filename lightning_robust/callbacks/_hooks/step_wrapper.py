@@ -66,7 +66,10 @@ class _WrappedStep:
         steps = [(callback, callback._begin_step(self._module, batch, self._batch_idx)) for callback in callbacks]
         for callback, step in steps:
             batch = callback._batch_for(step, batch)
-        run = partial(self._run, args, kwargs)
+        for _, step in steps:
+            if batch is not step.batch:  # the step's scores will not be those of the clean inputs
+                step._tap = None
+        run = partial(self._run, steps, args, kwargs)
         self._perturb_weights(steps, partial(self._gradients, steps, run, batch))
         for callback in callbacks:
             callback._see_batch(self._module, batch, self._batch_idx)
@@ -83,13 +86,19 @@ class _WrappedStep:
             parameter.copy_(value)  # subtracting the offset would round
         return bool(unperturbed)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any, change: Callable[[Tensor], Any]) -> Any:
+    def _run(
+        self, steps: _Steps, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Any, change: Callable[[Tensor], Any]
+    ) -> Any:
         """The module's step, with `change` applied to its loss."""
-        if not self._module.automatic_optimization:
-            backward = self._module.manual_backward
-            with shadowed(self._module, "manual_backward", lambda loss, *a, **k: backward(change(loss), *a, **k)):
-                return self.own_step(batch, *args, **kwargs)
-        output = self.own_step(batch, *args, **kwargs)
+        with ExitStack() as stack:
+            for _, step in steps:
+                if step._tap is not None:
+                    stack.enter_context(step._tap.listening(self._module))
+            if not self._module.automatic_optimization:
+                backward = self._module.manual_backward
+                with shadowed(self._module, "manual_backward", lambda loss, *a, **k: backward(change(loss), *a, **k)):
+                    return self.own_step(batch, *args, **kwargs)
+            output = self.own_step(batch, *args, **kwargs)
         if isinstance(output, Mapping) and output.get("loss") is not None:
             return {**output, "loss": change(output["loss"])}
         return change(output) if isinstance(output, Tensor) else output
@@ -107,6 +116,7 @@ class _WrappedStep:
 
     def _whole_loss(self, steps: _Steps, loss: Tensor) -> Tensor:
         for _, step in steps:
+            step._own_scores = None if step._tap is None else step._tap.logits_behind(loss)
             if step._task_weight != 1:
                 loss = step._task_weight * loss
         for callback, step in steps:
@@ -115,7 +125,7 @@ class _WrappedStep:
                 loss = loss + term
         return loss
 
-    def _perturb_weights(self, steps: _Steps, gradients: Callable[[], Gradients]) -> None:
+    def _perturb_weights(self, steps: _Steps, gradients: Callable[[bool], Gradients]) -> None:
         # All offsets are found before any is added, so that each callback sees the true weights.
         found = [(callback, callback._offsets_for(step, gradients)) for callback, step in steps]
         for callback, offsets in found:
@@ -126,12 +136,14 @@ class _WrappedStep:
         if self._unperturbed:
             torch.clear_autocast_cache()  # it may hold casts of the true weights
 
-    def _gradients(self, steps: _Steps, run: Callable[..., Any], batch: Any) -> Gradients:
+    def _gradients(self, steps: _Steps, run: Callable[..., Any], batch: Any, scaled: bool) -> Gradients:
         module, gradients = self._module, {}
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        scaler = getattr(module.trainer.precision_plugin, "scaler", None) if scaled else None
 
         def differentiate(loss: Tensor) -> None:
-            found = torch.autograd.grad(self._whole_loss(steps, loss), trained, allow_unused=True)
+            loss = self._whole_loss(steps, loss)
+            found = torch.autograd.grad(loss if scaler is None else scaler.scale(loss), trained, allow_unused=True)
             gradients.update({p: gradient for p, gradient in zip(trained, found, strict=True) if gradient is not None})
             raise _GradientsTaken
 

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from lightning_robust.callbacks._hooks.copies import copied_buffers
 from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.follower import StepFollower
+from lightning_robust.core.discovery.replay.score_tap import ScoreTap
 from lightning_robust.core.errors import is_ours
 from lightning_robust.core.guard import protected_parameters, seed_global_generators
 from lightning_robust.core.host_copies import cloned
-from lightning_robust.core.logits import Model
+from lightning_robust.core.logits import Model, find_logits, with_batch_axis
 from lightning_robust.core.random_state import RandomState, forked_random_state
 from lightning_robust.core.threat.noise import derive_seed
 
@@ -37,7 +38,9 @@ class TrainingStep:
         self.prepared: Any = None
         self._callback, self._follower = callback, follower
         self._task_weight = 1.0
-        self._take_gradients: Callable[[], Gradients] | None = None
+        self._take_gradients: Callable[[bool], Gradients] | None = None
+        self._tap: ScoreTap | None = None
+        self._own_scores: Tensor | None = None
         self._draws_of_step: RandomState | None = None
         self._found: BatchView | Exception | None = None
         self._is_skipped = self._is_stand_in = False
@@ -88,12 +91,47 @@ class TrainingStep:
         It runs the step once more, and leaves no trace in `.grad`, buffers, logs or the random state. Under DDP the
         gradients are those of this rank's batch.
         """
+        return self._gradients(scaled=False)
+
+    def _gradients(self, scaled: bool) -> Gradients:
+        """With `scaled`, times the factor of any gradient scaler, without which float16 loses small gradients."""
         if self._take_gradients is None:
             raise ValueError("step.gradients() works only in perturb_weights, when the batch and the terms are known.")
         with forked_random_state({self.pl_module.device}), protected_parameters(self.pl_module, freeze=False):
             if self._draws_of_step is not None:  # so that dropout draws what it will in the real step
                 self._draws_of_step.restore()
-            return self._take_gradients()
+            return self._take_gradients(scaled)
+
+    def _clean_outputs(self) -> Callable[[], Tensor]:
+        """Call it before the module's step. In `loss_term`, the result gives the scores of `x`, with gradients.
+
+        They are the step's own where it has them, and otherwise come from a pass that leaves the buffers alone.
+        """
+        view, own_pass = self._view, self._outputs_in_batch(self.x)
+        self._tap = None if view.scores is None else ScoreTap(view.scores, len(view.inputs))
+
+        def outputs() -> Tensor:
+            if self._own_scores is not None:
+                return self._own_scores[self._rows]
+            with copied_buffers(self.pl_module):
+                return own_pass()
+
+        return outputs
+
+    def _outputs_in_batch(self, x: Tensor) -> Callable[[], Tensor]:
+        """The same for a pass on inputs in the place of `x`. As in the step, batch norm also gets ignored samples."""
+        view, rows = self._view, self._rows
+        if view.count(rows) == len(view.inputs) or view.needs_whole_batch or view.picks_rows:
+            return lambda: with_batch_axis(find_logits(view.model(x.clone())), len(x))
+        with view.samples(slice(None), self._callback) as (inputs, _):
+            inputs = inputs.clone()
+        inputs[rows] = x
+
+        def outputs() -> Tensor:
+            with view.samples(slice(None), self._callback):
+                return find_logits(view.model(inputs.clone()))[rows]
+
+        return outputs
 
     @property
     def _view(self) -> BatchView:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_robust.core.discovery.choice.step_labels import Labels
 from lightning_robust.core.discovery.replay.step_model import StepModel
+from lightning_robust.core.discovery.watch.dataflow import Scores
 from lightning_robust.core.errors import is_ours
 from lightning_robust.core.host_copies import indexed, on_host, true_rows
 from lightning_robust.core.logits import Model
@@ -32,6 +33,7 @@ class BatchView:
         needs_whole_batch: The step cannot be run on a part of the batch.
         not_a_classifier: If the step's targets are no classes, the error for whatever needs some.
         no_prediction: If only the step's members are known, the error for whatever needs their joint prediction.
+        scores: Where the step itself makes what `model` gives, if it does.
     """
 
     model: Model
@@ -41,6 +43,12 @@ class BatchView:
     needs_whole_batch: bool = False
     not_a_classifier: str | None = None
     no_prediction: str | None = None
+    scores: Scores | None = None
+
+    @property
+    def picks_rows(self) -> bool:
+        """Whether the step drops or reorders samples on the way to its scores."""
+        return isinstance(self.model, StepModel) and self.model.replay.plan.prediction.scores.origin.rows is not None
 
     def require(self, *, classes: bool = True, prediction: bool = True) -> None:
         for is_needed, refusal in ((classes, self.not_a_classifier), (prediction, self.no_prediction)):

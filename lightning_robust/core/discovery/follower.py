@@ -247,8 +247,9 @@ class StepFollower:
             labels = without_ignored(item_at(batch, plan.label_path), ignore_index)
         check_batch(inputs, labels.values)
         refusals = plan.refusal_of_targets(labels.values), plan.refusal_of_prediction()
+        scores = plan.scores_of(self._named)
         if plan.findings.is_direct:
-            return BatchView(self._direct_model(), inputs, labels, False, False, *refusals)
+            return BatchView(self._direct_model(), inputs, labels, False, False, *refusals, scores)
         everyone = torch.arange(len(inputs), device=inputs.device)
         batch = _copy_of(batch, inputs)  # since the real step may change its batch in place
         inputs, labels = self.reader.inputs(batch), labels._replace(values=cloned(labels.values))
@@ -260,7 +261,7 @@ class StepFollower:
             self._model = StepModel(replay, self._default_model())
         self._model.replay = replay
         needs_whole_batch = plan.findings.needs_whole_batch or random_state is not None
-        return BatchView(self._model, inputs, labels, plan.needs_rows, needs_whole_batch, *refusals)
+        return BatchView(self._model, inputs, labels, plan.needs_rows, needs_whole_batch, *refusals, scores)
 
     def _direct_view(self, batch: Any) -> BatchView:
         inputs, labels = self.reader.read(batch)

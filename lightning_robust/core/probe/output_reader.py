@@ -26,10 +26,10 @@ class OutputReader:
     def outputs(self, model: Model, x: Tensor) -> Tensor:
         """In float32 or wider. For a classifier, `(B, K)` logits of which the largest is the model's own answer."""
         if self.mode is None:
-            return self._as_logits(self.own_outputs(model, x))
+            return self.as_logits(self.own_outputs(model, x))
         with self.mode() as mode:
             output = self.call(model, x)
-        own, exact = self._as_logits(self.shaped(output, len(x))), mode.behind(output, self.kind)
+        own, exact = self.as_logits(self.shaped(output, len(x))), mode.behind(output, self.kind)
         if exact is None:
             return own
         exact = class_logits(exact, len(x)).to(own)
@@ -56,7 +56,7 @@ class OutputReader:
             )
         return output
 
-    def _as_logits(self, outputs: Tensor) -> Tensor:
+    def as_logits(self, outputs: Tensor) -> Tensor:
         outputs = at_least_float32(outputs)
         if self.has_one_output and self.kind is not OutputKind.LOGITS:
             return class_logits(self.kind.to_logits(outputs[:, 1]), len(outputs))

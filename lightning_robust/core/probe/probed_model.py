@@ -133,9 +133,14 @@ class ProbedModel:
         return index[wanted] if self.divisible or wanted.any() else index[:1]
 
     @property
+    def passes_gradient_cuts(self) -> bool:
+        """Whether the model has steps without a gradient of their own, such as rounding, that are given one."""
+        return self.passing_gradients is not nullcontext
+
+    @property
     def is_adapted(self) -> bool:
         """Whether attacks get other gradients than the model gives, or are followed by a search that needs none."""
-        changes_gradients = self.passing_gradients is not nullcontext or self._reader.mode is not None
+        changes_gradients = self.passes_gradient_cuts or self._reader.mode is not None
         return changes_gradients or self.is_random or self.is_partly_opaque
 
     def with_gradient_transform(self, **changes: Any) -> "ProbedModel":

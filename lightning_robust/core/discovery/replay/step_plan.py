@@ -13,7 +13,7 @@ from lightning_robust.core.discovery.choice.prediction import Prediction
 from lightning_robust.core.discovery.choice.step_labels import label_path_of
 from lightning_robust.core.discovery.module_calls import Arguments, arguments_of
 from lightning_robust.core.discovery.step_runner import StepRunner
-from lightning_robust.core.discovery.watch.dataflow import MIXED
+from lightning_robust.core.discovery.watch.dataflow import MIXED, Scores
 from lightning_robust.core.discovery.watch.step_watch import ModuleCall, Watch
 from lightning_robust.core.labels import are_real_targets
 from lightning_robust.core.logits import agree, find_logits
@@ -93,6 +93,12 @@ class StepPlan:
         if is_plain and (is_one_of_several or first.takes_inputs_alone) and _feeds_alike(model, ((x,), {}), first):
             return Findings(is_direct=is_one_of_several or _gives(model, x, scores.value))
         return Findings(combiner=model if is_one_of_several and _feeds_alike(model, first.arguments, first) else None)
+
+    def scores_of(self, named: nn.Module | None) -> Scores | None:
+        """The step's scores, unless they are only a member's, or not those of the model that the user has named."""
+        scores = self.prediction.scores
+        is_anothers = named is not None and scores.point.site.callee is not named
+        return None if is_anothers or self.prediction.is_one_of_several else scores
 
     def refusal_of_targets(self, labels: Tensor) -> str | None:
         use = self.prediction.use

@@ -1,0 +1,94 @@
+"""Keeping the scores of a step's real run, so that a term of the loss need not compute them again."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_robust.core.discovery.module_calls import around_calls
+from lightning_robust.core.discovery.step_runner import results_of, site_of
+from lightning_robust.core.discovery.watch.dataflow import Scores
+from lightning_robust.core.logits import find_logits, with_batch_axis
+from lightning_robust.core.torch_calls import Function, tensors_in
+
+
+class ScoreTap:
+    """For one batch of `size` samples. It keeps what is made at the place where a watched run had its `scores`."""
+
+    def __init__(self, scores: Scores, size: int) -> None:
+        self._scores, self._size = scores, size
+        self._calls = 0
+        self._kept: Tensor | None = None
+
+    @contextmanager
+    def listening(self, module: nn.Module) -> Iterator[None]:
+        """Around one run of the module's step."""
+        self._calls, self._kept, callee = 0, None, self._scores.point.site.callee
+        with ExitStack() as stack:
+            if _is_compiled(module):  # it would compile the step again, with the listener in it
+                pass
+            elif isinstance(callee, nn.Module):
+                stack.enter_context(around_calls(callee, after=self._note_return))
+            else:
+                stack.enter_context(_CallListener(self))
+            yield
+
+    def logits_behind(self, loss: Tensor) -> Tensor | None:
+        """With a row for each sample of the batch, or `None` if the run made no such scores on its way to `loss`."""
+        kept, self._kept = self._kept, None
+        # Other scores may have no gradient, or a graph that the step has used up.
+        if kept is None or kept.grad_fn is None or not _leads_to(kept.grad_fn.next_functions[0][0], loss):
+            return None
+        logits, order = self._scores.to_logits(with_batch_axis(kept, self._size)), self._scores.origin.rows
+        if logits.shape[:1] != (self._size if order is None else len(order),):
+            return None
+        if order is None:
+            return logits
+        return logits.new_zeros(self._size, *logits.shape[1:]).index_copy(0, order.to(logits.device), logits)
+
+    def _note_return(self, _module: nn.Module, _arguments: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._note(output, list(tensors_in(output)))
+
+    def _note(self, result: Any, items: list[Tensor]) -> None:
+        point = self._scores.point
+        if self._calls == point.ordinal and (point.item or 0) < len(items):
+            # A copy, since the step may go on to change them in place.
+            self._kept = (find_logits(result) if point.item is None else items[point.item]).clone()
+        self._calls += 1
+
+
+class _CallListener(TorchFunctionMode):
+    def __init__(self, tap: ScoreTap) -> None:
+        super().__init__()
+        self._tap, self._site = tap, tap._scores.point.site
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling() and func == self._site.callee and site_of(func) == self._site:
+            self._tap._note(result, results_of(func, args, result))
+        return result
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    marks = ("_compiler_ctx", "_compiled_call_impl", "dynamo_ctx")  # Lightning's, Module.compile's and torch.compile's
+    return any(vars(part).get(mark) is not None for part in module.modules() for mark in marks)
+
+
+def _leads_to(node: Any, loss: Tensor) -> bool:
+    """Breadth first, since scores are near their loss."""
+    queue, seen = deque([loss.grad_fn]), {None}
+    while queue:
+        if (current := queue.popleft()) in seen:
+            continue
+        if current is node:
+            return True
+        seen.add(current)
+        queue.extend(earlier for earlier, _ in current.next_functions)
+    return False
