@@ -55,6 +55,11 @@ class BallAttack(Attack):
         self.tuned = tuned
         self.precision = _DTYPE_NAMES[check_choice("precision", str(precision).removeprefix("torch."), _DTYPE_NAMES)]
 
+    @property
+    def _radius(self) -> float:
+        """Of the ball that its results are in."""
+        return self.eps
+
     def _search_ball(self, probed: ProbedModel, x: Tensor, y: Tensor, plan: Plan) -> Outcome:
         """`plan` gives the step rule of each run. It is called again if the search has to start over."""
         objective = Objective.reading(y, probed, self.task, self.targeted)
@@ -65,7 +70,7 @@ class BallAttack(Attack):
         return speculate(partial(self._search_once, probed, x, objective, plan), probed.model, x, type(self))
 
     def _search_once(self, probed: ProbedModel, x: Tensor, objective: Objective, plan: Plan) -> Outcome:
-        feasible, oracle = FeasibleSet.around(x, self.eps, NORMS[self.norm], self.space), GradientOracle(probed)
+        feasible, oracle = FeasibleSet.around(x, self._radius, NORMS[self.norm], self.space), GradientOracle(probed)
         if self._blurs:
             oracle.allow_blur(x)
         rules = plan(oracle, objective)

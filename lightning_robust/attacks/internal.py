@@ -17,9 +17,11 @@ from lightning_robust.attacks._checks import (
 )
 from lightning_robust.attacks._diagnostics.clever import CleverEstimator
 from lightning_robust.attacks._diagnostics.masking import direct_signs, member_attack, unbounded_radius, weaker_attacks
+from lightning_robust.attacks._diagnostics.overfitting import Accuracies, OverfittingRule, count_survivors
 from lightning_robust.attacks._ensemble.member_tap import is_ensemble
 from lightning_robust.attacks._function import run_attack
 from lightning_robust.attacks._loop import ActiveSamples, StepRule, last_iterate
+from lightning_robust.attacks._noisy_fgsm import NoisyFGSM
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import GradientOracle
 from lightning_robust.attacks._wrappers.base import AttackWrapper

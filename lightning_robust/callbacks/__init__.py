@@ -10,6 +10,7 @@ from lightning_robust.callbacks._adveoap import AdvEOAP
 from lightning_robust.callbacks._adversarial_training import AdversarialTraining
 from lightning_robust.callbacks._dverge import DVERGE
 from lightning_robust.callbacks._ensemble_penalty import EnsemblePenalty
+from lightning_robust.callbacks._fast_adversarial_training import FastAdversarialTraining
 from lightning_robust.callbacks._gal import GAL
 from lightning_robust.callbacks._igat import IGAT
 from lightning_robust.callbacks._lotos import LOTOS
@@ -31,6 +32,7 @@ __all__ = [
     "AdvEOAP",
     "AdversarialTraining",
     "EnsemblePenalty",
+    "FastAdversarialTraining",
     "RobustnessMonitor",
     "SoftEquivariance",
     "SpectralClip",

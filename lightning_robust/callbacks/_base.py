@@ -26,6 +26,11 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]  # public, but set outside Trainer.__init__
 
 
+def lightning_callbacks(trainer: Trainer, *names: str) -> list[Any]:
+    """Those that are of Lightning's own classes with these names, from either package."""
+    return [callback for callback in callbacks_of(trainer) if is_lightning(callback, "callbacks", *names)]
+
+
 class RobustCallback(EitherCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for name, reason in _REFUSED_STRATEGIES.items():

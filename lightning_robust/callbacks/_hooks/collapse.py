@@ -55,8 +55,8 @@ class CollapseCheck:
         if share >= _COLLAPSED_SHARE and len(labels) >= _FEWEST_SAMPLES and _top_share(labels) <= _VARIED_LABELS_SHARE:
             warn(
                 "Predictions have collapsed to one class. Such a model looks robust on that class and is useless. "
-                "If it lasts beyond the first epochs, lower eps or the learning rate, or set warmup_epochs= or "
-                "clean_share= on AdversarialTraining."
+                "If it lasts beyond the first epochs, lower eps or the learning rate, or set warmup_epochs=. "
+                "AdversarialTraining also has clean_share=."
             )
         return share
 

@@ -1,0 +1,89 @@
+"""Catastrophic overfitting: a model learns to withstand one gradient step, and falls to several."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_robust.attacks._fgsm import FGSM
+from lightning_robust.attacks._pgd import PGD
+from lightning_robust.core.guard import evaluation_guard
+from lightning_robust.core.labels import main_classes, read_labels
+from lightning_robust.core.logits import Model, class_logits, is_invalid
+from lightning_robust.core.threat.space import InputSpace
+
+_PGD_STEPS = 5
+_WIDE = 0.2
+_NEAR_BEST = 0.05
+_CHECKS_FOR_A_NEW_LEVEL = 3
+
+
+def count_survivors(model: Model, x: Tensor, y: Tensor, eps: float, space: InputSpace) -> Tensor:
+    """Three numbers: the samples, those that withstand FGSM, and those that withstand PGD too."""
+
+    def logits_at(inputs: Tensor) -> Tensor:
+        with evaluation_guard(model, inputs) as (inputs,), torch.no_grad():
+            return class_logits(model(inputs), len(inputs))
+
+    def withstands(attack: FGSM | PGD) -> Tensor:
+        logits = logits_at(attack(model, x, classes))
+        return (logits.argmax(dim=1) == classes) & ~is_invalid(logits)
+
+    # Both attacks get hard labels, since one that follows soft labels is weaker for that reason alone.
+    classes = main_classes(read_labels(y, len(x), logits_at(x).shape[1])).to(x.device)
+    one_step = withstands(FGSM(eps, space=space))
+    multi_step = one_step & withstands(PGD(eps, _PGD_STEPS, space=space))
+    return torch.stack([torch.ones_like(one_step), one_step, multi_step]).sum(dim=1)
+
+
+class Accuracies(NamedTuple):
+    samples: int
+    one_step: float
+    multi_step: float
+
+    @property
+    def gap(self) -> float:
+        return self.one_step - self.multi_step
+
+    @property
+    def margin(self) -> float:
+        """The least change that counts. On few samples it is four standard errors, so that chance does not."""
+        return max(_WIDE, 2 / math.sqrt(self.samples))
+
+    @property
+    def is_hollow(self) -> bool:
+        """Whether most of the one-step accuracy, and much in all, is lost to more steps."""
+        return self.gap >= self.margin and self.multi_step < self.one_step / 2
+
+
+@dataclass
+class OverfittingRule:
+    """Judges a run's checks, one after another.
+
+    A fall of multi-step accuracy alone is no collapse, since a bad epoch lowers both accuracies. Nor is a wide gap
+    alone, which a model from plain training starts with.
+    """
+
+    best: float = 0.0
+    """The highest multi-step accuracy at the run's present level."""
+    least_gap: float = 1.0
+    checks_below_best: int = 0
+
+    def judge(self, now: Accuracies, is_comparable: bool = True) -> Literal["sound", "doubtful", "collapsed"]:
+        """While eps rises, accuracy falls for that reason, and so is not comparable with the best."""
+        widening, fall = now.gap - self.least_gap, self.best - now.multi_step
+        self.least_gap = min(self.least_gap, now.gap)
+        if widening >= now.margin and (now.is_hollow or (is_comparable and fall >= now.margin)):
+            return "collapsed"
+        if fall <= _NEAR_BEST:
+            self.best, self.checks_below_best = max(self.best, now.multi_step), 0
+            return "sound"
+        # A best may be out of reach for good, as that of always predicting the most common class is.
+        is_narrow = widening < _WIDE / 2
+        self.checks_below_best = self.checks_below_best + 1 if is_narrow else 0
+        if is_narrow and (self.checks_below_best >= _CHECKS_FOR_A_NEW_LEVEL or not is_comparable):
+            self.best, self.checks_below_best = now.multi_step, 0
+            return "sound"
+        return "doubtful"

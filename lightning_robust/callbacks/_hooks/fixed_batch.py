@@ -1,0 +1,65 @@
+"""Samples from the start of a run, on which its checks are made."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_robust.core.discovery.batch_items import take_rows
+from lightning_robust.core.discovery.batch_view import BatchView
+from lightning_robust.core.discovery.follower import StepFollower
+from lightning_robust.core.discovery.replay.step_model import StepModel
+from lightning_robust.core.logits import Model
+from lightning_robust.core.sharding import is_sharded
+
+_SAMPLES = 256
+_BATCHES = 8
+
+
+class FixedBatch:
+    """The first samples of each of the first batches. It fills in the same steps on every rank, and is never saved."""
+
+    def __init__(self, batches_in_epoch: float) -> None:
+        self._to_come = int(min(_BATCHES, max(batches_in_epoch, 1)))
+        self._rows, self._size = math.ceil(_SAMPLES / self._to_come), 0
+        self._parts: list[tuple[Any, int]] = []
+
+    @property
+    def is_full(self) -> bool:
+        return not self._to_come
+
+    def close(self) -> None:
+        """At an epoch's end, after which samples would come again."""
+        if self._parts:
+            self._to_come = 0
+
+    def offer(self, batch: Any, batch_idx: int, view: BatchView) -> None:
+        if self.is_full:
+            return
+        self._to_come -= 1
+        if self._size < _SAMPLES or is_sharded(view.model):  # whose ranks have to make the same passes
+            rows = slice(None if view.needs_whole_batch else self._rows)
+            self._parts.append((take_rows(batch, len(view.inputs), rows), batch_idx))
+            self._size += view.count(rows)
+
+    def map(
+        self, count: Callable[[Model, Tensor, Tensor], Tensor], follower: StepFollower, user: object
+    ) -> list[Tensor]:
+        """`count(model, x, y)` for parts that cover the labelled samples. `user` holds their `InputSpace`."""
+        counts: list[Tensor] = []
+        joined: dict[Any, list[tuple[Tensor, Tensor]]] = {}
+        for batch, batch_idx in self._parts:
+            view = follower.follow(batch, batch_idx)
+            rows, are_stand_ins = view.rows_to_run()
+            if not view.count(rows):
+                continue
+            with view.samples(rows, user) as (x, y):
+                if isinstance(view.model, StepModel) or is_sharded(view.model):
+                    counts.append(count(view.model, x, y) * (not are_stand_ins))
+                else:  # each call of an attack has a fixed cost
+                    joined.setdefault((view.model, x.shape[1:], y.shape[1:]), []).append((x, y))
+        for (model, *_), pairs in joined.items():
+            counts.append(count(model, *map(torch.cat, zip(*pairs, strict=True))))
+        return counts
