@@ -86,6 +86,7 @@ nav:
       - Callbacks:
           - All callbacks: reference/callbacks.md
           - callbacks/AdversarialTraining.md
+          - callbacks/FastAdversarialTraining.md
           - callbacks/RobustnessMonitor.md
           - callbacks/SoftEquivariance.md
           - callbacks/SpectralClip.md

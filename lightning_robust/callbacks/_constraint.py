@@ -7,14 +7,13 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_robust.callbacks._base import callbacks_of
+from lightning_robust.callbacks._base import lightning_callbacks
 from lightning_robust.callbacks._hooks.batch_norm import BatchNormStatistics, tracking_layers
 from lightning_robust.callbacks._hooks.step_wrapper import join_step
 from lightning_robust.callbacks._hooks.training_step import TrainingStep
 from lightning_robust.callbacks._training import TrainingCallback, share_changes, training_callbacks
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.errors import is_ours
-from lightning_robust.core.frameworks import is_lightning
 from lightning_robust.core.shadowing import put_back
 
 
@@ -51,6 +50,14 @@ class ConstraintCallback(TrainingCallback):
     def _constrain_average(self, pl_module: LightningModule) -> None:
         """Runs at the end of training, once averaged weights are in the module."""
 
+    def _latent_weights(self) -> dict[str, Tensor]:
+        """Tensors from which it computes the module's weights, and which a rollback has to put back with those."""
+        return {}
+
+    def _note_rollback(self) -> None:
+        """The module has the weights of an earlier step again, which may not have been settled."""
+        self._note_change()
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if tracking_layers(pl_module):
             self._refuse_iterator_step(pl_module, "training_step")
@@ -86,7 +93,11 @@ class ConstraintCallback(TrainingCallback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         """The first hook that is sure to come after averaged weights were swapped in."""
-        if self._is_first(trainer) and _averagers(trainer, "WeightAveraging") and not self._average_is_measured:
+        if (
+            self._is_first(trainer)
+            and lightning_callbacks(trainer, "WeightAveraging")
+            and not self._average_is_measured
+        ):
             self._average_is_measured = True
             self._measure(pl_module)
 
@@ -96,7 +107,7 @@ class ConstraintCallback(TrainingCallback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """The checkpoint refers to the average's own buffers, so it gets their new values in any order of hooks."""
-        for averager in _averagers(trainer, "WeightAveraging") if self._is_first(trainer) else ():
+        for averager in lightning_callbacks(trainer, "WeightAveraging") if self._is_first(trainer) else ():
             averager.on_validation_epoch_start(trainer, pl_module)  # swaps the average in
             try:
                 self._measure(pl_module)
@@ -104,7 +115,7 @@ class ConstraintCallback(TrainingCallback):
                 averager.on_validation_epoch_end(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not _averagers(trainer, "WeightAveraging", "StochasticWeightAveraging"):
+        if not lightning_callbacks(trainer, "WeightAveraging", "StochasticWeightAveraging"):
             super().on_train_end(trainer, pl_module)
         elif self._is_first(trainer):
             previous = vars(pl_module).get("on_train_end")
@@ -187,5 +198,7 @@ def constraints_of(trainer: Trainer) -> list[ConstraintCallback]:
     return [callback for callback in training_callbacks(trainer) if isinstance(callback, ConstraintCallback)]
 
 
-def _averagers(trainer: Trainer, *names: str) -> list[Any]:
-    return [callback for callback in callbacks_of(trainer) if is_lightning(callback, "callbacks", *names)]
+def settle_constraints(pl_module: LightningModule) -> None:
+    """For a callback that needs the weights which they leave for a validation, and may come before them."""
+    for constraint in constraints_of(pl_module.trainer)[:1]:
+        constraint._settle_all(pl_module)

@@ -192,6 +192,9 @@ class SoftEquivariance(ConstraintCallback):
                 self._active[path].write(self._active[path].read() * factor)
             self._project([path])
 
+    def _latent_weights(self) -> dict[str, Tensor]:
+        return self._latents
+
     def _path_of(self, parameter: nn.Parameter) -> str | None:
         return next((path for path, weight in self._active.items() if weight.target.parameter is parameter), None)
 

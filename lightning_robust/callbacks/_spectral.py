@@ -234,6 +234,10 @@ class SpectralCallback(ConstraintCallback):
         parameters = {name: self._operators[name].parameter for name in self._clipped}
         return {name: p for name, p in parameters.items() if p is not None and p in owned and p.requires_grad}
 
+    def _note_rollback(self) -> None:
+        super()._note_rollback()
+        self._has_drifted = True
+
     def _settle_weights(self, pl_module: LightningModule) -> None:
         if self._has_drifted and self._has_convolutions():
             self._find_layers_at_largest_size(pl_module)

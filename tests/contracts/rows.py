@@ -33,6 +33,7 @@ from lightning_robust.attacks import (
     Triage,
     WorstCase,
 )
+from lightning_robust.attacks.internal import NoisyFGSM
 from lightning_robust.callbacks import (
     ADP,
     DVERGE,
@@ -44,6 +45,7 @@ from lightning_robust.callbacks import (
     AdvEOAP,
     AdversarialTraining,
     EnsemblePenalty,
+    FastAdversarialTraining,
     RobustnessMonitor,
     SoftEquivariance,
     SpectralClip,
@@ -86,6 +88,15 @@ class AdversarialByHand:
         attack = ATTACK.for_training(self.current_epoch, batch_idx, strength=strength)
         clean = len(x) // 4
         return super().loss((torch.cat([x[:clean], attack(self, x[clean:], y[clean:])]), y), batch_idx)
+
+
+class FastByHand:
+    """It rounds as the callback does. test_fast_adversarial_training.py has the formula in plain torch."""
+
+    def loss(self, batch, batch_idx):
+        x, y = batch
+        attack = NoisyFGSM(0.05, noise=2).for_training(self.current_epoch, batch_idx)
+        return super().loss((attack(self, x, y), y), batch_idx)
 
 
 class AdvEOAPByHand:
@@ -240,6 +251,7 @@ def monitor():
 
 CALLBACKS = {
     "AdversarialTraining": CallbackRow(lambda: [adversarial_training()], (AdversarialByHand,)),
+    "FastAdversarialTraining": CallbackRow(lambda: [FastAdversarialTraining(0.05)], (FastByHand,)),
     "AdvEOAP": CallbackRow(lambda: [adveoap()], (AdvEOAPByHand,)),
     "RobustnessMonitor": CallbackRow(lambda: [monitor()], ()),
     "SpectralClip": CallbackRow(

@@ -115,8 +115,8 @@ def train(setting, callbacks=(), by_hand=()):
     return whole_weights(module)
 
 
-# A spawn takes many seconds, so the rows share two. These clash with LOTOS and with the other SoftEquivariance.
-APART = ("SpectralClip, functions", "SoftEquivariance, max_error")
+# A spawn takes many seconds, so the rows share two. Each of these clashes with one of the others.
+APART = ("SpectralClip, functions", "SoftEquivariance, max_error", "FastAdversarialTraining")
 REPEATS = ("SpectralClip", "LOTOS, functions", "stacked")
 SPAWNED = {"most": [name for name in CALLBACKS if name not in (*APART, *REPEATS)], "the rest": APART}
 

@@ -16,7 +16,15 @@ from torch.utils.data import DataLoader
 
 from lightning_robust import Ensemble, InputSpace, RobustnessWarning
 from lightning_robust.attacks import FGSM, PGD, Attack
-from lightning_robust.callbacks import ADP, DVERGE, IGAT, AdvEOAP, AdversarialTraining, EnsemblePenalty
+from lightning_robust.callbacks import (
+    ADP,
+    DVERGE,
+    IGAT,
+    AdvEOAP,
+    AdversarialTraining,
+    EnsemblePenalty,
+    FastAdversarialTraining,
+)
 from lightning_robust.modules import AdvEOAPEnsemble, Classifier, EnsembleClassifier
 from tests.devices.simulator import counting_waits, like_mps
 from tests.support import CLASSES, Flat, Function, assert_same, counting, make_trainer, samples
@@ -176,6 +184,15 @@ SETTINGS = {
 def test_settings_and_normalised_batches_add_no_wait(gpu, on_device, name):
     data = batches(change=lambda x, y: with_ignored(SPACE.from_pixels(x), y))
     check_steps(Direct, lambda: [SETTINGS[name]()], data, on_device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("set_up", ["our module", "ignored labels in a step that normalises", "mixup in the step"])
+def test_fast_training_waits_more_only_in_the_step_of_a_check(gpu, on_device, set_up):
+    make_module, change = SET_UPS[set_up]
+    with like_mps():
+        steps = fit(make_module(), [FastAdversarialTraining(0.05)], batches(10, change=change), **on_device())
+    assert [number for number, waits in enumerate(steps, start=2) if waits.total() > 3] == [8]
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ SLOW_PAGES = (
     "callbacks/AdvEOAP.md",
     "callbacks/AdversarialTraining.md",
     "callbacks/DVERGE.md",
+    "callbacks/FastAdversarialTraining.md",
     "callbacks/GAL.md",
     "callbacks/IGAT.md",
     "callbacks/LOTOS.md",
@@ -89,14 +90,19 @@ def test_every_callback_has_a_card_and_a_config():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*gradients are all zero")
-def test_configs_stack_and_train(monkeypatch):
-    configs = [f"--config={ROOT}/callbacks/{name}.yaml" for name in CATALOGUE]
+@pytest.mark.parametrize(
+    ("left_out", "key"), [("FastAdversarialTraining", "adversarial"), ("AdversarialTraining", "fast")]
+)
+def test_configs_stack_and_train(monkeypatch, left_out, key):
+    """Only one callback may replace the batch."""
+    names = [name for name in CATALOGUE if name != left_out]
+    configs = [f"--config={ROOT}/callbacks/{name}.yaml" for name in names]
     model = ["--model.architecture=cnn4", "--model.in_channels=1", "--model.num_members=2", "--model.lr=0.002"]
     small = ["--data.batch_size=8", "--trainer.fast_dev_run=true", "--trainer.accelerator=cpu"]
     monkeypatch.setattr(sys, "argv", ["train.py", "fit", *configs, *model, *small])
     trainer = LightningCLI(AdvEOAPEnsemble, DigitsDataModule, seed_everything_default=0).trainer
-    assert {type(callback).__name__ for callback in trainer.callbacks} >= set(CATALOGUE)
-    assert {"train/adveoap/loss", "train/adversarial/loss", "val/robust"} <= trainer.logged_metrics.keys()
+    assert {type(callback).__name__ for callback in trainer.callbacks} >= set(names)
+    assert {"train/adveoap/loss", f"train/{key}/loss", "val/robust"} <= trainer.logged_metrics.keys()
     assert {"train/lotos/penalty", "train/spectral/norm_estimate/max"} <= trainer.logged_metrics.keys()
 
 

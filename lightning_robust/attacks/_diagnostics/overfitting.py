@@ -17,7 +17,7 @@ from lightning_robust.core.threat.space import InputSpace
 _PGD_STEPS = 5
 _WIDE = 0.2
 _NEAR_BEST = 0.05
-_CHECKS_FOR_A_NEW_LEVEL = 3
+_CHECKS_TO_BE_SURE = 4
 
 
 def count_survivors(model: Model, x: Tensor, y: Tensor, eps: float, space: InputSpace) -> Tensor:
@@ -69,21 +69,28 @@ class OverfittingRule:
     best: float = 0.0
     """The highest multi-step accuracy at the run's present level."""
     least_gap: float = 1.0
-    checks_below_best: int = 0
+    hollow_checks: int = 0
+    low_checks: int = 0
 
     def judge(self, now: Accuracies, is_comparable: bool = True) -> Literal["sound", "doubtful", "collapsed"]:
         """While eps rises, accuracy falls for that reason, and so is not comparable with the best."""
         widening, fall = now.gap - self.least_gap, self.best - now.multi_step
         self.least_gap = min(self.least_gap, now.gap)
-        if widening >= now.margin and (now.is_hollow or (is_comparable and fall >= now.margin)):
+        is_wide, is_narrow = widening >= now.margin, widening < _WIDE / 2
+        is_suspect = is_wide and now.is_hollow and fall > -_NEAR_BEST
+        self.hollow_checks = self.hollow_checks + 1 if is_suspect else 0
+        self.low_checks = self.low_checks + 1 if is_narrow and fall > _NEAR_BEST else 0
+        if is_suspect:
+            # A young run may pass through such a state, and has little to lose by going on.
+            is_plain = widening >= 2 * _WIDE or (is_comparable and fall >= now.margin / 2)
+            return "collapsed" if is_plain or self.hollow_checks >= _CHECKS_TO_BE_SURE else "doubtful"
+        if is_wide and is_comparable and fall >= now.margin:
             return "collapsed"
         if fall <= _NEAR_BEST:
-            self.best, self.checks_below_best = max(self.best, now.multi_step), 0
+            self.best = max(self.best, now.multi_step)
             return "sound"
         # A best may be out of reach for good, as that of always predicting the most common class is.
-        is_narrow = widening < _WIDE / 2
-        self.checks_below_best = self.checks_below_best + 1 if is_narrow else 0
-        if is_narrow and (self.checks_below_best >= _CHECKS_FOR_A_NEW_LEVEL or not is_comparable):
-            self.best, self.checks_below_best = now.multi_step, 0
+        if self.low_checks >= (_CHECKS_TO_BE_SURE if is_comparable else 1):
+            self.best, self.low_checks = now.multi_step, 0
             return "sound"
         return "doubtful"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_robust.core.discovery.batch_items import take_rows
@@ -21,10 +22,12 @@ _BATCHES = 8
 class FixedBatch:
     """The first samples of each of the first batches. It fills in the same steps on every rank, and is never saved."""
 
-    def __init__(self, batches_in_epoch: float) -> None:
-        self._to_come = int(min(_BATCHES, max(batches_in_epoch, 1)))
+    def __init__(self, trainer: Trainer) -> None:
+        self.loader = trainer.train_dataloader
+        self._to_come = int(min(_BATCHES, max(trainer.num_training_batches, 1)))
         self._rows, self._size = math.ceil(_SAMPLES / self._to_come), 0
         self._parts: list[tuple[Any, int]] = []
+        self._latest_index = -1
 
     @property
     def is_full(self) -> bool:
@@ -36,9 +39,9 @@ class FixedBatch:
             self._to_come = 0
 
     def offer(self, batch: Any, batch_idx: int, view: BatchView) -> None:
-        if self.is_full:
+        if self.is_full or batch_idx == self._latest_index:  # LBFGS runs a step several times
             return
-        self._to_come -= 1
+        self._to_come, self._latest_index = self._to_come - 1, batch_idx
         if self._size < _SAMPLES or is_sharded(view.model):  # whose ranks have to make the same passes
             rows = slice(None if view.needs_whole_batch else self._rows)
             self._parts.append((take_rows(batch, len(view.inputs), rows), batch_idx))
