@@ -79,6 +79,7 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.autoattack_speed
 	$(BIN)/python -m benchmarks.attack_strength
 	$(BIN)/python -m benchmarks.masked_models
+	$(BIN)/python -m benchmarks.recipe_speed
 	$(BIN)/python -m benchmarks.lotos_cost
 	$(BIN)/python -m benchmarks.lotos_transfer --sweep
 	$(BIN)/python -m benchmarks.ensemble_cost

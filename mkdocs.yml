@@ -86,6 +86,8 @@ nav:
       - Callbacks:
           - All callbacks: reference/callbacks.md
           - callbacks/AdversarialTraining.md
+          - callbacks/TRADES.md
+          - callbacks/AWP.md
           - callbacks/RobustnessMonitor.md
           - callbacks/SoftEquivariance.md
           - callbacks/SpectralClip.md

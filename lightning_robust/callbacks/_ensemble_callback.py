@@ -93,8 +93,7 @@ class EnsembleCallback(TrainingCallback):
         if not self._acts_in(stage):
             return
         name = type(self).__name__
-        if self.start_epoch and 0 <= (trainer.max_epochs or -1) <= self.start_epoch:
-            warn(f"{name} starts at epoch {self.start_epoch}, counted from 0, and this run ends before that.")
+        self._warn_if_never_started(trainer, self.start_epoch)
         for other in training_callbacks(trainer):
             if other._overrides("change_batch") and self.task_weight == 0 and not self.start_epoch:
                 raise ValueError(

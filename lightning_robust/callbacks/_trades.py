@@ -67,4 +67,5 @@ class TRADES(TrainingCallback):
 
     def _see_loss(self, step: TrainingStep, loss: Tensor) -> None:
         super()._see_loss(step, loss)
-        self._log(step.pl_module, task_loss=loss.mean())
+        if step.prepared is not None:
+            self._log(step.pl_module, task_loss=loss.mean())

@@ -150,8 +150,8 @@ class TrainingCallback(RobustCallback):
             )
         if self._overrides("perturb_weights") and is_sharded(pl_module):
             raise ValueError(
-                f"{type(self).__name__} perturbs the weights for each rank's batch, and under FSDP2 the ranks share "
-                'one copy of them. Use strategy="ddp".'
+                f"{type(self).__name__} cannot run under FSDP2: it perturbs the weights for each rank's batch, and the "
+                'ranks share one copy of them. Use strategy="ddp".'
             )
         self._step_watcher = OptimizerSteps(
             functools.partial(self._on_real_step, pl_module),

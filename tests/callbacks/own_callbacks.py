@@ -21,7 +21,9 @@ def attacked(module, batch_idx, model, x, y):
 
 
 def uphill(gradients):
-    return {p: 0.02 * p.norm() / (g.norm() + 1e-20) * g for p, g in gradients.items() if p.ndim > 1}
+    """Sharpness-aware minimisation: one step of a fixed length in the space of all parameters."""
+    length = torch.stack([g.norm() for g in gradients.values()]).norm()
+    return {p: 0.05 / length * g for p, g in gradients.items()}
 
 
 class Attacked(TrainingCallback):

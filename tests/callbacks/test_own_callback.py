@@ -1,5 +1,7 @@
 """What a user's subclass of TrainingCallback gets for free."""
 
+import re
+
 import pytest
 import pytorch_lightning
 import torch
@@ -78,7 +80,7 @@ def test_on_two_ranks(tmp_path):
     for results in (first, second):
         assert_same(results["callbacks"], results["by hand"])
         assert_same(parameters(results["unlabelled", "fsdp2"]), parameters(results["unlabelled", "ddp"]), atol=1e-6)
-        assert 'under FSDP2 the ranks share one copy of them. Use strategy="ddp"' in results["fsdp2"]
+        assert re.match(r'Uphill cannot run under FSDP2: .* Use strategy="ddp"', results["fsdp2"])
     assert_same(parameters(first["callbacks"]), parameters(second["callbacks"]))
 
 

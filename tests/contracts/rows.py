@@ -35,11 +35,13 @@ from lightning_robust.attacks import (
 )
 from lightning_robust.callbacks import (
     ADP,
+    AWP,
     DVERGE,
     GAL,
     IGAT,
     LOTOS,
     PDD,
+    TRADES,
     TRS,
     AdvEOAP,
     AdversarialTraining,
@@ -68,6 +70,7 @@ from lightning_robust.metrics import (
 )
 from lightning_robust.spectral import LayerOperator, clip_norm, deflate_top, estimate_singular
 from lightning_robust.symmetry import as_representation, invariant_projector, soften
+from tests.contracts import recipes_by_hand as recipes
 from tests.contracts import rivals_by_hand as rivals
 from tests.contracts import users_classes as users
 from tests.contracts.clipping_by_hand import ClippingSchedule, FreshStatisticsByHand, LOTOSByHand, SpectralClipByHand
@@ -234,6 +237,16 @@ def lotos():
     return LOTOS(weight=0.3, mal=0.02, k=2, max_norm=0.9, layers=["Conv2d", "Linear"], every_n_steps=3)
 
 
+def trades():
+    return TRADES(recipes.EPS, recipes.BETA, recipes.STEPS)
+
+
+def with_awp(build, by_hand, **settings):
+    return CallbackRow(
+        lambda: [AWP(recipes.GAMMA), *build()], (recipes.AWPByHand, by_hand), runs_sharded=False, **settings
+    )
+
+
 def monitor():
     return RobustnessMonitor({name: build() for name, build in MONITORED.items()})
 
@@ -263,6 +276,12 @@ CALLBACKS = {
     "PDD": CallbackRow(lambda: [PDD(0.2)], (rivals.PDDByHand,), has_bounds=False, runs_sharded=False),
     "IGAT": CallbackRow(lambda: [IGAT(rivals.ATTACK, 1.0, 0.5)], (rivals.IGATByHand,)),
     "EnsemblePenalty": CallbackRow(lambda: [EnsemblePenalty(rivals.disagreement, 2.0)], (rivals.PenaltyByHand,), False),
+    "TRADES": CallbackRow(lambda: [trades()], (recipes.TRADESByHand,)),
+    "TRADES, LOTOS": CallbackRow(lambda: [trades(), lotos()], (recipes.TRADESByHand, LOTOSWithFunctions)),
+    "AWP": with_awp(list, recipes.Unattacked, reads_values=False),
+    "AWP, TRADES": with_awp(lambda: [trades()], recipes.TRADESByHand),
+    "AWP, AdversarialTraining": with_awp(lambda: [AdversarialTraining(recipes.ATTACK)], recipes.Attacked),
+    "AWP, AdvEOAP": with_awp(lambda: [AdvEOAP(recipes.ATTACK, 0.2, 2.0)], recipes.EachMemberAttacked),
     "stacked": CallbackRow(
         lambda: [adversarial_training(), Clamp(), adveoap(), lotos(), monitor()],
         (ClampByHand, LOTOSWithFunctions, AdvEOAPByHand, AdversarialByHand),

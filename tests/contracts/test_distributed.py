@@ -66,7 +66,7 @@ def parameters_of(state):
 def test_same_weights_as_by_hand_and_on_both_ranks(ranks, name, setting):
     if not is_supported(name, setting):
         for message in ranks(two_ranks.refusal_of, name, setting):
-            assert re.match(f'{name} cannot run under FSDP2.*"ddp"', message)
+            assert re.match(f'{name.partition(",")[0]} cannot run under FSDP2.*"ddp"', message)
         return
     states = ranks(two_ranks.with_callbacks, name, setting)
     assert_same(states, ranks(two_ranks.by_hand, name, setting), CALLBACKS[name].atol)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_robust import Ensemble, InputSpace, RobustnessWarning
 from lightning_robust.attacks import FGSM, PGD, Attack
-from lightning_robust.callbacks import ADP, DVERGE, IGAT, AdvEOAP, AdversarialTraining, EnsemblePenalty
+from lightning_robust.callbacks import ADP, AWP, DVERGE, IGAT, TRADES, AdvEOAP, AdversarialTraining, EnsemblePenalty
 from lightning_robust.modules import AdvEOAPEnsemble, Classifier, EnsembleClassifier
 from tests.devices.simulator import counting_waits, like_mps
 from tests.support import CLASSES, Flat, Function, assert_same, counting, make_trainer, samples
@@ -155,6 +155,12 @@ def check_steps(make_module, make_callbacks, data, on_device, most=3):
 def test_a_step_waits_at_most_three_times(gpu, on_device, method, set_up):
     make_module, change = SET_UPS[set_up]
     check_steps(make_module, lambda: [METHODS[method](WEAK())], batches(change=change), on_device)
+
+
+@pytest.mark.parametrize("set_up", cases(SET_UPS, quick="ignored labels"))
+def test_so_does_one_with_trades_and_awp(gpu, on_device, set_up):
+    make_module, change = SET_UPS[set_up]
+    check_steps(make_module, lambda: [TRADES(0.05, steps=2), AWP()], batches(change=change), on_device)
 
 
 SETTINGS = {

@@ -9,16 +9,20 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from matplotlib.image import imread
 from torch import nn
 
 from lightning_robust import InputSpace
 from lightning_robust.audit import Report
+from lightning_robust.callbacks import RobustnessMonitor
 from lightning_robust.cli import main
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.geometric import BoxSearch, validate
+from lightning_robust.metrics import AdversarialAccuracy
+from lightning_robust.modules import StandardCNN
 from lightning_robust.nets import standard_cnn
-from tests.support import ROOT
+from tests.support import ROOT, assert_same, weights
 
 IMAGES = ROOT / "docs/images"
 DRAWN = {path.stem for path in IMAGES.glob("*.png")} - {"triage"}  # that one comes from a benchmark
@@ -55,6 +59,37 @@ def test_the_readmes_commands_run():
     fit, audit = (command.split() for command in commands)
     assert main(fit) == main([*audit, "--max-samples=16"]) == 0
     assert Path("audit/report.html").exists()
+
+
+@pytest.mark.slow
+def test_the_whole_recipe_keeps_the_very_weights_whose_robust_accuracy_was_best(monkeypatch):
+    measured, logged, measure = {}, {}, RobustnessMonitor._measure
+
+    def note_weights(monitor, trainer, module, *batch):
+        measured[trainer.current_epoch] = weights(module)
+        measure(monitor, trainer, module, *batch)
+
+    def note_result(monitor, trainer, module):
+        if not trainer.sanity_checking:
+            logged[trainer.current_epoch] = {key: value.item() for key, value in trainer.callback_metrics.items()}
+
+    monkeypatch.setattr(RobustnessMonitor, "_measure", note_weights)
+    monkeypatch.setattr(RobustnessMonitor, "on_validation_end", note_result)
+    shorter = ["--trainer.max_epochs=3", "--trainer.accelerator=cpu"]
+    assert main(["fit", f"--config={ROOT}/examples/trades.yaml", *shorter]) == 0
+    checkpoint = torch.load("checkpoints/trades.ckpt", weights_only=True)
+    saved, best = checkpoint["state_dict"], max(logged, key=lambda epoch: logged[epoch]["val/robust"])
+    assert checkpoint["epoch"] == best
+    assert {"TRADES", "AWP", "EMAWeightAveraging"} <= checkpoint["callbacks"].keys()
+    assert_same(saved, measured[best])
+    for kind in ("weight", "running_var"):  # both are averages
+        name = next(name for name in saved if name.endswith(kind))
+        assert not torch.equal(saved[name], checkpoint["current_model_state"][name])
+    module, metric = StandardCNN.load_from_checkpoint("checkpoints/trades.ckpt"), AdversarialAccuracy(eps=0.1)
+    for x, y in DigitsDataModule().val_dataloader():
+        metric.update(module, x, y)
+    assert metric.compute().item() == pytest.approx(logged[best]["val/robust"])
+    assert logged[best]["val/robust"] > 0.3
 
 
 @pytest.mark.slow

@@ -1,8 +1,7 @@
 """Keeping the scores of a step's real run, so that a term of the loss need not compute them again."""
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -24,18 +23,12 @@ class ScoreTap:
         self._calls = 0
         self._kept: Tensor | None = None
 
-    @contextmanager
-    def listening(self, module: nn.Module) -> Iterator[None]:
+    def listening(self, module: nn.Module) -> AbstractContextManager[Any]:
         """Around one run of the module's step."""
         self._calls, self._kept, callee = 0, None, self._scores.point.site.callee
-        with ExitStack() as stack:
-            if _is_compiled(module):  # it would compile the step again, with the listener in it
-                pass
-            elif isinstance(callee, nn.Module):
-                stack.enter_context(around_calls(callee, after=self._note_return))
-            else:
-                stack.enter_context(_CallListener(self))
-            yield
+        if _would_be_compiled(callee, module):  # a listener that is new in each step could use up the recompilations
+            return nullcontext()
+        return around_calls(callee, after=self._note_return) if isinstance(callee, nn.Module) else _CallListener(self)
 
     def logits_behind(self, loss: Tensor) -> Tensor | None:
         """With a row for each sample of the batch, or `None` if the run made no such scores on its way to `loss`."""
@@ -76,9 +69,14 @@ class _CallListener(TorchFunctionMode):
         return result
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    marks = ("_compiler_ctx", "_compiled_call_impl", "dynamo_ctx")  # Lightning's, Module.compile's and torch.compile's
-    return any(vars(part).get(mark) is not None for part in module.modules() for mark in marks)
+def _would_be_compiled(callee: nn.Module | Function, module: nn.Module) -> bool:
+    """Whether a listener for `callee` would run inside a part of the module that `torch.compile` has."""
+    for part in module.modules():
+        in_place = any(vars(part).get(mark) is not None for mark in ("_compiler_ctx", "_compiled_call_impl"))
+        compiled = part if in_place else getattr(part, "_orig_mod", None)
+        if compiled is not None and (not isinstance(callee, nn.Module) or callee in compiled.modules()):
+            return True
+    return False
 
 
 def _leads_to(node: Any, loss: Tensor) -> bool:
