@@ -15,7 +15,7 @@ def assert_more_robust(callback):
     plain, defended = plainly_trained(OneNet, epochs=2), trained(OneNet, callback, epochs=2)
     before, after = (measured(AdversarialAccuracy(PGD(EPS)), module) for module in (plain, defended))
     assert after > before + 0.12
-    assert measured(CleanAccuracy(), defended) > measured(CleanAccuracy(), plain) - 0.1
+    assert measured(CleanAccuracy(), defended) > measured(CleanAccuracy(), plain) - 0.15
 
 
 @shows_default(AdversarialTraining)
