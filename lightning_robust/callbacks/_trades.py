@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_robust.attacks.internal import DivergencePGD, kl_divergence, speculate_on
@@ -29,6 +30,7 @@ class TRADES(TrainingCallback):
     """
 
     name = "trades"
+    _may_listen = True
 
     def __init__(
         self,
@@ -48,12 +50,16 @@ class TRADES(TrainingCallback):
         self._attack = DivergencePGD(eps, steps, norm=norm, space=space, seed=seed)
         self._speculation = Speculation()
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._may_listen = True
+
     def prepare_step(self, step: TrainingStep) -> Callable[[], Tensor]:
         step._view.require()
         model, x, y = step.model, step.x, step.y
         attack = self._attack.for_training(step.pl_module.current_epoch, step.batch_idx)
         adversarial = speculate_on(attack, lambda: attack(model, x, y), model, x, self._speculation)
-        clean, moved = step._clean_outputs(), step._outputs_in_batch(adversarial)
+        clean, moved = step._clean_outputs(self._may_listen), step._outputs_in_batch(adversarial)
 
         def logits(outputs: Tensor) -> Tensor:
             return attack.reader.as_logits(class_logits(outputs, len(x)))
@@ -61,6 +67,8 @@ class TRADES(TrainingCallback):
         return lambda: kl_divergence(logits(clean()), logits(moved())).mean()
 
     def loss_term(self, step: TrainingStep) -> Tensor:
+        if step._tap is not None and step._tap.heard_nothing:
+            self._may_listen = False  # each new listener could make torch compile the user's function again
         divergence = step.prepared()
         self._log(step.pl_module, kl=divergence)
         return self.beta * divergence

@@ -22,7 +22,7 @@ def attacked(module, batch_idx, model, x, y):
 
 def uphill(gradients):
     """Sharpness-aware minimisation: one step of a fixed length in the space of all parameters."""
-    length = torch.stack([g.norm() for g in gradients.values()]).norm()
+    length = sum(g.square().sum() for g in gradients.values()) ** 0.5
     return {p: 0.05 / length * g for p, g in gradients.items()}
 
 

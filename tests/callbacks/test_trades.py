@@ -1,6 +1,7 @@
 """TRADES on modules as strangers write them, against a plain torch loop in float64."""
 
 import copy
+import pickle
 
 import lightning.pytorch as pl
 import pytest
@@ -334,6 +335,51 @@ def test_a_named_classifier_is_regularised_in_place_of_the_steps_scores():
     assert_same(weights(module), by_hand(Named(), batches(module)), atol=1e-9)
 
 
+@pytest.mark.slow
+def test_under_manual_optimisation_scores_outside_the_net_are_reused_too():
+    class Manual(ScalesItsLogits):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+
+    passes = passes_in_training(module := Manual())
+    fit(module, trades())
+    assert_same(weights(module), by_hand(ScalesItsLogits(), batches(module)), atol=1e-9)
+    assert len(passes) == 3 * 2
+
+
+@pytest.mark.slow
+def test_a_step_that_takes_bytes_gets_a_ball_in_pixels():
+    class TakesBytes(Direct):
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self.net(batch[0].double() / 255), batch[1])
+
+    data = [((255 * x).byte(), y) for x, y in batches(Direct())]
+    fit(module := TakesBytes(), trades(), data=data)
+    assert_same(weights(module), by_hand(Direct(), [(x.double() / 255, y) for x, y in data]), atol=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("copy_of", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+def test_a_copy_that_the_step_makes_of_its_net_is_a_net_of_its_own(copy_of):
+    class Snapshots(Direct):
+        def training_step(self, batch, batch_idx):
+            copies.append(copy_of(self.net))
+            return super().training_step(batch, batch_idx)
+
+    copies, x = [], samples(4)[0].double()
+    fit(Snapshots(), trades(), max_steps=1)
+    of_the_real_step = next(net for net in copies if net.training)
+    assert_same(of_the_real_step(x), Direct().net(x))
+
+
+def compile_method(module, backend):
+    module.logits_at = torch.compile(module.logits_at, backend=backend)
+
+
 def wrap_net(module, backend):
     module.net = torch.compile(module.net, backend=backend)
 
@@ -346,7 +392,8 @@ COMPILATIONS = {
     "the module": lambda module, backend: torch.compile(module, backend=backend),
     "a wrapped net": wrap_net,
     "a net in place": lambda module, backend: module.net.compile(backend=backend),
-    "a function": compile_forward,
+    "the net's forward": compile_forward,
+    "a method that calls the net": compile_method,
 }
 
 
@@ -365,6 +412,15 @@ def test_compiled_it_gives_the_same_weights_and_compiles_nothing_after_the_first
     fit(module if compiled is None else compiled, trades(), Counts(), data=copy.deepcopy(data))
     assert_same(list(weights(module).values()), list(by_hand(kind(), data).values()), atol=1e-9)
     assert counts[1] == counts[-1]
+
+
+@pytest.mark.slow
+def test_the_outputs_of_a_wrapped_net_are_reused():
+    module, modes = Direct(), []
+    wrap_net(module, "eager")
+    module.net.register_forward_pre_hook(lambda net, _: modes.append(net.training))
+    fit(module, trades())
+    assert modes.count(True) == 3 * 2
 
 
 @pytest.mark.slow

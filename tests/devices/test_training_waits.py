@@ -158,9 +158,12 @@ def test_a_step_waits_at_most_three_times(gpu, on_device, method, set_up):
 
 
 @pytest.mark.parametrize("set_up", cases(SET_UPS, quick="ignored labels"))
-def test_so_does_one_with_trades_and_awp(gpu, on_device, set_up):
+def test_so_does_one_with_trades_and_awp_repeats_only_the_steps_own_waits(gpu, on_device, set_up):
     make_module, change = SET_UPS[set_up]
-    check_steps(make_module, lambda: [TRADES(0.05, steps=2), AWP()], batches(change=change), on_device)
+    data, own = batches(change=change), set_up.startswith("our module")  # its step checks the labels
+    if own:
+        check_steps(make_module, lambda: [TRADES(0.05, steps=2)], data, on_device)
+    check_steps(make_module, lambda: [TRADES(0.05, steps=2), AWP()], data, on_device, most=3 + own)
 
 
 SETTINGS = {

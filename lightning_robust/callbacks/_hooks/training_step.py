@@ -102,13 +102,13 @@ class TrainingStep:
                 self._draws_of_step.restore()
             return self._take_gradients(scaled)
 
-    def _clean_outputs(self) -> Callable[[], Tensor]:
+    def _clean_outputs(self, may_listen: bool) -> Callable[[], Tensor]:
         """Call it before the module's step. In `loss_term`, the result gives the scores of `x`, with gradients.
 
         They are the step's own where it has them, and otherwise come from a pass that leaves the buffers alone.
         """
         view, own_pass = self._view, self._outputs_in_batch(self.x)
-        self._tap = None if view.scores is None else ScoreTap(view.scores, len(view.inputs))
+        self._tap = ScoreTap(view.scores, len(view.inputs)) if may_listen and view.scores is not None else None
 
         def outputs() -> Tensor:
             if self._own_scores is not None:

@@ -30,18 +30,26 @@ def around_calls(
         ):
             yield
         return
-    forward = module.forward
+    with shadowed(module, "forward", _WatchedForward(module, before, after)):
+        yield
 
-    def watched_forward(*args: Any, **kwargs: Any) -> Any:
-        before(module, (args, kwargs))
-        output = forward(*args, **kwargs)
-        after(module, (args, kwargs), output)
+
+class _WatchedForward:
+    """A step may copy or save its network. The copy then gets its own `forward`, and not a call of the original's."""
+
+    def __init__(self, module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
+        self._module, self._before, self._after = module, before, after
+        # Others read the name, to tell a module that has no forward, and the signature.
+        self.__wrapped__, self.__qualname__ = module.forward, getattr(module.forward, "__qualname__", "")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._before(self._module, (args, kwargs))
+        output = self.__wrapped__(*args, **kwargs)
+        self._after(self._module, (args, kwargs), output)
         return output
 
-    # Others read the name, to tell a module that has no forward, and the signature.
-    watched_forward.__qualname__, vars(watched_forward)["__wrapped__"] = getattr(forward, "__qualname__", ""), forward
-    with shadowed(module, "forward", watched_forward):
-        yield
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.__wrapped__,)  # of torch and Python alone, so that it loads without this library
 
 
 @contextmanager

@@ -30,6 +30,11 @@ class ScoreTap:
             return nullcontext()
         return around_calls(callee, after=self._note_return) if isinstance(callee, nn.Module) else _CallListener(self)
 
+    @property
+    def heard_nothing(self) -> bool:
+        """After a run. Then the place is in compiled code, where it does not listen."""
+        return not self._calls
+
     def logits_behind(self, loss: Tensor) -> Tensor | None:
         """With a row for each sample of the batch, or `None` if the run made no such scores on its way to `loss`."""
         kept, self._kept = self._kept, None
