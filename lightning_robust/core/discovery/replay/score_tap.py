@@ -86,7 +86,8 @@ def _would_be_compiled(callee: nn.Module | Function, module: nn.Module) -> bool:
 
 def _leads_to(node: Any, loss: Tensor) -> bool:
     """Breadth first, since scores are near their loss."""
-    queue, seen = deque([loss.grad_fn]), {None}
+    queue: deque[Any] = deque([loss.grad_fn])
+    seen = {None}
     while queue:
         if (current := queue.popleft()) in seen:
             continue
