@@ -87,6 +87,8 @@ nav:
           - All callbacks: reference/callbacks.md
           - callbacks/AdversarialTraining.md
           - callbacks/FastAdversarialTraining.md
+          - callbacks/TRADES.md
+          - callbacks/AWP.md
           - callbacks/RobustnessMonitor.md
           - callbacks/SoftEquivariance.md
           - callbacks/SpectralClip.md

@@ -27,6 +27,7 @@ RUN_BY_TEST_EXAMPLES = ("README.md", "docs/tutorial.md")
 SLOW_PAGES = (
     "callbacks/AdvEOAP.md",
     "callbacks/AdversarialTraining.md",
+    "callbacks/AWP.md",
     "callbacks/DVERGE.md",
     "callbacks/FastAdversarialTraining.md",
     "callbacks/GAL.md",
@@ -34,6 +35,7 @@ SLOW_PAGES = (
     "callbacks/LOTOS.md",
     "callbacks/PDD.md",
     "callbacks/RobustnessMonitor.md",
+    "callbacks/TRADES.md",
     "callbacks/TRS.md",
     "docs/how-to/check-gradient-masking.md",
     "docs/how-to/train-an-ensemble.md",
