@@ -95,7 +95,7 @@ class FastByHand:
 
     def loss(self, batch, batch_idx):
         x, y = batch
-        attack = NoisyFGSM(0.05, noise=2).for_training(self.current_epoch, batch_idx)
+        attack = NoisyFGSM(0.03, noise=2).for_training(self.current_epoch, batch_idx)
         return super().loss((attack(self, x, y), y), batch_idx)
 
 
@@ -251,7 +251,7 @@ def monitor():
 
 CALLBACKS = {
     "AdversarialTraining": CallbackRow(lambda: [adversarial_training()], (AdversarialByHand,)),
-    "FastAdversarialTraining": CallbackRow(lambda: [FastAdversarialTraining(0.05)], (FastByHand,)),
+    "FastAdversarialTraining": CallbackRow(lambda: [FastAdversarialTraining(0.03)], (FastByHand,)),
     "AdvEOAP": CallbackRow(lambda: [adveoap()], (AdvEOAPByHand,)),
     "RobustnessMonitor": CallbackRow(lambda: [monitor()], ()),
     "SpectralClip": CallbackRow(
