@@ -224,5 +224,5 @@ def test_two_ranks_stop_together_on_what_one_has_seen(ranks, setting, tmp_path):
     assert "of 240 training samples" in first["messages"][0]
     assert Path(first["best"]).name == Path(second["best"]).name == "epoch=2-step=24.ckpt"
     for found in (first, second):
-        assert_same(found["weights"], first["sound"] if setting == "ddp" and found is second else found["sound"])
+        assert_same(found["weights"], first["sound"])
     assert largest_gap(first["weights"], weights(Collapses())) > 1e-4

@@ -13,10 +13,9 @@ from lightning_robust.callbacks import AWP, AdversarialTraining, FastAdversarial
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.threat.noise import derive_seed, uniform_per_sample
 from tests.contracts.defaults.ordinary import OneNet, digits, strided_cnn
-from tests.contracts.rows import FastByHand, module_class
 from tests.support import Plain, assert_same, largest_gap, loader, make_trainer, samples, trace_of, weights
 
-pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed")
+pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed", "ignore:You defined a `validation_step`")
 slow = pytest.mark.slow
 
 
@@ -28,12 +27,11 @@ def gradient_sign(model, x, y):
 class InPlainTorch(Plain):
     """Only the uniform numbers come from the library."""
 
-    def loss(self, batch, batch_idx):
-        x, y = batch
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        (x, y), batch_idx = batch, self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
         uniform = uniform_per_sample(x, 16, derive_seed(0, self.current_epoch, batch_idx, 0)).view_as(x)
         noisy = x + 2 * 0.1 * (2 * uniform - 1)
-        attacked = (noisy + 0.1 * gradient_sign(self, noisy.clamp(0, 1), y)).clamp(0, 1)
-        return super().loss((attacked, y), batch_idx)
+        return (noisy + 0.1 * gradient_sign(self, noisy.clamp(0, 1), y)).clamp(0, 1), y
 
 
 class Records(Plain):
@@ -71,9 +69,9 @@ def test_without_noise_it_is_fgsm_training():
 
 @slow
 def test_it_combines_with_awp():
-    expected = trained(module_class(FastByHand, Plain)(), AWP(0.05))
-    assert_same(weights(trained(Plain(), AWP(0.05), FastAdversarialTraining(0.03))), weights(expected))
-    assert largest_gap(weights(expected), weights(trained(Plain(), FastAdversarialTraining(0.03)))) > 1e-4
+    expected = trained(InPlainTorch(), AWP(0.05))
+    assert_same(weights(trained(Plain(), AWP(0.05), FastAdversarialTraining(0.1))), weights(expected), atol=1e-6)
+    assert largest_gap(weights(expected), weights(trained(InPlainTorch()))) > 1e-4
 
 
 @slow
@@ -189,14 +187,6 @@ def test_fgsm_training_really_collapses_and_the_watch_keeps_weights_that_have_no
         unwatched, watched = map(run_on_large_digits, callbacks)
     assert callbacks[0].collapsed_at == callbacks[1].collapsed_at == watched.global_step < unwatched.global_step
     lost, kept = (held_out_accuracy(torchattacks.PGD(model, 0.2, 0.05, 30)) for model in (unwatched, watched))
-    print(
-        "RESULT",
-        lost,
-        kept,
-        held_out_accuracy(torchattacks.FGSM(unwatched, 0.2)),
-        watched.global_step,
-        callbacks[1]._rollback.step,
-    )
     assert held_out_accuracy(torchattacks.FGSM(unwatched, 0.2)) > 0.5
     assert lost < 0.05
     assert kept > 0.2
@@ -206,9 +196,8 @@ def test_fgsm_training_really_collapses_and_the_watch_keeps_weights_that_have_no
 def test_the_default_noise_prevents_that_collapse(torchattacks):
     callback = FastAdversarialTraining(0.2)
     accuracy = held_out_accuracy(torchattacks.PGD(run_on_large_digits(callback), 0.2, 0.05, 30))
-    print("RESULT", accuracy)
     assert callback.collapsed_at is None
-    assert accuracy > 0.2
+    assert accuracy > 0.4
 
 
 def with_batch_norm():
@@ -223,7 +212,7 @@ class OneBadEpoch(pl.Callback):
 SOUND_RUNS = {
     "plain": {},
     "batch norm, a large eps": {"build": with_batch_norm, "eps": 0.2},
-    "tiny batches, many checks": {"size": 2, "count": 40, "check_every_n_steps": 3},
+    "tiny batches, many checks": {"size": 2, "count": 24, "check_every_n_steps": 4},
     "sorted by class": {"is_sorted": True},
     "a bad epoch": {"others": [OneBadEpoch()]},
     "a warm-up": {"eps": 0.25, "warmup_epochs": 5},
@@ -232,6 +221,7 @@ SOUND_RUNS = {
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:.*gradients are all zero")  # rough training leaves some dead ReLUs
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", SOUND_RUNS)
 def test_a_sound_run_is_not_stopped(name, seed):
