@@ -77,21 +77,23 @@ class FastAdversarialTraining(AdversarialTraining):
         self._fixed_batch: FixedBatch | None = None
         self._latest: Accuracies | None = None
         self._eps_now = self.eps
-        self._rule, self._rollback, self._checked_at = OverfittingRule(), Rollback(), 0
+        self._rule: OverfittingRule | None = None
+        self._rollback, self._checked_at = Rollback(), 0
 
     def state_dict(self) -> dict[str, Any]:
-        sound = self._rollback.state_dict(self.optimizer_steps)
-        return super().state_dict() | {"rule": asdict(self._rule), "checked_at": self._checked_at, "sound": sound}
+        rule, sound = self._rule and asdict(self._rule), self._rollback.state_dict(self.optimizer_steps)
+        return super().state_dict() | {"rule": rule, "checked_at": self._checked_at, "sound": sound}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._rule, self._checked_at = OverfittingRule(**state_dict["rule"]), state_dict["checked_at"]
+        self._rule = state_dict["rule"] and OverfittingRule(**state_dict["rule"])
+        self._checked_at = state_dict["checked_at"]
         self._rollback.load_state_dict(state_dict["sound"])
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if self._acts_in(stage) and trainer.global_step == 0:  # a checkpoint's state is loaded after this
-            self._rule, self._rollback, self._checked_at = OverfittingRule(), Rollback(), 0
+            self._rule, self._rollback, self._checked_at = None, Rollback(), 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
@@ -118,9 +120,10 @@ class FastAdversarialTraining(AdversarialTraining):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        is_first = not self._checked_at and self._fixed_batch is not None and self._fixed_batch.is_full
+        if self._rule is None and (first := self._measure(trainer, pl_module)) is not None:
+            self._rule = OverfittingRule.starting_from(first, self._eps_now)
         is_overdue = self.optimizer_steps - self._checked_at >= self.check_every_n_steps
-        if is_first or is_overdue or is_about_to_save(trainer):
+        if is_overdue or is_about_to_save(trainer):
             self._check(trainer, pl_module)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -154,29 +157,29 @@ class FastAdversarialTraining(AdversarialTraining):
         self._fixed_batch = None
 
     def _check(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._checked_at == self.optimizer_steps:
+        if self._rule is None or self._checked_at == self.optimizer_steps:
             return
         self._checked_at = self.optimizer_steps
         if (now := self._measure(trainer, pl_module)) is None:
             return
         self._latest = now
         self._report(trainer, one_step_accuracy=now.one_step, multi_step_accuracy=now.multi_step, gap=now.gap)
-        verdict = self._rule.judge(now, is_comparable=self._eps_now == self.eps)
+        verdict = self._rule.judge(now, self._eps_now)
         if self.on_collapse == "stop" and verdict == "sound":
             self._rollback.keep(pl_module, self.optimizer_steps)
         elif self.on_collapse == "stop":
             self._rollback.distrust_later_files(trainer)
         if verdict == "collapsed" and self.collapsed_at is None:
-            self._act_on_collapse(trainer, pl_module, now)
+            self._act_on_collapse(trainer, pl_module, now, self._rule.best)
 
-    def _act_on_collapse(self, trainer: Trainer, pl_module: LightningModule, now: Accuracies) -> None:
+    def _act_on_collapse(self, trainer: Trainer, pl_module: LightningModule, now: Accuracies, best: float) -> None:
         self.collapsed_at, outcome = self.optimizer_steps, "Training goes on."
         if self.on_collapse == "stop":
             outcome = f"Training stops, and goes back to the weights of step {self._rollback.step}."
             self._rollback.go_back_and_stop(trainer, pl_module, self.optimizer_steps)
         warn(
             f"Catastrophic overfitting at step {self.collapsed_at}: {_described(now)}, where the best under PGD was "
-            f"{self._rule.best:.0%}. {outcome} {_ADVICE}"
+            f"{best:.0%}. {outcome} {_ADVICE}"
         )
 
     def _measure(self, trainer: Trainer, pl_module: LightningModule) -> Accuracies | None:

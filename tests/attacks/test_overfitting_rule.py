@@ -25,21 +25,28 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_verdicts(name):
     checks, expected = RUNS[name]
-    rule, shares = OverfittingRule(), [[int(part) / 100 for part in check.split("/")] for check in checks.split()]
-    assert "".join(rule.judge(Accuracies(256, *pair))[0] for pair in shares) == expected
+    shares = [[int(part) / 100 for part in check.split("/")] for check in checks.split()]
+    rule = OverfittingRule.starting_from(Accuracies(32, *shares[0]), eps=0.1)
+    assert "".join(rule.judge(Accuracies(256, *pair), 0.1)[0] for pair in shares) == expected
 
 
 def test_while_eps_rises_a_fall_is_expected_and_a_collapse_is_still_found():
-    rule, shares = OverfittingRule(), [(0.95, 0.95), (0.8, 0.75), (0.7, 0.48), (0.9, 0.1)]
-    verdicts = [rule.judge(Accuracies(256, *pair), is_comparable=False) for pair in shares]
-    assert verdicts == ["sound", "sound", "doubtful", "collapsed"]
+    rule = OverfittingRule.starting_from(Accuracies(32, 1, 1), eps=0.01)
+    shares = {0.1: (0.95, 0.95), 0.2: (0.8, 0.75), 0.3: (0.7, 0.48), 0.4: (0.9, 0.1)}
+    verdicts = [rule.judge(Accuracies(256, *pair), eps) for eps, pair in shares.items()]
+    assert verdicts == ["sound", "sound", "sound", "collapsed"]
+
+
+def test_a_robust_start_is_not_given_up_for_a_collapse_before_the_first_check():
+    rule = OverfittingRule.starting_from(Accuracies(32, 0.8, 0.75), eps=0.1)
+    assert rule.judge(Accuracies(256, 0.9, 0.1), 0.1) == "collapsed"
 
 
 @pytest.mark.parametrize("count", [1, 4, 16, 64, 256])
 def test_chance_raises_no_alarm(count):
     """Each check draws its samples anew from a run at 55% and 47%, which is more chance than a fixed batch has."""
-    generator, rule = random.Random(count), OverfittingRule()
+    generator, rule = random.Random(count), OverfittingRule.starting_from(Accuracies(1, 0, 0), eps=0.1)
     for _ in range(300):
         draws = [generator.random() for _ in range(count)]
         now = Accuracies(count, *(sum(draw < level for draw in draws) / count for level in (0.55, 0.47)))
-        assert rule.judge(now) != "collapsed"
+        assert rule.judge(now, 0.1) != "collapsed"

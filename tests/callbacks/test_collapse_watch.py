@@ -47,7 +47,8 @@ def test_it_stops_and_leaves_the_sound_weights_everywhere():
 
 POSITIONS = {
     "in the first epoch": ({5: COLLAPSED}, {"check_every_n_steps": 3}, {}, 3, 6),
-    "within an endless epoch": ({130: COLLAPSED}, {}, {"max_steps": 999}, 108, 208),
+    "before any check": ({2: COLLAPSED}, {}, {}, 0, 8),
+    "within an endless epoch": ({30: COLLAPSED}, {"check_every_n_steps": 20}, {"max_steps": 999}, 20, 40),
     "just before max_steps": ({12: COLLAPSED}, {}, {"max_steps": 13}, 8, 13),
     "just before max_steps, no validation": ({12: COLLAPSED}, {}, {"max_steps": 13, "limit_val_batches": 0}, 8, 13),
     "before a validation in mid-epoch": ({11: COLLAPSED}, {}, {"val_check_interval": 2}, 10, 12),

@@ -190,9 +190,10 @@ def test_settings_and_normalised_batches_add_no_wait(gpu, on_device, name):
 @pytest.mark.parametrize("set_up", ["our module", "ignored labels in a step that normalises", "mixup in the step"])
 def test_fast_training_waits_more_only_in_the_step_of_a_check(gpu, on_device, set_up):
     make_module, change = SET_UPS[set_up]
+    callback = FastAdversarialTraining(0.05, check_every_n_steps=4)
     with like_mps():
-        steps = fit(make_module(), [FastAdversarialTraining(0.05)], batches(10, change=change), **on_device())
-    assert [number for number, waits in enumerate(steps, start=2) if waits.total() > 3] == [8]
+        steps = fit(make_module(), [callback], batches(6, change=change), **on_device())
+    assert [number for number, waits in enumerate(steps, start=2) if waits.total() > 3] == [4]
 
 
 @pytest.mark.slow

@@ -32,7 +32,8 @@ def count_survivors(model: Model, x: Tensor, y: Tensor, eps: float, space: Input
         return (logits.argmax(dim=1) == classes) & ~is_invalid(logits)
 
     # Both attacks get hard labels, since one that follows soft labels is weaker for that reason alone.
-    classes = main_classes(read_labels(y, len(x), logits_at(x).shape[1])).to(x.device)
+    are_classes = y.ndim == 1 and y.dtype == torch.long
+    classes = (y if are_classes else main_classes(read_labels(y, len(x), logits_at(x).shape[1]))).to(x.device)
     one_step = withstands(FGSM(eps, space=space))
     multi_step = one_step & withstands(PGD(eps, _PGD_STEPS, space=space))
     return torch.stack([torch.ones_like(one_step), one_step, multi_step]).sum(dim=1)
@@ -66,15 +67,22 @@ class OverfittingRule:
     alone, which a model from plain training starts with.
     """
 
-    best: float = 0.0
+    best: float
     """The highest multi-step accuracy at the run's present level."""
-    least_gap: float = 1.0
+    least_gap: float
+    eps: float
+    """At which `best` was measured. At a larger one accuracy is lower for that reason alone."""
     hollow_checks: int = 0
     low_checks: int = 0
 
-    def judge(self, now: Accuracies, is_comparable: bool = True) -> Literal["sound", "doubtful", "collapsed"]:
-        """While eps rises, accuracy falls for that reason, and so is not comparable with the best."""
-        widening, fall = now.gap - self.least_gap, self.best - now.multi_step
+    @classmethod
+    def starting_from(cls, first: Accuracies, eps: float) -> "OverfittingRule":
+        """The first look is at few samples, so both of its values get the benefit of the doubt."""
+        error = math.sqrt(first.gap * (1 - first.gap) / first.samples)
+        return cls(max(first.multi_step - first.margin, 0.0), first.gap + 2 * error, eps)
+
+    def judge(self, now: Accuracies, eps: float) -> Literal["sound", "doubtful", "collapsed"]:
+        widening, fall, is_comparable = now.gap - self.least_gap, self.best - now.multi_step, eps == self.eps
         self.least_gap = min(self.least_gap, now.gap)
         is_wide, is_narrow = widening >= now.margin, widening < _WIDE / 2
         is_suspect = is_wide and now.is_hollow and fall > -_NEAR_BEST
@@ -82,15 +90,13 @@ class OverfittingRule:
         self.low_checks = self.low_checks + 1 if is_narrow and fall > _NEAR_BEST else 0
         if is_suspect:
             # A young run may pass through such a state, and has little to lose by going on.
-            is_plain = widening >= 2 * _WIDE or (is_comparable and fall >= now.margin / 2)
+            is_plain = widening >= 2 * now.margin or (is_comparable and fall >= now.margin / 2)
             return "collapsed" if is_plain or self.hollow_checks >= _CHECKS_TO_BE_SURE else "doubtful"
-        if is_wide and is_comparable and fall >= now.margin:
-            return "collapsed"
+        # A best may be out of reach for good, as that of always predicting the most common class is.
+        if not is_comparable or self.low_checks >= _CHECKS_TO_BE_SURE:
+            self.best, self.eps, self.low_checks = now.multi_step, eps, 0
+            return "sound"
         if fall <= _NEAR_BEST:
             self.best = max(self.best, now.multi_step)
             return "sound"
-        # A best may be out of reach for good, as that of always predicting the most common class is.
-        if self.low_checks >= (_CHECKS_TO_BE_SURE if is_comparable else 1):
-            self.best, self.low_checks = now.multi_step, 0
-            return "sound"
-        return "doubtful"
+        return "collapsed" if is_wide and fall >= now.margin else "doubtful"

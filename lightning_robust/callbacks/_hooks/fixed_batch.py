@@ -16,6 +16,7 @@ from lightning_robust.core.logits import Model
 from lightning_robust.core.sharding import is_sharded
 
 _SAMPLES = 256
+_FEWEST_SAMPLES = 128
 _BATCHES = 8
 
 
@@ -25,13 +26,10 @@ class FixedBatch:
     def __init__(self, trainer: Trainer) -> None:
         self.loader = trainer.train_dataloader
         self._to_come = int(min(_BATCHES, max(trainer.num_training_batches, 1)))
-        self._rows, self._size = math.ceil(_SAMPLES / self._to_come), 0
+        # Fewer in all for a short epoch, whose steps the checks would outweigh.
+        self._rows, self._size = max(_SAMPLES // _BATCHES, math.ceil(_FEWEST_SAMPLES / self._to_come)), 0
         self._parts: list[tuple[Any, int]] = []
         self._latest_index = -1
-
-    @property
-    def is_full(self) -> bool:
-        return not self._to_come
 
     def close(self) -> None:
         """At an epoch's end, after which samples would come again."""
@@ -39,7 +37,7 @@ class FixedBatch:
             self._to_come = 0
 
     def offer(self, batch: Any, batch_idx: int, view: BatchView) -> None:
-        if self.is_full or batch_idx == self._latest_index:  # LBFGS runs a step several times
+        if not self._to_come or batch_idx == self._latest_index:  # LBFGS runs a step several times
             return
         self._to_come, self._latest_index = self._to_come - 1, batch_idx
         if self._size < _SAMPLES or is_sharded(view.model):  # whose ranks have to make the same passes
