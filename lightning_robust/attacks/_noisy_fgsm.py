@@ -7,6 +7,8 @@ from torch import Tensor
 from lightning_robust.attacks._ball_attack import BallAttack
 from lightning_robust.attacks._base import Outcome
 from lightning_robust.attacks._loop import ActiveSamples, AscentRule
+from lightning_robust.attacks._objective import Objective
+from lightning_robust.attacks._oracle import GradientOracle
 from lightning_robust.core.errors import check_number
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.noise import uniform_per_sample
@@ -30,7 +32,10 @@ class NoisyFGSM(BallAttack):
         return (1 + self.noise) * self.eps
 
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
-        return self._search_ball(probed, x, y, lambda *both: [_NoisyRule(*both, 1, self.seed, self.eps, self.noise)])
+        def plan(oracle: GradientOracle, objective: Objective) -> list[_NoisyRule]:
+            return [_NoisyRule(oracle, objective, 1, self.seed, self.eps, self.noise)]
+
+        return self._search_ball(probed, x, y, plan)
 
 
 @dataclass
