@@ -52,7 +52,7 @@ class Rollback:
             constraint._note_rollback()
         settle_constraints(pl_module)
         if self._files is not None:
-            saved_files.drop_ranked_files(trainer, but=self._files)
+            saved_files.set_aside_ranked_files(trainer, but=self._files)
         self.step, self._files = step, None
         loop = trainer.fit_loop  # its least length outranks should_stop
         self._least_length = loop.min_epochs, loop.epoch_loop.min_steps

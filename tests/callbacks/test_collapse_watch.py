@@ -106,11 +106,19 @@ SAVERS = {
 def test_no_checkpoint_is_left_with_weights_from_the_decline(name):
     saver = ModelCheckpoint("files", **SAVERS[name])
     fit(Collapses({14: DOUBTFUL, 17: COLLAPSED}), saver, FastAdversarialTraining(EPS))
-    files = list(Path("files").iterdir())
+    files = list(Path("files").glob("*.ckpt"))
     assert files
     assert [path.name for path in files if saved(path)["state_dict"]["gain"] != 0] == []
     assert saver.save_top_k == 0 or Path(saver.best_model_path).exists()
     assert not saver.save_last or Path(saver.last_model_path).exists()
+
+
+@slow
+def test_a_ranked_checkpoint_from_the_decline_is_set_aside_and_not_lost():
+    saver = ModelCheckpoint("files", **SAVERS["ranked, with one name"])
+    fit(Collapses({14: DOUBTFUL, 17: COLLAPSED}), saver, FastAdversarialTraining(EPS))
+    assert saved("files/best.ckpt.collapsed")["state_dict"]["gain"] == DOUBTFUL
+    assert Path(saver.best_model_path).name == "best.ckpt"
 
 
 @slow

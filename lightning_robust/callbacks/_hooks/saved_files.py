@@ -25,16 +25,17 @@ def ranked_files(trainer: Trainer) -> dict[str, float]:
     return {path: float(score) for saver in _savers(trainer) for path, score in saver.best_k_models.items()}
 
 
-def drop_ranked_files(trainer: Trainer, but: dict[str, float]) -> None:
-    """As if better ones had come: they lose their rank, and are deleted unless all files are to be kept."""
+def set_aside_ranked_files(trainer: Trainer, but: dict[str, float]) -> None:
+    """They lose their rank, and their name unless all files are to be kept. The user may still want their weights."""
     for saver in _savers(trainer):
         scores = saver.best_k_models
         if not (dropped := [path for path, score in scores.items() if but.get(path) != float(score)]):
             continue
         for path in dropped:
             del scores[path]
-            if saver.save_top_k != -1 and saver._should_remove_checkpoint(trainer, path, ""):
-                saver._remove_checkpoint(trainer, path)
+            is_replaceable = saver.save_top_k != -1 and saver._should_remove_checkpoint(trainer, path, "")
+            if is_replaceable and trainer.is_global_zero and saver._fs.exists(path):
+                saver._fs.mv(path, f"{path}.collapsed", recursive=True)
         trainer.strategy.barrier()  # the next file's name depends on which exist
         paths = sorted(scores, key=scores.get, reverse=saver.mode == "max") or [""]
         saver.best_model_path, saver.best_model_score = paths[0], scores.get(paths[0])
