@@ -47,7 +47,7 @@ class Ensemble(nn.Module):
         """Each member's logits, stacked on a new first axis. Further inputs, such as a mask, go to every member."""
         outputs = [with_batch_axis(find_logits(member(x, *args, **kwargs)), x.shape[0]) for member in self.members]
         if self.combine != "logits":
-            outputs = [_as_logits(member, z, x, args, kwargs) for member, z in zip(self.members, outputs, strict=True)]
+            outputs = [as_logits(net, z, x, *args, **kwargs) for net, z in zip(self.members, outputs, strict=True)]
         shapes = [tuple(output.shape) for output in outputs]
         if len(set(shapes)) > 1:
             raise ValueError(f"The members return logits of different shapes, {shapes}. Give them the same classes.")
@@ -73,7 +73,7 @@ class Ensemble(nn.Module):
         return f"combine={self.combine!r}"
 
 
-def _as_logits(member: nn.Module, output: Tensor, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def as_logits(member: nn.Module, output: Tensor, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """A member may end in a sigmoid or a softmax, which its first call shows."""
     if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():  # torch.export has no values
         return _output_kinds.get(member, OutputKind.LOGITS).to_logits(output)

@@ -6,6 +6,7 @@ from lightning_robust.core.frameworks import import_lightning
 import_lightning()
 
 from lightning_robust.modules._architectures import ResNet, StandardCNN
+from lightning_robust.modules._canonicalized import CanonicalizedClassifier
 from lightning_robust.modules._classifier import Classifier, EnsembleClassifier
 from lightning_robust.modules._ensembles import AdvEOAPEnsemble, LOTOSEnsemble
 from lightning_robust.modules._equivariant import (
@@ -19,6 +20,7 @@ from lightning_robust.modules._equivariant import (
 
 __all__ = [
     "AdvEOAPEnsemble",
+    "CanonicalizedClassifier",
     "CascadedGCNN",
     "Classifier",
     "EnsembleClassifier",

@@ -1,8 +1,8 @@
 """LightningModules that train any classifier, or any ensemble, with cross-entropy."""
 
 import inspect
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
@@ -25,7 +25,17 @@ from lightning_robust.modules._optimization import (
     scheduler_config,
 )
 from lightning_robust.nets import export
-from lightning_robust.nets.internal import normalised
+from lightning_robust.nets.internal import check_module, normalised
+
+
+class StepOutputs(NamedTuple):
+    prediction: Tensor
+    trained: Iterable[Tensor]
+    """The logits whose cross-entropies add up to the loss."""
+    penalty: Tensor | None = None
+    """Trained on too, but no part of the logged loss."""
+    logged: Mapping[str, Tensor] = {}
+    """Further values for each sample, whose means are logged."""
 
 
 class Classifier(LightningModule):
@@ -58,9 +68,7 @@ class Classifier(LightningModule):
         scheduler: str | SchedulerFactory | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an nn.Module, got {model!r}.")
-        self.model = normalised(model, mean, std)
+        self.model = normalised(check_module(model), mean, std)
         self.lr = lr  # where Lightning's learning-rate finder looks
         self._optimizer, self._weight_decay = optimizer, weight_decay
         self._scheduler = check_scheduler(scheduler)
@@ -140,7 +148,7 @@ class Classifier(LightningModule):
 
     def _step(self, batch: Any, stage: str, repeats: slice | None = None) -> Tensor:
         x, y = BatchReader().read(batch)
-        output, trained_outputs = self._outputs(x)
+        output, trained_outputs, penalty, logged = self._outputs(x)
         logits = class_logits(output, len(x))
         labels = read_labels(y, len(x), logits.shape[1])
         reduction = "mean" if repeats is None else "none"
@@ -149,23 +157,24 @@ class Classifier(LightningModule):
             for trained in trained_outputs
         ]
         loss, correct = torch.stack(losses).sum(dim=0), is_correct(logits, main_classes(labels)).float()
+        per_sample = {"accuracy": correct, **logged}
         if repeats is None:
-            accuracy, count = correct.mean(), len(x)
+            means, count = {"loss": loss} | {name: values.mean() for name, values in per_sample.items()}, len(x)
         else:
             counts = torch.ones(len(x), dtype=torch.bool, device=correct.device)
             counts[repeats] = False
             count = len(x) - len(range(len(x))[repeats])
-            loss, accuracy = (torch.where(counts, values, 0).sum() / max(count, 1) for values in (loss, correct))
+            per_sample = {"loss": loss} | per_sample
+            means = {name: torch.where(counts, values, 0).sum() / max(count, 1) for name, values in per_sample.items()}
         # Lightning averages the ranks' counts, and would round that average down if they were integers.
         weight: Any = float(count)
-        values = {f"{stage}/loss": loss, f"{stage}/accuracy": accuracy}
+        values = {f"{stage}/{name}": mean for name, mean in means.items()}
         self.log_dict(values, batch_size=weight, sync_dist=stage != "train")
-        return loss
+        return means["loss"] if penalty is None else means["loss"] + penalty
 
-    def _outputs(self, x: Tensor) -> tuple[Tensor, Iterable[Tensor]]:
-        """The prediction, and the logits whose cross-entropies add up to the loss."""
+    def _outputs(self, x: Tensor) -> StepOutputs:
         output = self(x)
-        return output, [output]
+        return StepOutputs(output, [output])
 
 
 class EnsembleClassifier(Classifier):
@@ -200,9 +209,9 @@ class EnsembleClassifier(Classifier):
     def members(self) -> nn.ModuleList:
         return self.model.members
 
-    def _outputs(self, x: Tensor) -> tuple[Tensor, Iterable[Tensor]]:
+    def _outputs(self, x: Tensor) -> StepOutputs:
         outputs = self.model.member_logits(x)
-        return self.model.combine_logits(outputs.detach()), outputs
+        return StepOutputs(self.model.combine_logits(outputs.detach()), outputs)
 
 
 def settings_in(constructor_locals: dict[str, Any]) -> dict[str, Any]:
