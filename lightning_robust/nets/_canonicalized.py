@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust.core.ensemble import as_logits
+from lightning_robust.core.probe.choices import choose_best
 from lightning_robust.core.probe.straight_through import with_gradient_of
 from lightning_robust.core.threat.space import at_least_float32
 from lightning_robust.nets._group_average import check_module, class_scores
@@ -26,8 +27,8 @@ class Canonicalized(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.logits_and_scores(x)[0]
 
-    def logits_and_scores(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores are `(B, elements)`, with the identity first."""
+    def logits_and_scores(self, x: Tensor, damping: float = 1.0) -> tuple[Tensor, Tensor]:
+        """The scores are `(B, elements)`, with the identity first. The gradient behind them is divided by `damping`."""
         copies = self._orbit(x)
         if self._orbit.swaps_axes and x.shape[2] != x.shape[3]:
             raise ValueError(
@@ -36,9 +37,9 @@ class Canonicalized(nn.Module):
             )
         # A pass for each copy: in one batch, rounding could depend on a copy's place, and decide a near tie.
         scores = at_least_float32(torch.stack([self.scorer(copy) for copy in copies], dim=1))
-        is_best = scores == scores.amax(dim=1, keepdim=True)
-        weights = with_gradient_of(is_best / is_best.sum(dim=1, keepdim=True).to(scores.dtype), scores.softmax(dim=1))
-        parts = [weight.view(-1, 1, 1, 1) * copy for weight, copy in zip(weights.unbind(1), copies, strict=True)]
+        scores = scores if damping == 1 else with_gradient_of(scores, scores / damping)
+        weights = choose_best(scores)
+        parts = [weights[:, index, None, None, None] * copy for index, copy in enumerate(copies)]
         chosen = self._orbit.sum(parts).to(x.dtype)
         return as_logits(self.net, class_scores(self.net, chosen), chosen), scores
 

@@ -37,7 +37,8 @@ class GroupAverage(nn.Module):
         for indices in self._passes(copies):
             with explaining_new_shape(x, copies[indices[0]]):
                 output = class_scores(self.model, torch.cat([copies[index] for index in indices]))
-            outputs.update(zip(indices, at_least_float32(output).chunk(len(indices)), strict=True))
+            for place, index in enumerate(indices):
+                outputs[index] = at_least_float32(output[place * len(x) : (place + 1) * len(x)])
         return (self._orbit.sum([outputs[index] for index in range(len(copies))]) / len(copies)).to(output.dtype)
 
     def _passes(self, copies: list[Tensor]) -> list[list[int]]:

@@ -124,6 +124,7 @@ class MinimumNorm(Attack):
             in_doubt = nearest.distances.isinf() | (probed.is_partly_opaque or "vote" in paths.values())
         if not paths:  # a vote jumps, whatever its gradient says
             in_doubt |= gradient_misleads(nearest, oracle, scores, self.seed)
+        in_doubt |= probed.makes_choices  # a nearer error may lie behind another option
         if not self._searches_radii:
             nearest.distances[in_doubt] = math.nan
             return

@@ -49,6 +49,7 @@ class StagedSearch(BallAttack):
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
         if self.eps == 0:
             return Outcome(x)
+        probed = probed.with_fixed_choices()  # the other options get searches of their own
         budget, is_transformed = PASSES_IN_A_ROUND, probed.gradient_transform.inputs is not None
         is_noisy, is_checked = is_transformed or not probed.repeatable, not is_transformed
         if is_decided_by_majority(probed, x):  # the gradient of a vote says little, so its members get the passes

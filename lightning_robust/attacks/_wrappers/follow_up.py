@@ -27,6 +27,7 @@ from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._pgd import PGD
 from lightning_robust.attacks._search_state import BestSoFar, outputs_to_choose_by
 from lightning_robust.attacks._square import Square, black_box_search
+from lightning_robust.attacks._through_choices import ThroughChoice
 from lightning_robust.attacks._triage.staged_search import StagedSearch
 from lightning_robust.attacks._wrappers.base import AttackWrapper
 from lightning_robust.core.host_copies import read_once
@@ -53,6 +54,7 @@ class FollowedUp(AttackWrapper):
 
     - `MORA`, if `through_members` and the model takes a vote or a mean of probabilities;
     - else `PGD` on the scores from before any squashes that the model ends in;
+    - a search by way of each option, if the model makes a hard choice, as a canonicaliser does;
     - `PGD`, where a user's loss or a user's attack may have fallen short;
     - `PGD` and then `Square`, where the gradient was dead, left out a part of the model, or led away from an error.
 
@@ -114,6 +116,8 @@ class FollowedUp(AttackWrapper):
                 stuck = stuck & results.add(self._through_members(threat, path), results.is_open)
         if not (paths or has_mora) and (unsquashed := probed.unsquashed(x)) is not None:
             stuck = stuck & results.add(staged or pgd, results.is_open, unsquashed)
+        for option in probed.options(x) if isinstance(self.task, Classification) else ():
+            results.add(ThroughChoice(threat, option, self.seed), results.is_open)
         doubtful = stuck | results.in_doubt(threat, own) if staged is None else stuck
         if not len(probed.rows_to_run(doubtful & results.is_open)):
             return  # each of the following would wait for the device to find that out

@@ -13,6 +13,7 @@ from lightning_robust.core.guard import seed_global_generators
 from lightning_robust.core.lockstep import on_any_rank
 from lightning_robust.core.logits import Model, agree, class_logits, warn_if_invalid
 from lightning_robust.core.probe.cache import traits_of
+from lightning_robust.core.probe.choices import ChoiceReader, Choices, Option
 from lightning_robust.core.probe.chunking import Chunking
 from lightning_robust.core.probe.gradient_transform import GradientTransform
 from lightning_robust.core.probe.output_items import refuse_if_another_item_fits
@@ -50,6 +51,7 @@ class ProbedModel:
         allows_fast_path: Passes may be rewritten for speed.
         passing_gradients: Makes the context for a pass that is to be differentiated.
         is_partly_opaque: Even there, the gradient leaves out a part of the model.
+        makes_choices: Its output jumps where `choose_best` takes another option.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class ProbedModel:
         self._reader, self.output_kind = traits.reader, traits.reader.kind
         self.num_classes, self.dtype = traits.outputs_per_sample, traits.dtype
         self.is_random, self.is_partly_opaque = traits.is_random, traits.is_partly_opaque
+        self.makes_choices = traits.makes_choices
         self.repeatable = not (traits.is_random or traits.depends_on_batch)
         self.allows_fast_path = self.repeatable and not is_sharded(model)
         self.divisible = self.allows_fast_path and not runs_whole_batch()
@@ -161,6 +164,21 @@ class ProbedModel:
                 return None
             is_known = agree(class_logits(scores, len(probe)).float(), self.forward(probe).float())
         return self._changed(_reader=replace(self._reader, mode=Unsquashed)) if on_any_rank(not is_known) else None
+
+    @torch.no_grad()
+    def options(self, x: Tensor) -> list[Option]:
+        """Those of all the hard choices that the model makes with `choose_best`."""
+        if not self.makes_choices:
+            return []
+        with first_rows(x) as probe, forked_random_state({x.device}, self._generators), Choices() as choices:
+            self._reader.call(self.model, probe)
+        return choices.options
+
+    def with_fixed_choices(self, option: Option | None = None) -> "ProbedModel":
+        """Its outputs are those of a `ChoiceReader`."""
+        if not self.makes_choices:
+            return self
+        return self._changed(_reader=ChoiceReader(**vars(self._reader) | {"option": option}))
 
     def _changed(self, **attributes: Any) -> "ProbedModel":
         twin = copy.copy(self)

@@ -14,6 +14,7 @@ from lightning_robust.core.guard import refuse_bound_inputs
 from lightning_robust.core.lockstep import on_any_rank
 from lightning_robust.core.logits import Model, differs, find_logits, is_invalid
 from lightning_robust.core.probe.call_trace import CallTrace
+from lightning_robust.core.probe.choices import choose_best
 from lightning_robust.core.probe.exact_logits import ExactLogits, may_saturate
 from lightning_robust.core.probe.gradient_cuts import Cut, GradientCuts
 from lightning_robust.core.probe.output_items import has_unnamed_items
@@ -45,6 +46,7 @@ class ModelTraits:
     """Of the largest activation."""
     has_unnamed_items: bool
     may_be_squashed: bool
+    makes_choices: bool
     passage: Passage | None
     is_partly_opaque: bool
     draws: bool
@@ -107,6 +109,7 @@ def _probe(model: Model, x: Tensor, is_classifier: bool, forward_only: bool, kno
         bytes_per_sample=max(trace.largest_activation(len(probe)), probe.nbytes, len(probe)) // len(probe),
         has_unnamed_items=has_unnamed_items(first),
         may_be_squashed=is_classifier and not SQUASHES.isdisjoint(cuts.called),
+        makes_choices=choose_best.__name__ in cuts.called,
         passage=passage,
         is_partly_opaque=is_partly_opaque,
         draws=draws,

@@ -1,0 +1,94 @@
+"""The attack on a model that makes a hard choice, as a canonicaliser does between the poses of an image.
+
+An error may need another option to win and the model to be wrong on that option. The gradient of a softmax knows nothing
+of the second, and vanishes once the choice is confident. So each option gets a search of its own, for both at once.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_robust.attacks._apgd import APGD
+from lightning_robust.attacks._base import Attack, Outcome
+from lightning_robust.attacks._losses import likeliest_rivals, margin
+from lightning_robust.attacks._objective import Objective
+from lightning_robust.attacks._pgd import PGD
+from lightning_robust.core.labels import main_classes
+from lightning_robust.core.probe.choices import Option
+from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.rows import on_rows
+from lightning_robust.core.threat.threat_model import ThreatModel
+from lightning_robust.tasks import Task
+
+_STEPS_ALONE, _STEPS_TOGETHER = 10, 40
+_STEPS_FACTOR_IN_L1 = 3
+_RIVALS = 3
+_LEAST_SHARE_CLOSED = 0.7  # of the gap to a goal, by a short search for that goal alone
+_SOFTNESS = 0.05
+_MARGIN, _LEAD = 0, 1
+
+
+class ThroughChoice(Attack):
+    """Looks for errors by way of one `option`. The model itself has to judge what it returns."""
+
+    eps: float
+
+    def __init__(self, threat: ThreatModel, option: Option, seed: int) -> None:
+        super().__init__(threat.eps, threat.norm, space=threat.space, seed=seed)
+        self.option = option
+
+    def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
+        classes = main_classes(Objective.reading(y, probed, self.task).y)
+        forced = probed.with_fixed_choices(self.option)
+        clean, inputs = forced.logits(x), x.clone()
+        outputs, reach = clean.clone(), clean.new_ones(len(x), 2)
+        is_open = torch.ones(len(x), dtype=torch.bool, device=x.device)
+
+        def run(attack: Attack, targets: Tensor) -> None:
+            if len(rows := probed.rows_to_run(is_open)):
+                with on_rows(rows):
+                    found = attack._search(forced, x[rows], targets[rows]).inputs
+                    is_wanted, result = is_open[rows], forced.logits(found)
+                inputs[rows[is_wanted]], outputs[rows[is_wanted]] = found[is_wanted], result[is_wanted]
+
+        for goal in (_LEAD, _MARGIN):
+            run(PGD(**self._settings(_STEPS_ALONE, _OneGoal(goal)), early_stop=False), classes)
+            before, after = _goals(clean, classes), _goals(outputs, classes)
+            reach[:, goal] = (after - before)[:, goal].abs().clamp(min=1e-12)
+            is_near = after[:, goal] >= (1 - _LEAST_SHARE_CLOSED) * before[:, goal].clamp(max=0)
+            is_open &= is_near & (after <= 0).any(dim=1)
+        for rivals in likeliest_rivals(outputs[:, :-1], classes, _RIVALS):
+            targets = torch.cat([torch.stack([classes, rivals], dim=1).to(reach), reach], dim=1)
+            run(APGD(**self._settings(_STEPS_TOGETHER, _BothGoals())), targets)
+            is_open &= (_goals(outputs, classes) <= 0).any(dim=1)
+        return Outcome(inputs)
+
+    def _settings(self, steps: int, task: Task) -> dict[str, Any]:
+        steps *= _STEPS_FACTOR_IN_L1 if self.norm == "l1" else 1
+        return {"eps": self.eps, "steps": steps, "norm": self.norm, "space": self.space, "seed": self.seed, "task": task}
+
+
+def _goals(outputs: Tensor, classes: Tensor, rivals: Tensor | None = None) -> Tensor:
+    """The margin of a wrong class, and the option's lead. The model is wrong where both are positive."""
+    return torch.stack([margin(Objective(classes, rivals=rivals), outputs[:, :-1]), outputs[:, -1]], dim=1)
+
+
+@dataclass
+class _OneGoal(Task):
+    goal: int
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return _goals(outputs, y)[:, self.goal]
+
+
+class _BothGoals(Task):
+    """A target is a class, a rival, and how far the budget moves each goal, which makes their scales comparable."""
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        shares = _goals(outputs, y[:, 0].long(), y[:, 1].long()) / y[:, 2:]
+        return -(-shares / _SOFTNESS).logsumexp(dim=1)  # a soft minimum
+
+    def is_broken(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (_goals(outputs, y[:, 0].long()) > 0).all(dim=1)

@@ -1,0 +1,88 @@
+"""A model's hard choice between options, such as the poses of an image, in a form that attacks can see and steer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
+
+from lightning_robust.core.logits import Model
+from lightning_robust.core.probe.output_reader import OutputReader
+from lightning_robust.core.probe.straight_through import with_gradient_of
+from lightning_robust.core.rows import own_rows
+from lightning_robust.core.torch_calls import Function
+
+
+def choose_best(scores: Tensor) -> Tensor:
+    """From `(B, options)` scores, weights that the best options share, with the gradient of the softmax.
+
+    Torch function modes see it as one call, wherever in a model or a step it is made.
+    """
+    if has_torch_function_unary(scores):
+        return handle_torch_function(choose_best, (scores,), scores)
+    return with_gradient_of(_shares_of_the_best(scores), scores.softmax(dim=1))
+
+
+def _shares_of_the_best(scores: Tensor) -> Tensor:
+    is_best = (scores == scores.amax(dim=1, keepdim=True)).to(scores.dtype)
+    return is_best / is_best.sum(dim=1, keepdim=True)
+
+
+class Option(NamedTuple):
+    choice: int
+    """Which of the choices of a pass, in their order."""
+    column: int
+
+
+class Choices(TorchFunctionMode):
+    """Keeps the scores of the choices of one pass. A `forced` option is taken whatever its score.
+
+    The other choices are the model's own, with their true gradient of zero.
+    """
+
+    def __init__(self, forced: Option | None = None) -> None:
+        super().__init__()
+        self._forced = forced
+        self.scores: list[Tensor] = []
+
+    @property
+    def options(self) -> list[Option]:
+        counts = [scores.shape[1] for scores in self.scores]
+        return [Option(choice, column) for choice, count in enumerate(counts) for column in range(count)]
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is choose_best:
+            self.scores.append(scores := args[0])
+            if self._forced is not None and self._forced.choice == len(self.scores) - 1:
+                return _is_column(scores, self._forced.column).to(scores.dtype)
+            return _shares_of_the_best(scores)
+        return func(*args, **(kwargs or {}))
+
+
+@dataclass(frozen=True)
+class ChoiceReader(OutputReader):
+    """Gives logits whose gradient leaves out the choices.
+
+    With an `option`, they are those that it leads to, and a last column has its lead over the best other option.
+    """
+
+    option: Option | None = None
+
+    def outputs(self, model: Model, x: Tensor) -> Tensor:
+        with Choices(self.option) as choices:
+            logits = super().outputs(model, x)
+        if self.option is None:
+            return logits
+        (choice, column), lead = self.option, logits.new_ones(len(x))
+        # A model may skip a choice, or make it for crops and not for samples. Then only the logits steer.
+        if choice < len(choices.scores) and len(scores := own_rows(choices.scores[choice])) == len(x):
+            lead = scores[:, column] - scores.masked_fill(_is_column(scores, column), -math.inf).amax(dim=1)
+        return torch.cat([logits, lead.unsqueeze(1).to(logits)], dim=1)
+
+
+def _is_column(scores: Tensor, column: int) -> Tensor:
+    return (torch.arange(scores.shape[1], device=scores.device) == column).expand_as(scores)
