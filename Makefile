@@ -87,6 +87,7 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.soft_settings
 	$(BIN)/python -m benchmarks.group_cost
 	$(BIN)/python -m benchmarks.equivariance_study
+	$(BIN)/python -m benchmarks.exact_symmetry
 	$(BIN)/python -m benchmarks.geometric_verdicts
 	$(BIN)/python -m benchmarks.geometric_speed
 	$(BIN)/python -m benchmarks.geometric_memory

@@ -114,6 +114,7 @@ nav:
       - reference/devices.md
       - reference/models-and-data.md
       - reference/equivariant-nets.md
+      - reference/exact-symmetry.md
       - reference/symmetry.md
       - reference/spectral.md
   - API:

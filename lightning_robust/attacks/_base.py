@@ -14,7 +14,7 @@ from lightning_robust.attacks._attacked_model import AttackedModel, run_on_attac
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.core.discovery.batch_reader import check_batch
 from lightning_robust.core.discovery.model import find_model
-from lightning_robust.core.errors import check_count, check_number
+from lightning_robust.core.errors import check_count, check_number, warn
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.host_copies import indexed, on_host, remember, true_rows
 from lightning_robust.core.labels import refuse_real_targets
@@ -90,6 +90,8 @@ class Attack:
     """Whether its gradients come from a `GradientOracle`, where wrappers such as `EOT` can change them."""
     _needs_follow_up = True
     """Whether it trusts the gradients of the model under attack, so that a metric has to check on it."""
+    _tries_options = False
+    """Whether it searches by way of each option of a model that makes a hard choice."""
     _seeks_nearest_error = False
     """At any distance, so its results say nothing about a ball."""
 
@@ -228,8 +230,9 @@ def _call(attack: Attack, model: Model, x: Tensor, y: Tensor) -> Tensor:
         return x
 
     def search() -> Tensor:
-        outcome = _in_slabs(inner_runner() or search_with, attack, probe_for(attack, model, x, y), x, y, in_place=True)
-        warn_if_stuck(outcome.stuck)
+        probed = probe_for(attack, model, x, y)
+        outcome = _in_slabs(inner_runner() or search_with, attack, probed, x, y, in_place=True)
+        warn_of_missed_errors(attack, probed, outcome)
         return outcome.inputs
 
     # In evaluation a search is long, and would be made twice for any surprise in the probing.
@@ -401,11 +404,17 @@ def _set_inside(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
         variable.reset(token)
 
 
-def warn_if_stuck(stuck: Tensor | None) -> None:
+def warn_of_missed_errors(attack: Attack, probed: ProbedModel, outcome: Outcome) -> None:
     """For callers that get an attack's inputs, and no result of ours."""
-    if stuck is not None:
-        warn_if(
-            stuck,
-            "For some samples the input gradients are all zero, not finite, or leave out a part of the model. "
-            "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square.",
+    if outcome.stuck is None:
+        return
+    warn_if(
+        outcome.stuck,
+        "For some samples the input gradients are all zero, not finite, or leave out a part of the model. "
+        "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square.",
+    )
+    if probed.makes_choices and not (_is_in_training(attack) or any(p._tries_options for p in nested_attacks(attack))):
+        warn(
+            "The model has a canonicaliser, and a gradient attack alone misses errors behind its other poses. "
+            "Triage, AdversarialAccuracy and the audit search each pose. Measure robustness with one of those."
         )

@@ -1,7 +1,7 @@
 """The attack on a model that makes a hard choice, as a canonicaliser does between the poses of an image.
 
-An error may need another option to win and the model to be wrong on that option. The gradient of a softmax knows nothing
-of the second, and vanishes once the choice is confident. So each option gets a search of its own, for both at once.
+An error may need another option to win, and the model to be wrong on that option. The softmax's gradient says little
+about the second. So each option gets a search of its own, for each of these goals alone and then for both at once.
 """
 
 from dataclasses import dataclass

@@ -38,7 +38,7 @@ class Canonicalized(nn.Module):
         # A pass for each copy: in one batch, rounding could depend on a copy's place, and decide a near tie.
         scores = at_least_float32(torch.stack([self.scorer(copy) for copy in copies], dim=1))
         scores = scores if damping == 1 else with_gradient_of(scores, scores / damping)
-        weights = choose_best(scores)
+        weights = choose_best(scores, may_saturate=self.training)
         parts = [weights[:, index, None, None, None] * copy for index, copy in enumerate(copies)]
         chosen = self._orbit.sum(parts).to(x.dtype)
         return as_logits(self.net, class_scores(self.net, chosen), chosen), scores

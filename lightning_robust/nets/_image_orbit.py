@@ -55,13 +55,13 @@ class ImageOrbit:
 def _plane_matrices(group: Group) -> list[Tensor]:
     generators, identity = group.finite_generators, torch.eye(group.dimension, dtype=torch.float64, device="cpu")
     is_rigid = group.dimension == 2 and all(_is_among(matrix @ matrix.T, [identity]) for matrix in generators)
-    if group.shift_sizes or not is_rigid or group.words is None or len(group.words) > _LARGEST_ORDER:
+    if group.shift_sizes or not is_rigid or group.words is None or not 2 <= len(group.words) <= _LARGEST_ORDER:
         raise ValueError(
-            f"Each element needs a copy of the image, so the group must be up to {_LARGEST_ORDER} rotations and "
+            f"Each element needs a copy of the image, so the group must be 2 to {_LARGEST_ORDER} rotations and "
             f'mirrors of the plane, such as "C4", "D4", "flip" or "C8"; got {group}. SoftEquivariance takes other '
             "groups."
         )
-    matrices = {(): identity} | dict.fromkeys(group.words[1:], identity)
+    matrices: dict[tuple[int, ...], Tensor] = {(): identity}
     for word in group.words[1:]:
         matrices[word] = matrices[word[:-1]] @ generators[word[-1]]
     return list(matrices.values())

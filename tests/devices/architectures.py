@@ -35,6 +35,7 @@ NETS = {
     "parallel_gcnn, scales": _small(nets.parallel_gcnn, **_NARROW, scales=(0.5, 2)),
     "group_resnet": _small(nets.group_resnet, width=8, group="D4"),
     "export": lambda: nets.export(nets.cascaded_gcnn(CLASSES, 1, **_NARROW)),
+    "GroupAverage": lambda: nets.GroupAverage(_cnn(), "D8"),
     "GroupBatchNorm": lambda: _lifted(nets.GroupBatchNorm(1, **_FIELDS)),
     "GroupConv": lambda: _lifted(nets.GroupConv(1, 1, **_FIELDS)),
     "GroupPool": lambda: _lifted(nets.GroupPool(**_FIELDS), fields=4),
@@ -47,6 +48,7 @@ NETS = {
 _SGD = {"optimizer": "sgd", "lr": 0.01}  # Adam would follow the rounding in a bias before batch norm
 PLAIN_MODULES = {
     **{name: _small(getattr(modules, name), **_NARROW, **_SGD) for name in modules.__all__ if name.endswith("CNN")},
+    "CanonicalizedClassifier": lambda: modules.CanonicalizedClassifier(_cnn(), "C8", **_SGD),
     "Classifier": lambda: modules.Classifier(_cnn(), scheduler="cosine", **_SGD),
     "EnsembleClassifier": lambda: modules.EnsembleClassifier([_cnn(), _cnn()], **_SGD),
     "GroupResNet": _small(modules.GroupResNet, width=4, **_SGD),

@@ -84,6 +84,11 @@ class CleverEstimator:
                 "CLEVER estimates the distance to a fixed boundary, and this model's outputs are random in eval mode. "
                 "Switch the randomness off, or use AdversarialAccuracy, which averages over it."
             )
+        if probed.makes_choices:
+            raise ValueError(
+                "CLEVER extrapolates gradients, and this model's outputs jump where its canonicaliser takes another "
+                "pose, so the score would be too high. Use AdversarialDistance."
+            )
         logits = probed.logits(x)
         classes = logits.argmax(dim=1) if y is None else hard_classes(y, len(x), probed.num_classes)
         correct = is_correct(logits, classes)

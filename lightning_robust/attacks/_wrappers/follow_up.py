@@ -116,7 +116,12 @@ class FollowedUp(AttackWrapper):
                 stuck = stuck & results.add(self._through_members(threat, path), results.is_open)
         if not (paths or has_mora) and (unsquashed := probed.unsquashed(x)) is not None:
             stuck = stuck & results.add(staged or pgd, results.is_open, unsquashed)
-        for option in probed.options(x) if isinstance(self.task, Classification) else ():
+        if probed.makes_choices and not isinstance(self.task, Classification):
+            raise ValueError(
+                "The search through a canonicaliser's other poses needs classes, and without it the result would be "
+                f"too good. Derive {type(self.task).__name__} from Classification."
+            )
+        for option in probed.options(x):
             results.add(ThroughChoice(threat, option, self.seed), results.is_open)
         doubtful = stuck | results.in_doubt(threat, own) if staged is None else stuck
         if not len(probed.rows_to_run(doubtful & results.is_open)):

@@ -19,7 +19,7 @@ from lightning_robust.attacks._base import (
     inner_runner,
     probe_for,
     slabs_for,
-    warn_if_stuck,
+    warn_of_missed_errors,
 )
 from lightning_robust.attacks._checks import has_same_verdict
 from lightning_robust.attacks._function import as_attack, run_attack
@@ -78,7 +78,7 @@ class AttackSeries(Attack, ABC):
             vars(finished)["_search"] = lambda *_, found=outcome: found
             state.offer_last(state.best.everyone, runner(finished, probed, x, y).inputs)
             outcome = Outcome(state.best.inputs)
-        warn_if_stuck(outcome.stuck)
+        warn_of_missed_errors(self, probed, outcome)
         results = zip(state.found_in.tolist(), state.best.is_reached.tolist(), strict=True)
         broken_by = [[*names, _CLEAN][part] if is_broken else None for part, is_broken in results]
         return WorstCaseResult(x.copy_(outcome.inputs), broken_by, names)

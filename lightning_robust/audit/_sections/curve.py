@@ -31,7 +31,8 @@ class CurveSection(Section):
         self._triage = Triage(settings.eps, settings.norm, space=settings.space, seed=settings.seed)
         self._metric, self._distance = AccuracyCurve(self._triage, radii), None
         # Elsewhere MinimumNorm would refuse, or try more radii with Triage than the curve has.
-        is_ordinary = probed.repeatable and not probed.is_partly_opaque and torch.finfo(x.dtype).bits >= 32
+        is_smooth = not (probed.is_partly_opaque or probed.makes_choices)
+        is_ordinary = probed.repeatable and is_smooth and torch.finfo(x.dtype).bits >= 32
         if is_ordinary and len(radii) >= _FEWEST_RADII_FOR_DISTANCES:
             self._distance = AdversarialDistance(settings.norm, steps=_STEPS, space=settings.space, seed=settings.seed)
             self._distance.attack._searches_radii = False

@@ -15,14 +15,17 @@ from lightning_robust.core.rows import own_rows
 from lightning_robust.core.torch_calls import Function
 
 
-def choose_best(scores: Tensor) -> Tensor:
+def choose_best(scores: Tensor, may_saturate: bool) -> Tensor:
     """From `(B, options)` scores, weights that the best options share, with the gradient of the softmax.
 
-    Torch function modes see it as one call, wherever in a model or a step it is made.
+    Unless it `may_saturate`, the softmax is warmed until the best option leads by at most 1, so that an attack gets a
+    gradient from a confident choice too. Torch function modes see all this as one call, wherever it is made.
     """
     if has_torch_function_unary(scores):
-        return handle_torch_function(choose_best, (scores,), scores)
-    return with_gradient_of(_shares_of_the_best(scores), scores.softmax(dim=1))
+        return handle_torch_function(choose_best, (scores,), scores, may_saturate)
+    best, second = scores.detach().topk(2, dim=1).values.chunk(2, dim=1)
+    warmed = scores if may_saturate else scores / (best - second).clamp(min=1)
+    return with_gradient_of(_shares_of_the_best(scores), warmed.softmax(dim=1))
 
 
 def _shares_of_the_best(scores: Tensor) -> Tensor:
