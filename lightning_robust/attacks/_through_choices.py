@@ -67,7 +67,14 @@ class ThroughChoice(Attack):
 
     def _settings(self, steps: int, task: Task) -> dict[str, Any]:
         steps *= _STEPS_FACTOR_IN_L1 if self.norm == "l1" else 1
-        return {"eps": self.eps, "steps": steps, "norm": self.norm, "space": self.space, "seed": self.seed, "task": task}
+        return {
+            "eps": self.eps,
+            "steps": steps,
+            "norm": self.norm,
+            "space": self.space,
+            "seed": self.seed,
+            "task": task,
+        }
 
 
 def _goals(outputs: Tensor, classes: Tensor, rivals: Tensor | None = None) -> Tensor:
