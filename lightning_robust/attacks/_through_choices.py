@@ -25,7 +25,8 @@ from lightning_robust.tasks import Task
 _STEPS_ALONE, _STEPS_TOGETHER = 10, 40
 _STEPS_FACTOR_IN_L1 = 3
 _RIVALS = 3
-_LEAST_SHARE_CLOSED = 0.7  # of the gap to a goal, by a short search for that goal alone
+# Of the gap to a goal, by a short search for that goal alone. It is low since a lead over several options has kinks.
+_LEAST_SHARE_CLOSED = 1 / 3
 _SOFTNESS = 0.05
 _MARGIN, _LEAD = 0, 1
 

@@ -51,7 +51,7 @@ class CanonicalizedClassifier(Classifier):
 
     def _outputs(self, x: Tensor) -> StepOutputs:
         # The weight sets the prior's share in the scorer's gradient, but not its size, which SGD would not survive.
-        logits, scores = self.model.logits_and_scores(x, max(self.prior_weight, 1.0) if self.training else 1.0)
+        logits, scores = self.model.logits_and_scores(x, damping=max(self.prior_weight, 1.0))
         prior = -scores.log_softmax(dim=1)[:, 0]
         logged = {"prior_loss": prior, "identity_share": (scores[:, 0] == scores.amax(dim=1)).float()}
         return StepOutputs(logits, [logits], self.prior_weight * prior.mean(), logged)

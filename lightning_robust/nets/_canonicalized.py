@@ -28,7 +28,7 @@ class Canonicalized(nn.Module):
         return self.logits_and_scores(x)[0]
 
     def logits_and_scores(self, x: Tensor, damping: float = 1.0) -> tuple[Tensor, Tensor]:
-        """The scores are `(B, elements)`, with the identity first. The gradient behind them is divided by `damping`."""
+        """The scores are `(B, elements)`, with the identity first. In training, `damping` divides their gradient."""
         copies = self._orbit(x)
         if self._orbit.swaps_axes and x.shape[2] != x.shape[3]:
             raise ValueError(
@@ -37,7 +37,7 @@ class Canonicalized(nn.Module):
             )
         # A pass for each copy: in one batch, rounding could depend on a copy's place, and decide a near tie.
         scores = at_least_float32(torch.stack([self.scorer(copy) for copy in copies], dim=1))
-        scores = scores if damping == 1 else with_gradient_of(scores, scores / damping)
+        scores = with_gradient_of(scores, scores / damping) if self.training else scores
         weights = choose_best(scores, may_saturate=self.training)
         parts = [weights[:, index, None, None, None] * copy for index, copy in enumerate(copies)]
         chosen = self._orbit.sum(parts).to(x.dtype)

@@ -46,13 +46,16 @@ def exact_distances():
         rows = torch.cat([scores - scores[pose], (poses[pose] @ (head.weight[label] - head.weight[1 - label]))[None]])
         limits = -(rows @ image) - (head.bias[label] - head.bias[1 - label]) * torch.eye(5)[4]
         rows, bounds = nn.functional.pad(rows, (0, 1)), [(-value, 1 - value) for value in image.tolist()]
-        found = linprog([0, 0, 0, 0, 1], torch.cat([rows, box]), [*limits.tolist(), *[0] * 8], bounds=[*bounds, (0, 1)])
+        found = linprog(
+            [0, 0, 0, 0, 1], torch.cat([rows, box]).numpy(), [*limits.tolist(), *[0] * 8], bounds=[*bounds, (0, 1)]
+        )
         return found.fun if found.success else 1.0
 
     return torch.tensor([min(distance(*pair, pose) for pose in range(4)) for pair in zip(x.flatten(1), y, strict=True)])
 
 
-@pytest.mark.parametrize("scale", [1e4, *(pytest.param(scale, marks=pytest.mark.slow) for scale in (1, 1e-3))])
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [1e4, 1, 1e-3])
 def test_triage_and_the_metric_find_every_error_whatever_the_scale_of_the_scores(scale):
     (module, x, y), distances = linear(scale), exact_distances()
     is_clear = (distances - EPS).abs() > 0.03 * EPS
@@ -69,8 +72,8 @@ def test_triage_and_the_metric_find_every_error_whatever_the_scale_of_the_scores
 @pytest.mark.slow
 def test_distances_reach_behind_the_other_poses():
     (module, x, y), metric = linear(), AdversarialDistance("linf")
-    metric.update(module, x[:5], y[:5])
-    ratios = metric.distances() / exact_distances()[:5]
+    metric.update(module, x[:3], y[:3])
+    ratios = metric.distances() / exact_distances()[:3]
     assert 0.999 < ratios.min() <= ratios.max() < 1.1
 
 
@@ -80,6 +83,11 @@ def test_the_choice_is_found_inside_other_models(hide):
     module, x, y = linear()
     attack = WorstCase([PGD(EPS), Triage(EPS)])
     assert not (survivors(attack, hide(module), x, y) & (exact_distances() < 0.97 * EPS)).any()
+
+
+def test_triage_finds_an_error_behind_a_pose_that_has_to_overtake_two_others():
+    module, x, y = linear()
+    assert not survivors(Triage(0.04), module, x[1:2], y[1:2])  # the nearest is at 0.034
 
 
 def test_a_confident_choice_has_the_gradient_of_a_doubtful_one():

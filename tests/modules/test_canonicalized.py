@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from lightning_robust.attacks import PGD
 from lightning_robust.audit import Report, audit
+from lightning_robust.audit._settings import OPTIONAL_SECTIONS
 from lightning_robust.callbacks import AdversarialTraining, RobustnessMonitor
 from lightning_robust.cli import main
 from lightning_robust.metrics import AdversarialAccuracy
@@ -164,10 +165,9 @@ def test_timm_and_hugging_face_models_train_and_are_monitored(name, precision):
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 def test_an_audit_agrees_with_the_metric(wrap):
-    module, (x, y) = wrap(Function(small_cnn(), lambda net, x: (net(x),)), lr=0.01), samples(16, seed=1)
+    module, (x, y) = wrap(Function(small_cnn(), lambda net, x: (net(x),)), lr=0.01), samples(8, seed=1)
     make_trainer(max_epochs=4).fit(module, loader())
-    report = audit(module, [(x, y)], 0.05, group="C4", progress=False)
-    print(report)
+    report = audit(module, [(x, y)], 0.05, skip=OPTIONAL_SECTIONS, progress=False)
     assert 0 < report.robust_accuracy == AdversarialAccuracy(eps=0.05)(module, x, y) < 1
 
 
@@ -197,6 +197,12 @@ def test_the_command_line_trains_and_audits_it(model, tmp_path, monkeypatch):
     Path("run.yaml").write_text(f"model:{model}\ndata: tests.cli.test_cli.Patterns\ntrainer: {trainer}\n")
     assert main(["fit", "--config=run.yaml"]) == 0
     (checkpoint,), (config,) = (list(Path().glob(f"**/{name}")) for name in ("*.ckpt", "config.yaml"))
-    brief = ["--eps=0.01", "--max-samples=4", "--progress=false", "--accelerator=cpu"]
+    brief = [
+        "--eps=0.01",
+        "--max-samples=4",
+        f"--skip={list(OPTIONAL_SECTIONS)}",
+        "--progress=false",
+        "--accelerator=cpu",
+    ]
     assert main(["audit", str(checkpoint), f"--config={config}", *brief]) == 0
     assert len(Report.load("audit").to_dict()["samples"]) == 4

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tests.support import CLASSES
+from tests.support import CLASSES, Function
 
 
 def _turn(turns):
@@ -52,5 +52,5 @@ FOREIGN = {
     "timm ViT": lambda: _timm("test_vit", img_size=16, patch_size=8, depth=1, drop_rate=0.2),
     "Hugging Face ResNet": lambda: _transformer("ResNet", embedding_size=4, hidden_sizes=[8], depths=[1]),
     "Hugging Face DINOv2": lambda: _transformer("Dinov2", **_TINY),
-    "Hugging Face ViT, tuples": lambda: _transformer("ViT", **_TINY, intermediate_size=8, return_dict=False),
+    "Hugging Face ViT, tuples": lambda: Function(_transformer("ViT", **_TINY), lambda net, x: net(x).to_tuple()),
 }

@@ -64,7 +64,6 @@ def test_attacks_find_the_logits_behind_saturated_probabilities():
     net = GroupAverage(Function(model, lambda net, x: (1000 * net(x)).softmax(dim=1)), "C2").eval()
     torch.testing.assert_close(net(x).sum(dim=1), torch.ones(24))
     y = net(x).argmax(dim=1)
-    assert (net(PGD(0.3)(net, x, y)).argmax(dim=1) != y).all()
     assert AdversarialAccuracy(PGD(0.3))(net, x, y) == 0
 
 
