@@ -42,7 +42,7 @@ class ThroughChoice(Attack):
 
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
         classes = main_classes(Objective.reading(y, probed, self.task).y)
-        forced = probed.with_fixed_choices(self.option)
+        forced, count = probed.with_fixed_choices(self.option), probed.num_classes
         clean, inputs = forced.logits(x), x.clone()
         outputs, reach = clean.clone(), clean.new_ones(len(x), 2)
         is_open = torch.ones(len(x), dtype=torch.bool, device=x.device)
@@ -55,15 +55,15 @@ class ThroughChoice(Attack):
                 inputs[rows[is_wanted]], outputs[rows[is_wanted]] = found[is_wanted], result[is_wanted]
 
         for goal in (_LEAD, _MARGIN):
-            run(PGD(**self._settings(_STEPS_ALONE, _OneGoal(goal)), early_stop=False), classes)
-            before, after = _goals(clean, classes), _goals(outputs, classes)
+            run(PGD(**self._settings(_STEPS_ALONE, _OneGoal(goal, count)), early_stop=False), classes)
+            before, after = _goals(clean, classes, count), _goals(outputs, classes, count)
             reach[:, goal] = (after - before)[:, goal].abs().clamp(min=1e-12)
             is_near = after[:, goal] >= (1 - _LEAST_SHARE_CLOSED) * before[:, goal].clamp(max=0)
             is_open &= is_near & (after <= 0).any(dim=1)
-        for rivals in likeliest_rivals(outputs[:, :-1], classes, _RIVALS):
+        for rivals in likeliest_rivals(outputs[:, :count], classes, _RIVALS):
             targets = torch.cat([torch.stack([classes, rivals], dim=1).to(reach), reach], dim=1)
-            run(APGD(**self._settings(_STEPS_TOGETHER, _BothGoals())), targets)
-            is_open &= (_goals(outputs, classes) <= 0).any(dim=1)
+            run(APGD(**self._settings(_STEPS_TOGETHER, _BothGoals(count))), targets)
+            is_open &= (_goals(outputs, classes, count) <= 0).any(dim=1)
         return Outcome(inputs)
 
     def _settings(self, steps: int, task: Task) -> dict[str, Any]:
@@ -78,25 +78,32 @@ class ThroughChoice(Attack):
         }
 
 
-def _goals(outputs: Tensor, classes: Tensor, rivals: Tensor | None = None) -> Tensor:
-    """The margin of a wrong class, and the option's lead. The model is wrong where both are positive."""
-    return torch.stack([margin(Objective(classes, rivals=rivals), outputs[:, :-1]), outputs[:, -1]], dim=1)
+def _goals(outputs: Tensor, classes: Tensor, num_classes: int) -> Tensor:
+    """The margin of a wrong class, and the option's least lead. The model is wrong where both are positive."""
+    logits, leads = outputs[:, :num_classes], outputs[:, num_classes:]
+    return torch.stack([margin(Objective(classes), logits), leads.amin(dim=1)], dim=1)
 
 
 @dataclass
 class _OneGoal(Task):
     goal: int
+    num_classes: int
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return _goals(outputs, y)[:, self.goal]
+        return _goals(outputs, y, self.num_classes)[:, self.goal]
 
 
+@dataclass
 class _BothGoals(Task):
     """A target is a class, a rival, and how far the budget moves each goal, which makes their scales comparable."""
 
+    num_classes: int
+
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        shares = _goals(outputs, y[:, 0].long(), y[:, 1].long()) / y[:, 2:]
-        return -(-shares / _SOFTNESS).logsumexp(dim=1)  # a soft minimum
+        logits, leads = outputs[:, : self.num_classes], outputs[:, self.num_classes :]
+        margins = margin(Objective(y[:, 0].long(), rivals=y[:, 1].long()), logits).unsqueeze(1)
+        shares = torch.cat([margins / y[:, 2:3], leads / y[:, 3:]], dim=1)
+        return -(-shares / _SOFTNESS).logsumexp(dim=1)  # a soft minimum, since steps stall at the kinks of a hard one
 
     def is_broken(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return (_goals(outputs, y[:, 0].long()) > 0).all(dim=1)
+        return (_goals(outputs, y[:, 0].long(), self.num_classes) > 0).all(dim=1)

@@ -1,6 +1,5 @@
 """A model's hard choice between options, such as the poses of an image, in a form that attacks can see and steer."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,7 +69,7 @@ class Choices(TorchFunctionMode):
 class ChoiceReader(OutputReader):
     """Gives logits whose gradient leaves out the choices.
 
-    With an `option`, they are those that it leads to, and a last column has its lead over the best other option.
+    With an `option`, they are those that it leads to, and further columns have its lead over each other option.
     """
 
     option: Option | None = None
@@ -80,11 +79,11 @@ class ChoiceReader(OutputReader):
             logits = super().outputs(model, x)
         if self.option is None:
             return logits
-        (choice, column), lead = self.option, logits.new_ones(len(x))
+        (choice, column), leads = self.option, logits.new_ones(len(x), 1)
         # A model may skip a choice, or make it for crops and not for samples. Then only the logits steer.
         if choice < len(choices.scores) and len(scores := own_rows(choices.scores[choice])) == len(x):
-            lead = scores[:, column] - scores.masked_fill(_is_column(scores, column), -math.inf).amax(dim=1)
-        return torch.cat([logits, lead.unsqueeze(1).to(logits)], dim=1)
+            leads = scores[:, column, None] - torch.cat([scores[:, :column], scores[:, column + 1 :]], dim=1)
+        return torch.cat([logits, leads.to(logits)], dim=1)
 
 
 def _is_column(scores: Tensor, column: int) -> Tensor:
