@@ -178,7 +178,7 @@ class ProbedModel:
         """Its outputs are those of a `ChoiceReader`."""
         if not self.makes_choices:
             return self
-        return self._changed(_reader=ChoiceReader(**vars(self._reader) | {"option": option}))
+        return self._changed(_reader=replace(ChoiceReader(**vars(self._reader)), option=option))
 
     def _changed(self, **attributes: Any) -> "ProbedModel":
         twin = copy.copy(self)
