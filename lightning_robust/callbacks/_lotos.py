@@ -1,6 +1,7 @@
 """LOTOS: members whose layers are sensitive to different directions, so that attacks transfer less."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
@@ -15,9 +16,18 @@ from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.errors import check_choice, check_count, check_number, warn
 from lightning_robust.ensembles import lotos_penalty, pair_layers
 from lightning_robust.ensembles.internal import REDUCTIONS, is_frozen, normalised_weights
-from lightning_robust.spectral.internal import FoundLayer, LayerChoice, check_layers, choose_operators, trace_layers
+from lightning_robust.spectral import LayerOperator
+from lightning_robust.spectral.internal import (
+    MERGED,
+    LayerChoice,
+    check_layers,
+    choose_operators,
+    default_layers,
+    trace_layers,
+)
 
 _MOST_VECTORS = 100_000
+_VECTORS_OF_LINEAR_LAYERS = 16
 
 
 class LOTOS(SpectralCallback):
@@ -26,14 +36,19 @@ class LOTOS(SpectralCallback):
     Members may differ in architecture. A layer with `requires_grad=False` is never changed, and the others avoid it.
 
     Args:
-        weight: The factor on the penalty.
-        mal: The gain that a layer may have on another member's top vectors without a penalty.
-        k: The number of top singular vectors of each layer, up to 100,000. Linear layers need many.
-        max_norm: The limit on each layer's norm, or `None` for no clipping.
+        weight: The factor on the penalty. By default the terms of each member have weights that add up to 2: for three
+            members, that is 0.5 with two layers each and 0.05 with twenty.
+        mal: The gain that a layer may have on another member's top vectors without a penalty. If it is given, it takes
+            the place of `relative_mal`, and the penalty leaves batch norm out.
+        k: The number of top singular vectors of each layer, up to 100,000. By default 1, or up to 16 if neither
+            `layers` nor `vector_weights` is given and the members have no convolutions.
+        max_norm: As for `SpectralClip`, or `None` for no clipping.
+        relative_mal: That gain as a share of the layer's own norm, both with the batch norm after it.
         vector_weights: `k` weights for those vectors. By default 1, 0.99, 0.98 and so on.
         reduction: `"sum"` over all ordered pairs of layers, or their `"mean"`.
-        layers: The layers in the penalty, chosen within each member as for `SpectralClip`. By default its convolutions.
-        clip_layers: The layers that are clipped. By default the members' convolutions and linear layers.
+        layers: The layers in the penalty, chosen within each member as for `SpectralClip`. By default its convolutions,
+            or without any its hidden linear layers.
+        clip_layers: The layers that are clipped. By default those of the members that `SpectralClip` would clip.
         every_n_steps: The most optimiser steps between two full clips.
         batch_norm: As for `SpectralClip`.
         push_up: As for `SpectralClip`.
@@ -50,11 +65,12 @@ class LOTOS(SpectralCallback):
 
     def __init__(
         self,
-        weight: float = 0.05,
-        mal: float = 0.8,
-        k: int = 1,
-        max_norm: float | None = 1.0,
+        weight: float | None = None,
+        mal: float | None = None,
+        k: int | None = None,
+        max_norm: float | Literal["auto"] | None = "auto",
         *,
+        relative_mal: float = 0.1,
         vector_weights: Sequence[float] | None = None,
         reduction: str = "sum",
         layers: LayerChoice | None = None,
@@ -67,10 +83,11 @@ class LOTOS(SpectralCallback):
         input_key: str | int | None = None,
     ) -> None:
         super().__init__(max_norm, every_n_steps, batch_norm, push_up, log_layers, input_key)
-        self.weight = check_number("weight", weight)
-        self.mal = check_number("mal", mal)
-        self.k = check_count("k", k, at_most=_MOST_VECTORS)
-        normalised_weights(self.k, vector_weights)  # a wrong setting fails here rather than in fit
+        self.weight = None if weight is None else check_number("weight", weight)
+        self.mal = None if mal is None else check_number("mal", mal)
+        self.relative_mal = check_number("relative_mal", relative_mal, at_most=1)
+        self.k = None if k is None else check_count("k", k, at_most=_MOST_VECTORS)
+        normalised_weights(self.k or 1, vector_weights)  # a wrong setting fails here rather than in fit
         self.vector_weights = None if vector_weights is None else [float(value) for value in vector_weights]
         self.reduction = check_choice("reduction", reduction, REDUCTIONS)
         self.layers = check_layers("layers", layers)
@@ -80,7 +97,7 @@ class LOTOS(SpectralCallback):
         self.unpaired_layers: list[str] = []
         if max_norm is None and (clip_layers is not None or batch_norm is not None or push_up):
             raise ValueError("clip_layers, batch_norm and push_up need clipping. Remove them, or give a max_norm.")
-        if self.max_norm is not None and self.mal >= self.max_norm:
+        if isinstance(self.max_norm, float) and self.mal is not None and self.mal >= self.max_norm:
             warn(f"mal={mal:g} is not below max_norm={max_norm:g}, so clipped layers get no penalty. Lower mal.")
 
     def _find_layers(self, pl_module: LightningModule, step: StepModel | None, example: Tensor) -> None:
@@ -88,7 +105,8 @@ class LOTOS(SpectralCallback):
         if len(members) == 1:
             raise ValueError("LOTOS found one member, and needs two or more. For one network, use SpectralClip.")
         networks = [trace_layers(pl_module, bare_member(member), member, example) for member in members]
-        chosen = choose_operators(networks, self.layers or _convolutions(networks))
+        offered = networks if self.layers else list(map(default_layers, networks))
+        chosen = choose_operators(offered, self.layers, MERGED if self.mal is None else None)
         groups = pair_layers(chosen)
         operators = {name: operator for member in chosen for name, operator in member.items()}
         self.paired_layers = [tuple(group.values()) for group in groups]
@@ -105,12 +123,24 @@ class LOTOS(SpectralCallback):
         if left_out := [index for index in range(len(members)) if not any(index in group for group in groups)]:
             warn(f"LOTOS found no layer to pair in the members {left_out}. Choose other layers with layers=.")
         rank_zero_info(self._describe_pairs(len(members)))
+        k = self.k or self._default_k([operators[name] for name in paired], len(members))
         for name in paired:
-            self._follow(name, operators[name], self.k)
+            self._follow(name, operators[name], k)
         if self.max_norm is not None:
-            clipped = choose_operators(networks, self.clip_layers, self.batch_norm, "clip_layers")
-            self._clip_layers({name: operator for member in clipped for name, operator in member.items()})
+            self._clip_layers(networks, self.clip_layers, "clip_layers")
             _warn_of_layers_before_members(pl_module, members, example)
+
+    def _default_k(self, operators: list[LayerOperator], members: int) -> int:
+        """One direction of a linear layer is little. All members' vectors together leave half of its inputs free."""
+        if self.layers or self.vector_weights or not all(isinstance(one.layer, nn.Linear) for one in operators):
+            return 1
+        room = min(one.input_size for one in operators) // (2 * members)
+        return max(1, min(room, _VECTORS_OF_LINEAR_LAYERS))
+
+    def _default_weight(self) -> float:
+        """A member has one cross-entropy, however many layers and partners it has."""
+        sizes = [len(names) for names in self.paired_layers]
+        return 2 * max(sizes) / (1 if self.reduction == "mean" else sum(size * (size - 1) for size in sizes))
 
     def _describe_pairs(self, members: int) -> str:
         lines = [f"LOTOS pairs {len(self.paired_layers)} groups of layers from {members} members:"]
@@ -123,13 +153,14 @@ class LOTOS(SpectralCallback):
         penalty = lotos_penalty(
             [[self._operators[name] for name in names] for names in self.paired_layers],
             [[self._estimates[name].vectors for name in names] for names in self.paired_layers],
-            self.mal,
+            self.relative_mal if self.mal is None else self.mal,
             vector_weights=self.vector_weights,
             reduction=self.reduction,
             skip_frozen=True,
+            relative=self.mal is None,
         )
         self._log(step.pl_module, penalty=penalty)
-        return self.weight * penalty
+        return (self._default_weight() if self.weight is None else self.weight) * penalty
 
 
 def _warn_of_layers_before_members(pl_module: LightningModule, members: list[nn.Module], example: Tensor) -> None:
@@ -143,12 +174,3 @@ def _warn_of_layers_before_members(pl_module: LightningModule, members: list[nn.
         layer.path for layer in layers if layer.runs and layer.position is not None and layer.module not in inside
     ]:
         warn(f"LOTOS clips only the members, and not {paths} before them. Add SpectralClip(layers={paths}).")
-
-
-def _convolutions(networks: list[list[FoundLayer]]) -> list[str | int]:
-    if not any(layer.matches("_ConvNd") for layers in networks for layer in layers):
-        raise ValueError(
-            "LOTOS works on convolutions by default, and the members have none. For linear layers, pass "
-            'layers="Linear" and a k near their width.'
-        )
-    return ["_ConvNd"]

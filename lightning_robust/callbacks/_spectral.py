@@ -1,7 +1,7 @@
 """What SpectralClip and LOTOS share: following the norms of layers, and clipping them at the right moments."""
 
 from contextlib import suppress
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -27,7 +27,17 @@ from lightning_robust.spectral import (
     estimate_singular,
     refine_singular,
 )
-from lightning_robust.spectral.internal import check_batch_norm, deflate_along, refine_together
+from lightning_robust.spectral.internal import (
+    MERGED,
+    FoundLayer,
+    automatic_limit,
+    check_batch_norm,
+    choose_operators,
+    default_layers,
+    deflate_along,
+    depths,
+    refine_together,
+)
 
 _TOLERANCE = 0.005  # half of what a full clip promises, since the estimates come from below
 
@@ -43,7 +53,7 @@ class SpectralCallback(ConstraintCallback):
 
     def __init__(
         self,
-        max_norm: float | None,
+        max_norm: float | Literal["auto"] | None,
         every_n_steps: int,
         batch_norm: str | None,
         push_up: bool,
@@ -51,7 +61,7 @@ class SpectralCallback(ConstraintCallback):
         input_key: str | int | None,
     ) -> None:
         super().__init__(input_key=input_key)
-        self.max_norm = None if max_norm is None else check_number("max_norm", max_norm, positive=True)
+        self.max_norm = None if max_norm is None else check_max_norm(max_norm)
         self.every_n_steps = check_count("every_n_steps", every_n_steps)
         self.batch_norm = check_batch_norm(batch_norm)
         self.push_up = push_up
@@ -59,6 +69,8 @@ class SpectralCallback(ConstraintCallback):
         self._operators: dict[str, LayerOperator] = {}
         self._clipped: list[str] = []
         self._estimates: dict[str, SingularEstimate] = {}
+        self._limits: dict[str, float] = {}  # under "auto", a layer gets its own at its first full clip
+        self._depths: dict[nn.Module, int] = {}
         self._input_size = 0
         self._larger_batch: _Batch | None = None  # this rank's largest, until the layers are found at its size
         self._has_drifted = self._in_last_batch = False
@@ -67,6 +79,11 @@ class SpectralCallback(ConstraintCallback):
     def norm_estimates(self) -> dict[str, float]:
         """The latest estimate, from below, of each layer's norm."""
         return {name: estimate.values[0].item() for name, estimate in self._estimates.items()}
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """The limit on each layer that has one so far."""
+        return dict(self._limits)
 
     def _find_layers(self, pl_module: LightningModule, step: StepModel | None, example: Tensor) -> None:
         """`step` runs the networks as the module's step does, unless its `forward` does that."""
@@ -146,15 +163,24 @@ class SpectralCallback(ConstraintCallback):
             with operator.snapshot() as snapshot:
                 self._estimates[name] = SingularEstimate(*(part.to(snapshot.weight) for part in saved))
 
-    def _clip_layers(self, operators: dict[str, LayerOperator]) -> None:
+    def _clip_layers(self, networks: list[list[FoundLayer]], patterns: list[str | int] | None, keyword: str) -> None:
+        self._depths, batch_norm = depths(networks), self.batch_norm
+        if self.max_norm == "auto" and batch_norm is None:
+            batch_norm = MERGED
+            networks = networks if patterns else list(map(default_layers, networks))
+        chosen = choose_operators(networks, patterns, batch_norm, keyword)
+        operators = {name: operator for network in chosen for name, operator in network.items()}
         self._clipped = list(operators)
+        if self.max_norm is not None and self.max_norm != "auto":
+            self._limits = dict.fromkeys(operators, self.max_norm)
         for name, operator in operators.items():
             self._follow(name, operator)
         frozen = sum(map(is_frozen, operators.values()))
         if frozen == len(operators):
             warn(f"All layers of {type(self).__name__} are frozen, and only layers that are trained get clipped.")
+        limit = "a share of their first norms" if self.max_norm == "auto" else f"the norm {self.max_norm:g}"
         rank_zero_info(
-            f"{type(self).__name__} clips {len(operators) - frozen} layers to the norm {self.max_norm:g}"
+            f"{type(self).__name__} clips {len(operators) - frozen} layers to {limit}"
             + (f", and leaves {frozen} frozen ones alone." if frozen else ".")
         )
 
@@ -163,7 +189,7 @@ class SpectralCallback(ConstraintCallback):
         if self._acts_in(stage):
             self._refuse_iterator_step(pl_module, "training_step")
             if trainer.global_step == 0:
-                self._estimates, self._has_drifted = {}, False
+                self._estimates, self._limits, self._has_drifted = {}, {}, False
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._in_last_batch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
@@ -180,11 +206,11 @@ class SpectralCallback(ConstraintCallback):
         self._estimates.update(zip(with_many, refined, strict=True))
         for name, operator in trained.items():
             vectors = self._estimates[name].vectors
-            if self.max_norm is not None and name in clippable:
+            if name in clippable and name in self._limits:
                 if len(vectors) > 1:
-                    deflate_along(operator, vectors[:1], self.max_norm)
+                    deflate_along(operator, vectors[:1], self._limits[name])
                 else:
-                    self._estimates[name] = deflate_top(operator, vectors, self.max_norm)
+                    self._estimates[name] = deflate_top(operator, vectors, self._limits[name])
                 for keeper in _keepers(pl_module.trainer, clippable[name]):
                     keeper._absorb_change(clippable[name])
             elif len(vectors) == 1:
@@ -207,11 +233,13 @@ class SpectralCallback(ConstraintCallback):
 
     def state_dict(self) -> dict[str, Any]:
         estimates = {name: [part.cpu() for part in estimate] for name, estimate in self._estimates.items()}
-        return {**super().state_dict(), "estimates": estimates, "has_drifted": self._has_drifted}
+        limits = self.limits if self.max_norm == "auto" else {}
+        return {**super().state_dict(), "estimates": estimates, "limits": limits, "has_drifted": self._has_drifted}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._estimates = {name: SingularEstimate(*parts) for name, parts in state_dict["estimates"].items()}
+        self._limits = dict(state_dict.get("limits", {}))
         self._has_drifted = state_dict["has_drifted"]
 
     def _tensors_to_share(self, pl_module: LightningModule) -> list[Tensor]:
@@ -245,15 +273,27 @@ class SpectralCallback(ConstraintCallback):
         self._has_drifted = False
         if any(operator.norm_layer is not None for operator in self._operators.values()):
             self._measure(pl_module)  # by stale statistics it would clip too much, which nothing undoes
+        self._set_limits(pl_module)
         for name, parameter in self._clippable(pl_module).items():
             self._clip(name, parameter, pl_module.trainer)
         self._note_change()
+
+    def _set_limits(self, pl_module: LightningModule) -> None:
+        """Of all new layers at once, since a clip changes the statistics, and so the norms, of later ones."""
+        limits = {}
+        for name in (name for name in self._clippable(pl_module) if name not in self._limits):
+            operator, start = self._operators[name], self._estimates[name].vectors
+            norm = estimate_singular(operator, len(start), start=start).values[0].item()
+            limits[name] = automatic_limit(norm, self._depths[operator.layer], operator.norm_layer is not None)
+        if limits and pl_module.trainer.world_size > 1:
+            limits = objects_from_each_rank(limits)[0]
+        self._limits |= limits
 
     def _follow_statistics(self, pl_module: LightningModule) -> bool:
         has_changed = False
         for name, parameter in self._clippable(pl_module).items():
             operator = self._operators[name]
-            if operator.norm_layer is None:
+            if operator.norm_layer is None or name not in self._limits:
                 continue
             is_off = abs(self._factor_to_limit(name, operator) - 1) > _TOLERANCE
             if is_sharded(pl_module):  # then a clip is a collective
@@ -265,7 +305,7 @@ class SpectralCallback(ConstraintCallback):
 
     def _constrain_average(self, pl_module: LightningModule) -> None:
         """An average carries the drift of its steps."""
-        for name in self._clippable(pl_module):
+        for name in (name for name in self._clippable(pl_module) if name in self._limits):
             operator = self._operators[name]
             factor = self._factor_to_limit(name, operator)
             with operator.snapshot() as snapshot:
@@ -274,7 +314,7 @@ class SpectralCallback(ConstraintCallback):
     def _clip(self, name: str, parameter: nn.Parameter, trainer: Trainer) -> None:
         operator, start = self._operators[name], self._estimates[name].vectors
         self._estimates[name] = clip_norm(
-            operator, cast(float, self.max_norm), start=start, push_up=self.push_up, seed=self.optimizer_steps
+            operator, self._limits[name], start=start, push_up=self.push_up, seed=self.optimizer_steps
         )
         self._has_unshared_changes = True
         for keeper in _keepers(trainer, parameter):
@@ -285,7 +325,7 @@ class SpectralCallback(ConstraintCallback):
         """Unlike deflation, scaling keeps what other callbacks ask of a weight."""
         start = self._estimates[name].vectors
         values, vectors = estimate_singular(operator, len(start), start=start, seed=self.optimizer_steps)
-        max_norm = cast(float, self.max_norm)
+        max_norm = self._limits[name]
         is_scaled = values[0] > (0 if self.push_up else max_norm)
         factor = torch.where(is_scaled & values[0].isfinite(), max_norm / values[0], 1)
         self._estimates[name], self._has_unshared_changes = SingularEstimate(values * factor, vectors), True
@@ -293,7 +333,15 @@ class SpectralCallback(ConstraintCallback):
 
     def _detach(self, pl_module: LightningModule) -> None:
         super()._detach(pl_module)
-        self._operators, self._clipped, self._larger_batch = {}, [], None
+        self._operators, self._clipped, self._depths, self._larger_batch = {}, [], {}, None
+
+
+def check_max_norm(max_norm: float | Literal["auto"]) -> float | Literal["auto"]:
+    if not isinstance(max_norm, str):
+        return check_number("max_norm", max_norm, positive=True)
+    if max_norm != "auto":
+        raise ValueError(f'max_norm must be a number or "auto", got {max_norm!r}.')
+    return max_norm
 
 
 def _is_larger(shape: torch.Size, operator: LayerOperator) -> bool:

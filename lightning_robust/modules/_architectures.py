@@ -35,6 +35,7 @@ class ResNet(Classifier):
         num_classes: The number of logits.
         in_channels: The channels of the input.
         depth: 18, 20, 34 or 50.
+        batch_norm: Whether a batch norm follows each convolution.
         mean: With `std`, the normalisation that the network applies to its input.
         std: See `mean`.
         training: `optimizer`, `lr`, `weight_decay` and `scheduler`, as for `Classifier`.
@@ -46,9 +47,10 @@ class ResNet(Classifier):
         in_channels: int = 3,
         *,
         depth: int = 18,
+        batch_norm: bool = True,
         mean: PerChannel | None = None,
         std: PerChannel | None = None,
         **training: Any,
     ) -> None:
-        super().__init__(resnet(depth, num_classes, in_channels, mean, std), **training)
+        super().__init__(resnet(depth, num_classes, in_channels, mean, std, batch_norm), **training)
         self._remember(**settings_in(locals()))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import Callback
 from torch import nn
@@ -40,11 +40,11 @@ class _MethodEnsemble(EnsembleClassifier):
     _training_settings = (
         *EnsembleClassifier._training_settings,
         *("eps", "steps", "step_size", "logdet_weight", "entropy_weight", "task_weight"),
-        *("weight", "mal", "k", "max_norm"),
+        *("weight", "mal", "relative_mal", "k", "max_norm"),
     )
 
-    def _use_method(self, method: type[Callback], *settings: Any) -> None:
-        self._method, self._build_method = method, partial(method, *settings)
+    def _use_method(self, method: type[Callback], *settings: Any, **keywords: Any) -> None:
+        self._method, self._build_method = method, partial(method, *settings, **keywords)
         self._build_method()  # a wrong setting fails here rather than in fit
 
     def configure_callbacks(self) -> list[Callback]:
@@ -52,8 +52,15 @@ class _MethodEnsemble(EnsembleClassifier):
         return [] if given else [self._build_method()]
 
 
-def _builder(architecture: str) -> Callable[..., nn.Module]:
-    return _ARCHITECTURES[check_choice("architecture", architecture, _ARCHITECTURES)]
+def _builder(architecture: str, batch_norm: bool = True) -> Callable[..., nn.Module]:
+    name = check_choice("architecture", architecture, _ARCHITECTURES)
+    if batch_norm is True:
+        return _ARCHITECTURES[name]
+    if not name.startswith("resnet"):
+        raise ValueError(
+            f"Only the ResNets come without batch norm, and not {name!r}. Choose one, or drop batch_norm=."
+        )
+    return partial(_ARCHITECTURES[name], batch_norm=batch_norm)
 
 
 class AdvEOAPEnsemble(_MethodEnsemble):
@@ -111,9 +118,11 @@ class LOTOSEnsemble(_MethodEnsemble):
         in_channels: The channels of the input.
         num_members: The size of the ensemble. By default 3, or the length of a list of architectures.
         architecture: A name as for `AdvEOAPEnsemble`, or a list with one for each member.
+        batch_norm: `False` gives ResNets without batch norm, as in the paper.
         combine: As for `Ensemble`. The default is the paper's.
         weight: As for `LOTOS`.
         mal: As for `LOTOS`.
+        relative_mal: As for `LOTOS`.
         k: As for `LOTOS`.
         max_norm: As for `LOTOS`.
         mean: With `std`, the normalisation that each member applies to its input.
@@ -128,11 +137,13 @@ class LOTOSEnsemble(_MethodEnsemble):
         *,
         num_members: int | None = None,
         architecture: str | Sequence[str] = "resnet18",
+        batch_norm: bool = True,
         combine: str = "probabilities",
-        weight: float = 0.05,
-        mal: float = 0.8,
-        k: int = 1,
-        max_norm: float | None = 1.0,
+        weight: float | None = None,
+        mal: float | None = None,
+        relative_mal: float = 0.1,
+        k: int | None = None,
+        max_norm: float | Literal["auto"] | None = "auto",
         mean: PerChannel | None = None,
         std: PerChannel | None = None,
         **training: Any,
@@ -141,7 +152,7 @@ class LOTOSEnsemble(_MethodEnsemble):
         names = [architecture] * count if isinstance(architecture, str) else list(architecture)
         if len(names) < 2 or num_members not in (None, len(names)):
             raise ValueError(f"architecture must name each of two or more members, got {names} for {num_members=}.")
-        members = [_builder(name)(num_classes, in_channels, mean=mean, std=std) for name in names]
+        members = [_builder(name, batch_norm)(num_classes, in_channels, mean=mean, std=std) for name in names]
         super().__init__(members, combine, **training)
-        self._use_method(LOTOS, weight, mal, k, max_norm)
+        self._use_method(LOTOS, weight, mal, k, max_norm, relative_mal=relative_mal)
         self._remember(**settings_in(locals()))

@@ -1,7 +1,7 @@
 """Residual networks for small images: a 3x3 first convolution and no pooling before the first stage."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -28,6 +28,14 @@ def conv_bn(in_channels: int, out_channels: int, size: int, stride: int = 1) -> 
     conv = nn.Conv2d(in_channels, out_channels, size, stride, padding=size // 2, bias=False)
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     return [conv, nn.BatchNorm2d(out_channels)]
+
+
+def conv_alone(in_channels: int, out_channels: int, size: int, stride: int = 1) -> list[nn.Module]:
+    """With a bias, and weights that keep the size of its inputs through a ReLU."""
+    conv = nn.Conv2d(in_channels, out_channels, size, stride, padding=size // 2)
+    nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+    nn.init.zeros_(conv.get_parameter("bias"))
+    return [conv]
 
 
 class ResidualBlock(nn.Module):
@@ -70,38 +78,68 @@ def residual_blocks(
 
 
 def resnet(
-    depth: int, num_classes: int, in_channels: int, mean: PerChannel | None, std: PerChannel | None
+    depth: int,
+    num_classes: int,
+    in_channels: int,
+    mean: PerChannel | None,
+    std: PerChannel | None,
+    batch_norm: bool = True,
 ) -> nn.Module:
-    layout = layout_at(depth, LAYOUTS)
-    stem = nn.Sequential(*conv_bn(check_count("in_channels", in_channels), layout.width, 3), nn.ReLU())
-    blocks, channels = residual_blocks(layout)
+    if not isinstance(batch_norm, bool):
+        raise TypeError(f"batch_norm must be True or False, got {batch_norm!r}.")
+    layout, layers = layout_at(depth, LAYOUTS), conv_bn if batch_norm else conv_alone
+    stem = nn.Sequential(*layers(check_count("in_channels", in_channels), layout.width, 3), nn.ReLU())
+    blocks, channels = residual_blocks(layout, layers)
+    for block in () if batch_norm else blocks:
+        # Nothing else keeps the sums of many blocks from growing with the depth.
+        cast(ResidualBlock, block).branch[-1].get_parameter("weight").detach().div_(len(blocks))
     body = {"stem": stem, "blocks": blocks, "pool": nn.AdaptiveAvgPool2d(1)}
     return NetSpec(num_classes, in_channels, mean, std).plain_net(body, channels)
 
 
 def resnet18(
-    num_classes: int = 10, in_channels: int = 3, *, mean: PerChannel | None = None, std: PerChannel | None = None
+    num_classes: int = 10,
+    in_channels: int = 3,
+    *,
+    batch_norm: bool = True,
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
 ) -> nn.Module:
     """Four stages of 64 to 512 channels, with two basic blocks each."""
-    return resnet(18, num_classes, in_channels, mean, std)
+    return resnet(18, num_classes, in_channels, mean, std, batch_norm)
 
 
 def resnet20(
-    num_classes: int = 10, in_channels: int = 3, *, mean: PerChannel | None = None, std: PerChannel | None = None
+    num_classes: int = 10,
+    in_channels: int = 3,
+    *,
+    batch_norm: bool = True,
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
 ) -> nn.Module:
     """Three stages of 16 to 64 channels, with three basic blocks each."""
-    return resnet(20, num_classes, in_channels, mean, std)
+    return resnet(20, num_classes, in_channels, mean, std, batch_norm)
 
 
 def resnet34(
-    num_classes: int = 10, in_channels: int = 3, *, mean: PerChannel | None = None, std: PerChannel | None = None
+    num_classes: int = 10,
+    in_channels: int = 3,
+    *,
+    batch_norm: bool = True,
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
 ) -> nn.Module:
     """Four stages of 64 to 512 channels, with 3, 4, 6 and 3 basic blocks."""
-    return resnet(34, num_classes, in_channels, mean, std)
+    return resnet(34, num_classes, in_channels, mean, std, batch_norm)
 
 
 def resnet50(
-    num_classes: int = 10, in_channels: int = 3, *, mean: PerChannel | None = None, std: PerChannel | None = None
+    num_classes: int = 10,
+    in_channels: int = 3,
+    *,
+    batch_norm: bool = True,
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
 ) -> nn.Module:
     """Four stages of 256 to 2048 channels, with 3, 4, 6 and 3 bottleneck blocks."""
-    return resnet(50, num_classes, in_channels, mean, std)
+    return resnet(50, num_classes, in_channels, mean, std, batch_norm)

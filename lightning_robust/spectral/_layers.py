@@ -20,6 +20,7 @@ from lightning_robust.nets import GroupConv
 from lightning_robust.spectral._operator import WEIGHTED_LAYERS, LayerOperator
 
 LayerChoice = str | int | Sequence[str | int]
+MERGED = "merged"  # a batch_norm for choose_operators: each pair takes the place of its layer
 
 
 @dataclass
@@ -35,6 +36,14 @@ class FoundLayer:
     """Among the linear layers and convolutions, in the order of their first calls."""
     follower: "FoundLayer | None" = None
     """The batch norm that gets this layer's output."""
+
+    @property
+    def can_merge(self) -> bool:
+        """Whether a batch norm follows that is a fixed map, and whose weight a clip may change if it may this one's."""
+        norm: Any = self.follower and self.follower.module
+        if norm is None or norm.running_var is None or norm._parameters.get("weight") is None:
+            return False
+        return norm.weight.requires_grad or not any(p.requires_grad for p in self.module.parameters())
 
     def matches(self, pattern: str | int) -> bool:
         if isinstance(pattern, int):
@@ -133,8 +142,9 @@ def choose_operators(
     keyword: str = "layers",
 ) -> list[dict[str, LayerOperator]]:
     """For each network, the chosen operators by path. A chosen layer that is no operator gives a warning."""
+    with_norms = batch_norm not in (None, MERGED)
     offered = [
-        [layer for layer in layers if batch_norm or not isinstance(layer.module, _BatchNorm)] for layers in networks
+        [layer for layer in layers if with_norms or not isinstance(layer.module, _BatchNorm)] for layers in networks
     ]
     everything = [layer for layers in offered for layer in layers]
     for pattern in patterns or ():
@@ -170,7 +180,9 @@ def _build(layers: list[FoundLayer], batch_norm: str | None, skipped: dict[str, 
     for layer in layers:
         if batch_norm == "paired" and any(operator.batch_norm is layer.module for operator in operators.values()):
             continue
-        add(layer.path, layer)
-        if batch_norm == "paired" and layer.follower is not None:
+        merges = batch_norm == MERGED and layer.can_merge
+        if not merges:
+            add(layer.path, layer)
+        if (merges or batch_norm == "paired") and layer.follower is not None:
             add(f"{layer.path}+{layer.follower.path}", layer, layer.follower.module)
     return operators

@@ -1,8 +1,10 @@
 """What the other packages of this library use beyond the public names. None of it is public."""
 
 from lightning_robust.spectral._clip import deflate_along
+from lightning_robust.spectral._defaults import automatic_limit, default_layers, depths
 from lightning_robust.spectral._estimate import refine_together
 from lightning_robust.spectral._layers import (
+    MERGED,
     FoundLayer,
     LayerChoice,
     check_batch_norm,

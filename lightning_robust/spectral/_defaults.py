@@ -1,0 +1,32 @@
+"""Which layers to limit, and to what, when the user does not say."""
+
+import math
+from collections.abc import Sequence
+
+from torch import nn
+
+from lightning_robust.spectral._layers import FoundLayer
+
+
+def default_layers(network: Sequence[FoundLayer]) -> list[FoundLayer]:
+    """The convolutions, or else the hidden linear layers. A limit on the head keeps the logits too small to learn."""
+    weighted = [layer for layer in network if layer.position is not None]
+    convolutions = [layer for layer in weighted if not isinstance(layer.module, nn.Linear)]
+    return convolutions or [layer for layer in weighted if layer.runs][:-1] or weighted
+
+
+def depths(networks: Sequence[Sequence[FoundLayer]]) -> dict[nn.Module, int]:
+    """For each layer, the number of linear layers and convolutions in its network."""
+    counts = [sum(layer.position is not None for layer in network) for network in networks]
+    return {layer.module: count for network, count in zip(networks, counts, strict=True) for layer in network}
+
+
+def automatic_limit(first_norm: float, depth: int, has_batch_norm: bool) -> float:
+    """A share of the norm that a layer starts with.
+
+    The shares of a network's layers multiply, so one number for all would stop a deep net from learning, and erase a
+    pretrained one. These multiply to 1/16 or more at any depth. The floor lets a layer grow that starts near zero. It
+    is higher through batch norm, whose outputs are about twice as large as the inputs that a ReLU leaves it.
+    """
+    share = max(0.5, 1 - 2 / max(depth, 1))
+    return max(2.0 if has_batch_norm else 1.0, share * first_norm if math.isfinite(first_norm) else 0.0)
