@@ -1,134 +1,200 @@
-"""Transfer rates of plain, clipped and LOTOS ensembles on Fashion-MNIST. Run: python -m benchmarks.lotos_transfer
+"""Plain, clipped and LOTOS ensembles on Fashion-MNIST, white box and black box. Run: python -m benchmarks.lotos_transfer
 
-The goal is a rate at least 0.15 below that of clipping alone, for at most 1 point of clean accuracy.
-Settings are compared on validation images with a seed of their own (--sweep). The result is on test images.
+On the strided CNN, `LOTOS()` has to halve the transfer rate of both others, gain accuracy under PGD, and cost at most
+5 points of clean accuracy. To compare settings, use `--split val --seeds 100`.
 """
 
-import argparse
+import itertools
 import statistics
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import Callback
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.common import describe_machine, quiet_trainer
+from benchmarks import jobs
+from benchmarks.common import CACHE, describe_machine, quiet_trainer
+from benchmarks.fashion import ShuffledBatches, fashion
 from lightning_robust.attacks import PGD
 from lightning_robust.callbacks import LOTOS, SpectralClip
-from lightning_robust.data import FashionMNISTDataModule
-from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy, TransferRate
+from lightning_robust.metrics import AdversarialAccuracy, TransferRate
 from lightning_robust.modules import EnsembleClassifier
+from lightning_robust.nets import resnet20
 from lightning_robust.spectral import estimate_singular, find_operators
 
-ATTACK = PGD(eps=0.05, steps=20)
-TRAINING_IMAGES, EPOCHS, ATTACKED_IMAGES = 20_000, 3, 1000
-SWEEP_SEED = 100
 
-Method = Callable[[], Callback]
-clipped = partial(SpectralClip, layers="Conv2d")
-lotos = partial(LOTOS, clip_layers="Conv2d")
+@dataclass(frozen=True)
+class Study:
+    images: int = 10_000
+    epochs: int = 3
+    batch_size: int = 64
+    optimizer: str = "adam"
+    lr: float = 0.002
+    split: str = "test"
+    clean_images: int = 2000
+    attacked_images: int = 500
+    triage_images: int = 200
+    eps: float = 0.05
+    device: str = "cpu"
 
-METHODS: dict[str, Method] = {
-    "plain": Callback,
-    "clipped": clipped,
-    "LOTOS weight=0.5 mal=0.3": partial(lotos, weight=0.5, mal=0.3),
+    @property
+    def attack(self) -> PGD:
+        return PGD(self.eps, steps=10, early_stop=False)
+
+
+def strided() -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10)),
+    )
+
+
+def pooled(batch_norm: bool = False) -> nn.Module:
+    def stage(inputs: int, outputs: int) -> list[nn.Module]:
+        norm = [nn.BatchNorm2d(outputs)] if batch_norm else []
+        return [nn.Conv2d(inputs, outputs, 3, padding=1), *norm, nn.MaxPool2d(2), nn.ReLU()]
+
+    return nn.Sequential(*stage(1, 16), *stage(16, 32), nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
+
+
+ARCHITECTURES: dict[str, Callable[[], nn.Module]] = {
+    "strided": strided,
+    "pooled": pooled,
+    "pooled-bn": partial(pooled, batch_norm=True),
+    "resnet20": partial(resnet20, 10, 1, batch_norm=False),
+    "resnet20-bn": partial(resnet20, 10, 1),
 }
-SWEEP: dict[str, Method] = {
+METHODS: dict[str, Callable[[], Callback]] = {
     "plain": Callback,
-    "clipped": clipped,
-    **{
-        f"LOTOS weight={weight} mal={mal}": partial(lotos, weight=weight, mal=mal)
-        for weight, mal in [(0.05, 0.8), (0.5, 0.8), (0.5, 0.5), (0.05, 0.3), (0.5, 0.3), (0.5, 0.1)]
-    },
-    "all layers clipped": SpectralClip,
-    "LOTOS 0.5, 0.3, all layers clipped": partial(LOTOS, weight=0.5, mal=0.3),
-    "LOTOS 0.5, 0.3, no clipping": partial(LOTOS, weight=0.5, mal=0.3, max_norm=None),
+    "SpectralClip": SpectralClip,
+    "LOTOS": LOTOS,
+    "paper": partial(LOTOS, weight=0.05, mal=0.8, max_norm=1.0),
+}
+SURROGATES = ("plain", "LOTOS")
+
+WHITE_BOX = {
+    "clean": ("Clean", 100, 1),
+    "pgd": ("PGD", 100, 1),
+    "triage": ("Triage", 100, 1),
+    "transfer": ("Transfer rate", 1, 2),
+    "on_vectors": ("Gain on top vectors", 1, 2),
+    "on_attacks": ("Gain on attacks", 1, 2),
+    "seconds": ("Seconds", 1, 0),
+}
+BLACK_BOX = {
+    f"{surrogate} {source}": (f"{surrogate}, {source}", 100, 1)
+    for surrogate in SURROGATES
+    for source in ("members", "whole")
 }
 
 
-def small_cnn(architecture: str) -> nn.Module:
-    """Two convolutions that each halve the size, then a hidden layer or straight away the head."""
-    layers: list[nn.Module] = []
-    for channels in ((1, 16), (16, 32)):
-        if architecture == "pooled":
-            layers += [nn.Conv2d(*channels, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
-        else:
-            layers += [nn.Conv2d(*channels, 3, stride=2, padding=1), nn.ReLU()]
-    if architecture == "hidden":
-        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
+def folder_of(study: Study) -> Path:
+    return jobs.folder_for(study, CACHE / "lotos_transfer")
 
 
-def tensors(loader: DataLoader, count: int) -> tuple[Tensor, Tensor]:
-    return next(iter(DataLoader(loader.dataset, count)))
-
-
-def largest_norm(module: LightningModule) -> float:
-    operators = find_operators(module, torch.zeros(2, 1, 28, 28), "Conv2d").values()
-    return max(estimate_singular(operator).values.item() for operator in operators)
-
-
-class Drift(Callback):
-    """The largest norm of a convolution one step before each periodic clip."""
-
-    def __init__(self) -> None:
-        self.norms: list[float] = []
-
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: object) -> None:
-        if (trainer.global_step + 1) % SpectralClip().every_n_steps == 0:
-            self.norms.append(largest_norm(module))
-
-
-def run(
-    architecture: str, training: TensorDataset, x: Tensor, y: Tensor, method: Method, seed: int
-) -> dict[str, float]:
+def trained(study: Study, architecture: str, method: str, seed: int) -> tuple[EnsembleClassifier, float]:
+    """Three members in eval mode, and the seconds that their training took: on a CPU, those of the process."""
     torch.manual_seed(seed)
-    module, drift = EnsembleClassifier([small_cnn(architecture) for _ in range(3)], mean=0.286, std=0.353), Drift()
-    trainer = quiet_trainer(method(), drift, max_epochs=EPOCHS)
-    trainer.fit(module, DataLoader(training, 128, shuffle=True))
-    attacked = x[:ATTACKED_IMAGES], y[:ATTACKED_IMAGES]
-    return {
-        "transfer": TransferRate(ATTACK)(module, *attacked).item(),
-        "clean %": 100 * CleanAccuracy()(module, x, y).item(),
-        "members %": 100 * statistics.mean(CleanAccuracy()(member, x, y).item() for member in module.members),
-        "PGD %": 100 * AdversarialAccuracy(ATTACK)(module, *attacked).item(),
-        "penalty": float(trainer.callback_metrics.get("train/lotos/penalty", torch.nan)),
-        "first drift": drift.norms[0],
-        "last drift": drift.norms[-1],
-        "final norm": largest_norm(module),
-    }
+    members = [ARCHITECTURES[architecture]() for _ in range(3)]
+    module = EnsembleClassifier(members, mean=0.286, std=0.353, optimizer=study.optimizer, lr=study.lr)
+    module.to(memory_format=torch.channels_last)
+    path = folder_of(study) / f"{architecture}-{method}-{seed}.pt"
+    if not path.exists():
+        batches = ShuffledBatches(*fashion("train", study.images, study.device), study.batch_size, seed)
+        clock = time.process_time if study.device == "cpu" else time.perf_counter
+        trainer, start = quiet_trainer(METHODS[method](), max_epochs=study.epochs, accelerator=study.device), clock()
+        trainer.fit(module, batches)
+        torch.save((module.state_dict(), clock() - start), unfinished := path.with_suffix(".unfinished"))
+        unfinished.replace(path)
+    weights, seconds = torch.load(path, weights_only=True)
+    module.load_state_dict(weights)
+    return module.to(study.device).eval(), seconds
 
 
-def compare(methods: dict[str, Method], seeds: range, measure: Callable[[Method, int], dict[str, float]]) -> None:
-    for name, method in methods.items():
-        runs = [measure(method, seed) for seed in seeds]
-        cells = []
-        for key in runs[0]:
-            values = torch.tensor([metrics[key] for metrics in runs])
-            cells.append(f"{key} {values.mean():.3f}" + (f" ± {values.std():.3f}" if len(runs) > 1 else ""))
-        print(f"{name}: {', '.join(cells)}", flush=True)
+def samples(study: Study, count: int) -> tuple[Tensor, Tensor]:
+    x, y = fashion(study.split, study.clean_images, study.device)
+    return x[:count], y[:count]
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, x: Tensor, y: Tensor) -> float:
+    return (torch.cat([model(part) for part in x.split(250)]).argmax(dim=1) == y).float().mean().item()
+
+
+@torch.no_grad()
+def gains_on_others(members: nn.ModuleList, x: Tensor, changes: list[Tensor]) -> dict[str, float]:
+    """A first layer's gain on the others' top vectors, and on their attacks, as shares of that on its own."""
+    layers = [list(find_operators(member, x[:2], batch_norm="paired").values())[:2] for member in members]
+    operators = [second if second.batch_norm is not None else first for first, second in layers]
+
+    def share(inputs: list[Tensor]) -> float:
+        gains = [[(operator(v).norm() / v.norm()).item() for v in inputs] for operator in operators]
+        return statistics.mean(gains[a][b] / gains[a][a] for a, b in itertools.permutations(range(len(members)), 2))
+
+    vectors = [estimate_singular(operator).vectors for operator in operators]
+    return {"on_vectors": share(vectors), "on_attacks": share(changes)}
+
+
+def white_box(study: Study, job: tuple[str, str, int]) -> dict:
+    def measure() -> dict:
+        module, seconds = trained(study, *job)
+        x, y = samples(study, study.attacked_images)
+        few = x[:50], y[:50]
+        results = {
+            "clean": accuracy(module, *samples(study, study.clean_images)),
+            "pgd": AdversarialAccuracy(PGD(study.eps, steps=10))(module, x, y).item(),
+            "transfer": TransferRate(study.attack).to(study.device)(module, x, y).item(),
+            **gains_on_others(module.members, x, [study.attack(member, *few) - few[0] for member in module.members]),
+            "seconds": seconds,
+        }
+        if study.triage_images:
+            results["triage"] = AdversarialAccuracy(eps=study.eps)(module, *samples(study, study.triage_images)).item()
+        return results
+
+    return jobs.kept(folder_of(study) / f"{'-'.join(map(str, job))}.json", measure)
+
+
+def black_box(study: Study, methods: list[str], job: tuple[str, int, int]) -> dict:
+    """Each method's accuracy on inputs made on surrogates of another seed: on each member alone, and on the whole."""
+    architecture, seed, surrogates_seed = job
+
+    def measure() -> dict:
+        x, y = samples(study, study.attacked_images)
+        targets = {method: trained(study, architecture, method, seed)[0] for method in methods}
+        results: dict[str, dict[str, float]] = {method: {} for method in methods}
+        for name in SURROGATES:
+            surrogate = trained(study, architecture, name, surrogates_seed)[0]
+            for kind, sources in {"members": surrogate.members, "whole": [surrogate]}.items():
+                attacked = torch.cat([study.attack(source, x, y) for source in sources])
+                for method, target in targets.items():
+                    results[method][f"{name} {kind}"] = accuracy(target, attacked, y.repeat(len(sources)))
+        return results
+
+    return jobs.kept(folder_of(study) / f"black-box-{'-'.join(map(str, (*job, *methods)))}.json", measure)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--sweep", action="store_true", help="first compare settings on the validation images")
-    parser.add_argument("--architecture", choices=["hidden", "shallow", "pooled"], default="hidden")
+    parser = jobs.parser_for(__doc__, Study, split=("val", "test"))
+    parser.add_argument("--architectures", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES)[:3])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:3])
     options = parser.parse_args()
-    data = FashionMNISTDataModule()
-    training = TensorDataset(*tensors(data.train_dataloader(), TRAINING_IMAGES))
-    train_and_measure = partial(run, options.architecture, training)
-    print(describe_machine())
-    if options.sweep:
-        print("Validation images, one seed")
-        compare(
-            SWEEP, range(SWEEP_SEED, SWEEP_SEED + 1), partial(train_and_measure, *tensors(data.val_dataloader(), 6000))
-        )
-    if options.seeds:
-        print(f"Test images, mean and standard deviation of {options.seeds} seeds")
-        compare(METHODS, range(options.seeds), partial(train_and_measure, *tensors(data.test_dataloader(), 10_000)))
+    study, seeds, methods = jobs.settings_from(options, Study), options.seeds, options.methods
+    print(describe_machine(study.device))
+    runs = list(itertools.product(options.architectures, methods, seeds))
+    results = jobs.in_parallel(partial(white_box, study), runs, options.workers)
+    columns = {key: column for key, column in WHITE_BOX.items() if key in results[0]}
+    jobs.print_table(jobs.by_row((f"{net}, {method}" for net, method, _ in runs), results), columns)
+    if len(seeds) < 2 or not set(SURROGATES) <= set(methods):
+        print("\nThe black box takes its surrogates from these runs, so it needs two seeds, plain and LOTOS.")
+        return
+    pairs = [(net, *pair) for net in options.architectures for pair in zip(seeds, seeds[1:] + seeds[:1], strict=True)]
+    results = jobs.in_parallel(partial(black_box, study, methods), pairs, options.workers)
+    names = [f"{net}, {method}" for net, *_ in pairs for method in methods]
+    jobs.print_table(jobs.by_row(names, (result[method] for result in results for method in methods)), BLACK_BOX)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from lightning_robust.core.errors import check_choice, check_number
 from lightning_robust.spectral import LayerOperator
 
 REDUCTIONS = ("sum", "mean")
-_SMALLEST_NORM = 0.1  # a layer that starts at zero would otherwise get a gradient without bound
 
 
 def lotos_penalty(
@@ -35,8 +34,8 @@ def lotos_penalty(
         vector_weights: The `w_i`, which are scaled to sum to 1. By default 1, 0.99, 0.98 and so on, down to 0.01.
         reduction: `"mean"` divides by the number of ordered pairs of layers.
         skip_frozen: Leave out the terms of layers whose weight needs no gradient. Their vectors still count.
-        relative: Divide each `|A_a v_bi|` by the layer's own norm `|A_a v_a1|`. Shrinking a layer, which a batch norm
-            after it would undo, then does not lower the penalty.
+        relative: Divide each `|A_a v_bi|` by the layer's own norm `|A_a v_a1|`, if that is above 1. The norm and a
+            batch norm's weight get no gradient. A layer with its batch norm then gains nothing by shrinking.
     """
     check_number("mal", mal)
     reduction = check_choice("reduction", reduction, REDUCTIONS)
@@ -55,10 +54,10 @@ def lotos_penalty(
                 continue
             own = [group_vectors[index][:1]] if relative else []
             probes = torch.cat([*own, *group_vectors[:index], *group_vectors[index + 1 :]]).detach()
-            gains = torch.linalg.vector_norm(layer(probes).flatten(1), dim=1)
+            gains = torch.linalg.vector_norm(layer(probes, detach_batch_norm=relative).flatten(1), dim=1)
             if relative:
-                # The own vector lags a step behind. The largest gain keeps the shares at most 1 if that matters.
-                gains = gains[1:] / gains.max().clamp(min=_SMALLEST_NORM)
+                # With a gradient, the norm would grow in a direction that the data lacks, and hide the other gains.
+                gains = gains[1:] / gains[0].detach().clamp(min=1)
             total = total + ((gains.view(-1, k) - mal).relu() * _like(gains, weights)).sum()
     return total / sum(size * (size - 1) for size in sizes) if reduction == "mean" else total
 

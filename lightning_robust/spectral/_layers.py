@@ -39,11 +39,11 @@ class FoundLayer:
 
     @property
     def can_merge(self) -> bool:
-        """Whether a batch norm follows that is a fixed map, and whose weight a clip may change if it may this one's."""
+        """Whether a batch norm follows that is a fixed map, and whose weight is trained or frozen as this layer is."""
         norm: Any = self.follower and self.follower.module
         if norm is None or norm.running_var is None or norm._parameters.get("weight") is None:
             return False
-        return norm.weight.requires_grad or not any(p.requires_grad for p in self.module.parameters())
+        return norm.weight.requires_grad == any(p.requires_grad for p in self.module.parameters())
 
     def matches(self, pattern: str | int) -> bool:
         if isinstance(pattern, int):

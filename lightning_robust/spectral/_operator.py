@@ -93,9 +93,10 @@ class LayerOperator:
         """What clipping changes. For a pair it is the batch norm's weight, as training undoes a smaller kernel."""
         return (self.layer if self.batch_norm is None else self.batch_norm).weight
 
-    def __call__(self, vectors: Tensor) -> Tensor:
-        """The images of `(n, *input_shape)` vectors. Gradients reach the weights."""
+    def __call__(self, vectors: Tensor, *, detach_batch_norm: bool = False) -> Tensor:
+        """The images of `(n, *input_shape)` vectors. Gradients reach the weights, or in a pair only the layer's."""
         weight, apply = self._gather(lambda tensor: tensor)
+        weight = weight.detach() if detach_batch_norm and self.batch_norm is not None else weight
         with torch.autocast(weight.device.type, enabled=False):
             return apply(vectors.to(weight), weight)
 
