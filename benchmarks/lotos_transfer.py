@@ -1,4 +1,4 @@
-"""Plain, clipped and LOTOS ensembles on Fashion-MNIST, white box and black box. Run: python -m benchmarks.lotos_transfer
+"""Plain, clipped and LOTOS ensembles, in the white and the black box. Run: python -m benchmarks.lotos_transfer
 
 On the strided CNN, `LOTOS()` has to halve the transfer rate of both others, gain accuracy under PGD, and cost at most
 5 points of clean accuracy. To compare settings, use `--split val --seeds 100`.
@@ -37,7 +37,7 @@ class Study:
     split: str = "test"
     clean_images: int = 2000
     attacked_images: int = 500
-    triage_images: int = 200
+    triage_images: int = 100
     eps: float = 0.05
     device: str = "cpu"
 
@@ -58,7 +58,7 @@ def pooled(batch_norm: bool = False) -> nn.Module:
         norm = [nn.BatchNorm2d(outputs)] if batch_norm else []
         return [nn.Conv2d(inputs, outputs, 3, padding=1), *norm, nn.MaxPool2d(2), nn.ReLU()]
 
-    return nn.Sequential(*stage(1, 16), *stage(16, 32), nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
+    return nn.Sequential(*stage(1, 8), *stage(8, 16), nn.Flatten(), nn.Linear(16 * 7 * 7, 10))
 
 
 ARCHITECTURES: dict[str, Callable[[], nn.Module]] = {

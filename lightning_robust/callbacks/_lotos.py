@@ -70,7 +70,7 @@ class LOTOS(SpectralCallback):
         k: int | None = None,
         max_norm: float | Literal["auto"] | None = "auto",
         *,
-        relative_mal: float = 0.1,
+        relative_mal: float = 0.05,
         vector_weights: Sequence[float] | None = None,
         reduction: str = "sum",
         layers: LayerChoice | None = None,

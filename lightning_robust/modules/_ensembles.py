@@ -141,7 +141,7 @@ class LOTOSEnsemble(_MethodEnsemble):
         combine: str = "probabilities",
         weight: float | None = None,
         mal: float | None = None,
-        relative_mal: float = 0.1,
+        relative_mal: float = 0.05,
         k: int | None = None,
         max_norm: float | Literal["auto"] | None = "auto",
         mean: PerChannel | None = None,

@@ -31,9 +31,9 @@ def conv_bn(in_channels: int, out_channels: int, size: int, stride: int = 1) -> 
 
 
 def conv_alone(in_channels: int, out_channels: int, size: int, stride: int = 1) -> list[nn.Module]:
-    """With a bias, and weights that keep the size of its inputs through a ReLU."""
+    """With a bias, and weights that keep the size of its inputs."""
     conv = nn.Conv2d(in_channels, out_channels, size, stride, padding=size // 2)
-    nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+    nn.init.kaiming_normal_(conv.weight, nonlinearity="linear")
     nn.init.zeros_(conv.get_parameter("bias"))
     return [conv]
 
@@ -77,6 +77,14 @@ def residual_blocks(
     return blocks, channels
 
 
+def _shrink_branches(blocks: nn.Sequential) -> None:
+    """Without batch norm, the outputs and the effect of a step would grow with the number of blocks."""
+    for block in blocks:
+        for layer in cast(ResidualBlock, block).branch:
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.detach().mul_(len(blocks) ** -0.5)
+
+
 def resnet(
     depth: int,
     num_classes: int,
@@ -90,9 +98,8 @@ def resnet(
     layout, layers = layout_at(depth, LAYOUTS), conv_bn if batch_norm else conv_alone
     stem = nn.Sequential(*layers(check_count("in_channels", in_channels), layout.width, 3), nn.ReLU())
     blocks, channels = residual_blocks(layout, layers)
-    for block in () if batch_norm else blocks:
-        # Nothing else keeps the sums of many blocks from growing with the depth.
-        cast(ResidualBlock, block).branch[-1].get_parameter("weight").detach().div_(len(blocks))
+    if not batch_norm:
+        _shrink_branches(blocks)
     body = {"stem": stem, "blocks": blocks, "pool": nn.AdaptiveAvgPool2d(1)}
     return NetSpec(num_classes, in_channels, mean, std).plain_net(body, channels)
 
