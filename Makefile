@@ -80,7 +80,7 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.attack_strength
 	$(BIN)/python -m benchmarks.masked_models
 	$(BIN)/python -m benchmarks.lotos_cost
-	$(BIN)/python -m benchmarks.lotos_transfer --sweep
+	$(BIN)/python -m benchmarks.lotos_transfer
 	$(BIN)/python -m benchmarks.ensemble_cost
 	$(BIN)/python -m benchmarks.ensemble_comparison
 	$(BIN)/python -m benchmarks.soft_cost

@@ -29,6 +29,7 @@ from lightning_robust.nets import resnet18
 from lightning_robust.spectral import estimate_singular, find_operators
 
 BATCH_SIZE = 128
+PAPER = {"weight": 0.05, "mal": 0.8, "max_norm": 1.0}
 
 
 def ensemble() -> EnsembleClassifier:
@@ -84,7 +85,9 @@ def compare_time(period: int, plain_every: int) -> None:
             norms.extend(estimate_singular(operator).values.item() for operator in operators)
 
     watch = Stopwatch(between_steps)
-    quiet_trainer(LOTOS(every_n_steps=period), watch, max_steps=period + 1).fit(ensemble(), batches(period + 2))
+    quiet_trainer(LOTOS(**PAPER, every_n_steps=period), watch, max_steps=period + 1).fit(
+        ensemble(), batches(period + 2)
+    )
     peer.kill()  # Lightning catches SIGTERM
     first, *steps = watch.seconds
     plain = statistics.mean(plain_seconds)
@@ -96,7 +99,8 @@ def compare_time(period: int, plain_every: int) -> None:
 
 def peak_of_training(with_lotos: bool) -> float:
     """Three steps, which with LOTOS all clip. The weights and the optimiser's state count on both sides."""
-    data, trainer = batches(3), quiet_trainer(*([LOTOS(every_n_steps=1)] if with_lotos else []), max_epochs=1)
+    callbacks = [LOTOS(**PAPER, every_n_steps=1)] if with_lotos else []
+    data, trainer = batches(3), quiet_trainer(*callbacks, max_epochs=1)
     return added_peak(lambda: trainer.fit(ensemble(), data))
 
 

@@ -98,8 +98,8 @@ def compare_ensembles() -> nn.Module:
     }
     methods = {
         "plain": [],
-        "clipped": [SpectralClip(layers=0)],
-        "LOTOS": [LOTOS(weight=0.5, mal=0.3, k=16, layers=0, clip_layers=0)],  # on each member's first layer
+        "clipped": [SpectralClip(1.0, layers=0)],
+        "LOTOS": [LOTOS(weight=0.5, mal=0.3, k=16, max_norm=1.0, layers=0, clip_layers=0)],  # on the first layers
         "AdvEOAP": [AdvEOAP(PGD(eps=EPS, steps=7))],
     }
     for name, callbacks in methods.items():

@@ -1,10 +1,11 @@
-# LOTOS's recipe for CIFAR-10, for members with batch norm. It needs a GPU and the extra `vision`, and downloads the data.
+# LOTOS's recipe for CIFAR-10, for ResNets without batch norm. It needs a GPU and the extra `vision`, and downloads the data.
 # Here a tenth of the training set is held out for validation.
 seed_everything: 0
 model:
   class_path: lightning_robust.modules.LOTOSEnsemble
   init_args:
     architecture: resnet18
+    batch_norm: false # with it, the paper trains for 201 epochs
     num_members: 3
     weight: 0.05
     mal: 0.8
@@ -20,7 +21,7 @@ data:
   class_path: lightning_robust.data.CIFAR10DataModule
   init_args: {batch_size: 128, augment: true, download: true}
 trainer:
-  max_epochs: 201
+  max_epochs: 121
   callbacks+:
     - class_path: lightning_robust.callbacks.RobustnessMonitor
       init_args:

@@ -147,10 +147,11 @@ def lotos(subject: Subject) -> Comparison:
         return step
 
     run = partial(under_a_trainer, subject, members)
+    paper = partial(LOTOS, weight=0.05, mal=0.8, max_norm=1.0)  # as by hand
     ours: Runs = {
-        "default": partial(run, LOTOS, torch.contiguous_format, steps),
-        "channels-last": partial(run, LOTOS, torch.channels_last, steps),
-        "with a full clip": partial(run, partial(LOTOS, every_n_steps=1), torch.contiguous_format, 1),
+        "default": partial(run, paper, torch.contiguous_format, steps),
+        "channels-last": partial(run, paper, torch.channels_last, steps),
+        "with a full clip": partial(run, partial(paper, every_n_steps=1), torch.contiguous_format, 1),
     }
     plans = {"by hand, rescaling": with_top_vectors, "no defence": plainly}
     return Comparison(

@@ -154,7 +154,7 @@ def with_one_larger_image(settings):
 
     module = Validated(nn.Sequential(convolution, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
     settings |= {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False, "num_sanity_val_steps": 0}
-    trainer = make_trainer(SpectralClip(push_up=True), **settings)
+    trainer = make_trainer(SpectralClip(1, push_up=True), **settings)
     trainer.fit(module, DataLoader(batches, None), DataLoader([(x, y)], None))
     return [*states, convolution.state_dict()]
 
@@ -168,7 +168,7 @@ def resized_in_the_step(larger_rank):
             return nn.functional.cross_entropy(self(batch[0].repeat(1, 1, scale, scale)), batch[1])
 
     module = Resizes(nn.Sequential(convolution, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
-    make_trainer(SpectralClip(push_up=True), devices=2, strategy="ddp").fit(module, loader(48))
+    make_trainer(SpectralClip(1, push_up=True), devices=2, strategy="ddp").fit(module, loader(48))
     return convolution.state_dict()
 
 

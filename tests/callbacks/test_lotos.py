@@ -87,7 +87,7 @@ def gain_on_top_vector(net, other):
 def test_training_lowers_each_members_gain_on_the_others_top_vector():
     gains = {}
     for weight in (0, 1):
-        module, trainer = Plain(), make_trainer(LOTOS(weight, mal=0.2, every_n_steps=5), max_epochs=6)
+        module, trainer = Plain(), make_trainer(LOTOS(weight, mal=0.2, max_norm=1, every_n_steps=5), max_epochs=6)
         trainer.fit(module, loader())
         gains[weight] = gain_on_top_vector(*module.nets) + gain_on_top_vector(*module.nets[::-1])
         logged = trainer.callback_metrics
@@ -111,7 +111,9 @@ def test_a_new_member_joins_frozen_ones():
         old, new = [fitted(small_cnn()).requires_grad_(False).eval() for _ in range(2)], small_cnn()
         before = [weights(net) for net in old]
         with pytest.warns(match="eval mode"):
-            make_trainer(LOTOS(weight, mal=0.1), max_epochs=5).fit(EnsembleClassifier([*old, new], lr=0.02), loader())
+            make_trainer(LOTOS(weight, mal=0.1, max_norm=1), max_epochs=5).fit(
+                EnsembleClassifier([*old, new], lr=0.02), loader()
+            )
         assert_same([weights(net) for net in old], before)
         assert true_norm(new[0], (1, 4, 4)) <= 1.01 < true_norm(old[0][0], (1, 4, 4))
         gains.append(sum(gain_on_top_vector(new, net) for net in old))
@@ -190,7 +192,6 @@ def test_layer_calls_grow_linearly_with_the_members():
     ("members", "settings", "message"),
     [
         (lambda: [small_cnn()], {}, "one member.*SpectralClip"),
-        (lambda: [convnet(), convnet()], {}, 'have none.*layers="Linear"'),
         (lambda: [convnet(2, 2), convnet(3, 3)], {"layers": 1}, "same input shape"),
         (lambda: [convnet(2), convnet(2)], {"k": 17}, "k=17 exceeds the 16 values in the input of 'model.members.0.0'"),
         (lambda: [convnet(2), convnet(2)], {"clip_layers": "head"}, "clip_layers= has 'head'"),
@@ -206,7 +207,7 @@ def test_clear_errors(members, settings, message):
 
 def test_settings_that_do_nothing_warn():
     with pytest.warns(RobustnessWarning, match="not below max_norm"):
-        LOTOS(max_norm=0.5)
+        LOTOS(mal=0.8, max_norm=0.5)
     stem = nn.Sequential(nn.Conv2d(1, 1, 1), Ensemble([convnet(2), convnet(2)]))
     with pytest.warns(RobustnessWarning, match=r"not \['model.0'\] before them"):
         make_trainer(LOTOS()).fit(Classifier(stem), loader(8))

@@ -86,7 +86,7 @@ def test_between_full_clips_the_convolutions_stay_near_the_limit():
         def on_train_batch_end(self, *_):
             history.append(max(norms(self.model)[:2]))
 
-    for callbacks in ([SpectralClip(layers="Conv2d")], []):
+    for callbacks in ([SpectralClip(1, layers="Conv2d")], []):
         make_trainer(*callbacks).fit(Records(digits_net(), lr=0.003), DigitsDataModule(batch_size=16))
     clipped, free = history[:81], history[81:]
     assert 1.005 < max(clipped) < 1.2 < 2 < max(free)
@@ -95,7 +95,7 @@ def test_between_full_clips_the_convolutions_stay_near_the_limit():
 @pytest.mark.parametrize("batch_norm", [None, "alone", "paired"])
 def test_batch_norm(batch_norm):
     module = Classifier(digits_net(), lr=0.03)
-    make_trainer(SpectralClip(batch_norm=batch_norm), max_epochs=3).fit(module, DigitsDataModule())
+    make_trainer(SpectralClip(1, batch_norm=batch_norm), max_epochs=3).fit(module, DigitsDataModule())
     alone, together = true_norm(module.model[1], (6, 1, 1)), true_norm(module.model[:2], (1, 8, 8))
     assert (alone <= 1.01) == (batch_norm == "alone")
     assert (together <= 1.01) == (batch_norm is not None)
@@ -108,7 +108,7 @@ def test_batch_norm(batch_norm):
     [lambda: pl.callbacks.EMAWeightAveraging(decay=0.9), lambda: pl.callbacks.StochasticWeightAveraging(0.05, 1)],
 )
 def test_the_limit_holds_for_averaged_weights(averager, order):
-    module, callbacks = Classifier(digits_net(), lr=0.05), [SpectralClip(batch_norm="paired"), averager()]
+    module, callbacks = Classifier(digits_net(), lr=0.05), [SpectralClip(1, batch_norm="paired"), averager()]
     make_trainer(*callbacks[::order], max_epochs=3).fit(module, DigitsDataModule())
     assert 0.9 < max(*norms(module.model), true_norm(module.model[:2], (1, 8, 8))) <= 1.01
     assert "on_train_end" not in vars(module)
@@ -155,7 +155,7 @@ def test_the_limit_holds_at_the_largest_input_so_far(resumes):
         convolution = nn.Conv2d(1, 4, 3)
         nn.init.ones_(convolution.weight)  # its norm grows by half from 4x4 to 8x8
         module = Classifier(nn.Sequential(convolution, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
-        trainer = make_trainer(SpectralClip(push_up=True), max_epochs=epochs)
+        trainer = make_trainer(SpectralClip(1, push_up=True), max_epochs=epochs)
         trainer.fit(module, DataLoader(batches, None), ckpt_path=checkpoint)
         trainer.save_checkpoint("run.ckpt")
         return true_norm(convolution, (1, 8, 8))

@@ -26,7 +26,7 @@ def main(folder):
     rank, (x, y), convolution = trainer.global_rank, samples(4), nn.Conv2d(1, 4, 3)
     nn.init.ones_(convolution.weight)
     batches = [(x, y), (x.repeat(1, 1, 1 + rank, 1 + rank), y), (x, y)]  # only the second rank gets a larger image
-    trainer = make_trainer(SpectralClip(push_up=True), devices=2, strategy="ddp", use_distributed_sampler=False)
+    trainer = make_trainer(SpectralClip(1, push_up=True), devices=2, strategy="ddp", use_distributed_sampler=False)
     trainer.fit(
         Classifier(nn.Sequential(convolution, nn.AdaptiveAvgPool2d(1), nn.Flatten())), DataLoader(batches, None)
     )

@@ -156,6 +156,44 @@ class LOTOSWithFunctions(ClipsWithFunctions):
         return super().loss(batch, batch_idx) + 0.3 * lotos_penalty(layers, vectors, mal=0.02)
 
 
+class DefaultsWithFunctions(ClippingSchedule):
+    """LOTOS(): each convolution with its batch norm, at half of its first norm, and with the relative penalty."""
+
+    def first_vectors(self, layer):
+        return estimate_singular(self.pair_of(layer)).vectors if layer.weight.ndim == 4 else None
+
+    def pair_of(self, layer):
+        return LayerOperator(layer, (1, 4, 4), batch_norm=next(net[1] for net in self.nets if net[0] is layer))
+
+    def on_train_start(self):
+        super().on_train_start()
+        self.layers, self.vectors, self.limits = self.layers[::2], self.vectors[::2], {}
+        self.pairs = {layer: self.pair_of(layer) for layer in self.layers}
+
+    def loss(self, batch, batch_idx):
+        task_loss = super().loss(batch, batch_idx)
+        return task_loss + 2 * lotos_penalty([list(self.pairs.values())], [self.vectors], 0.05, relative=True)
+
+    def deflate(self, layer, vectors):
+        return deflate_top(self.pairs[layer], vectors, self.limits.get(layer, 1e30)).vectors
+
+    def settle(self):
+        if getattr(self, "drifted", False):
+            self.renew()
+        super().settle()
+
+    def clip(self, layer, vectors):
+        pair = self.pairs[layer]
+        if layer not in self.limits:
+            self.limits[layer] = max(2, estimate_singular(pair, start=vectors).values.item() / 2)
+        vectors = clip_norm(pair, self.limits[layer], start=vectors, seed=self.steps).vectors
+        return estimate_singular(pair, start=vectors, seed=self.steps).vectors
+
+    def constrain_average(self):
+        self.renew()
+        self.update(self.clip)
+
+
 class MaxErrorByHand(FreshStatisticsByHand):
     def on_train_start(self):
         self.limit_error()
@@ -248,6 +286,9 @@ CALLBACKS = {
     "SpectralClip, functions": CallbackRow(lambda: [SpectralClip(0.5, every_n_steps=3)], (ClipsWithFunctions,), False),
     "LOTOS": CallbackRow(lambda: [lotos()], (LOTOSByHand,), False, **DENSE_SVD),
     "LOTOS, functions": CallbackRow(lambda: [lotos()], (LOTOSWithFunctions,), False),
+    "LOTOS, default functions": CallbackRow(
+        lambda: [LOTOS(every_n_steps=3)], (DefaultsWithFunctions,), False, atol=1e-5
+    ),
     "SoftEquivariance": CallbackRow(
         lambda: [SoftEquivariance("C4", softness=0.5)], (LatentByHand,), False, ("LBFGS", "bf16-mixed, bf16 layers")
     ),

@@ -117,7 +117,7 @@ def train(setting, callbacks=(), by_hand=()):
 
 # A spawn takes many seconds, so the rows share two. These clash with LOTOS and with the other SoftEquivariance.
 APART = ("SpectralClip, functions", "SoftEquivariance, max_error")
-REPEATS = ("SpectralClip", "LOTOS, functions", "stacked")
+REPEATS = ("SpectralClip", "LOTOS, functions", "LOTOS, default functions", "stacked")
 SPAWNED = {"most": [name for name in CALLBACKS if name not in (*APART, *REPEATS)], "the rest": APART}
 
 

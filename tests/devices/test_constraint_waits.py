@@ -20,6 +20,7 @@ METHODS = {
     "SpectralClip": (0, lambda: SpectralClip(0.5, log_layers=True)),
     "SpectralClip, alone": (0, lambda: SpectralClip(0.5, batch_norm="alone")),
     "SpectralClip, paired": (0, lambda: SpectralClip(0.5, batch_norm="paired")),
+    "LOTOS, defaults": (0, LOTOS),
     "LOTOS": (0, lambda: LOTOS(mal=0.1, max_norm=0.5)),
     "LOTOS, k=3": (2, lambda: LOTOS(mal=0.1, k=3, max_norm=0.5, layers=["Conv2d", "Linear"])),
     "LOTOS, k=3, no clipping": (2, lambda: LOTOS(mal=0.1, k=3, max_norm=None)),
