@@ -271,12 +271,16 @@ class SpectralCallback(ConstraintCallback):
         if self.max_norm is None or not self._has_drifted or not self._operators:
             return
         self._has_drifted = False
-        if any(operator.norm_layer is not None for operator in self._operators.values()):
-            self._measure(pl_module)  # by stale statistics it would clip too much, which nothing undoes
+        self._measure_for_clip(pl_module)
         self._set_limits(pl_module)
         for name, parameter in self._clippable(pl_module).items():
             self._clip(name, parameter, pl_module.trainer)
         self._note_change()
+
+    def _measure_for_clip(self, pl_module: LightningModule) -> None:
+        """By stale statistics it would clip too much, which nothing undoes."""
+        if any(self._operators[name].norm_layer is not None for name in self._clipped):
+            self._measure(pl_module)
 
     def _set_limits(self, pl_module: LightningModule) -> None:
         """Of all new layers at once, since a clip changes the statistics, and so the norms, of later ones."""
@@ -305,6 +309,7 @@ class SpectralCallback(ConstraintCallback):
 
     def _constrain_average(self, pl_module: LightningModule) -> None:
         """An average carries the drift of its steps."""
+        self._measure_for_clip(pl_module)
         for name in (name for name in self._clippable(pl_module) if name in self._limits):
             operator = self._operators[name]
             factor = self._factor_to_limit(name, operator)

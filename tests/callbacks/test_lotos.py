@@ -167,7 +167,7 @@ def test_members_behind_a_forward_that_resizes():
 
     lotos = LOTOS()
     make_trainer(lotos).fit(Crops(), torch.utils.data.DataLoader([(torch.rand(1, 6, 6), 0)] * 4, 4))
-    assert lotos.state_dict()["estimates"]["nets.1.0"][1].shape == (1, 1, 4, 4)
+    assert lotos.state_dict()["estimates"]["nets.1.0+nets.1.1"][1].shape == (1, 1, 4, 4)
 
 
 def test_layer_calls_grow_linearly_with_the_members():

@@ -175,7 +175,13 @@ class DefaultsWithFunctions(ClippingSchedule):
         return task_loss + 2 * lotos_penalty([list(self.pairs.values())], [self.vectors], 0.05, relative=True)
 
     def deflate(self, layer, vectors):
-        return deflate_top(self.pairs[layer], vectors, self.limits.get(layer, 1e30)).vectors
+        pair = self.pairs[layer]
+        vectors = deflate_top(pair, vectors, self.limits.get(layer, 1e30)).vectors.contiguous()
+        if self.trainer.world_size > 1:  # between full clips, each rank has statistics of its own
+            torch.distributed.broadcast(vectors, 0)
+            if type(pair.parameter) is torch.nn.Parameter:
+                torch.distributed.broadcast(pair.parameter.data, 0)
+        return vectors
 
     def settle(self):
         if getattr(self, "drifted", False):
@@ -191,7 +197,9 @@ class DefaultsWithFunctions(ClippingSchedule):
 
     def constrain_average(self):
         self.renew()
-        self.update(self.clip)
+        for layer, start in zip(self.layers, self.vectors, strict=True):
+            pair = self.pairs[layer]
+            pair.parameter.data *= (self.limits[layer] / estimate_singular(pair, start=start).values[0]).clamp(max=1)
 
 
 class MaxErrorByHand(FreshStatisticsByHand):
