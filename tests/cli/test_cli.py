@@ -368,7 +368,7 @@ COLOUR = "--model.model=tests.cli.test_cli.tiny_vit"
 RECIPES = {
     "digits": "fit",
     "adveoap": "fit --model.in_channels=1 --model.architecture=cnn4 --model.num_members=2 --model.steps=1",
-    "lotos": "fit --model.in_channels=1 --model.architecture=cnn4 --model.num_members=2",
+    "lotos": "fit --model.in_channels=1 --model.architecture=resnet20 --model.num_members=2",
     "equivariant": "fit --model.in_channels=1 --model.depth=4 --model.width=4",
     "soft_equivariance": f"fit {COLOUR}",
     "holder": f"test {COLOUR}",
