@@ -21,6 +21,7 @@ def lotos_penalty(
     vector_weights: Sequence[float] | None = None,
     reduction: str = "sum",
     skip_frozen: bool = False,
+    relative: bool = False,
 ) -> Tensor:
     """The sum over groups, and over members `a != b` in each, of `sum_i w_i relu(|A_a v_bi| - mal)`.
 
@@ -33,6 +34,8 @@ def lotos_penalty(
         vector_weights: The `w_i`, which are scaled to sum to 1. By default 1, 0.99, 0.98 and so on, down to 0.01.
         reduction: `"mean"` divides by the number of ordered pairs of layers.
         skip_frozen: Leave out the terms of layers whose weight needs no gradient. Their vectors still count.
+        relative: Divide each `|A_a v_bi|` by the layer's own norm `|A_a v_a1|`, if that is above 1. The norm and a
+            batch norm's weight get no gradient. A layer with its batch norm then gains nothing by shrinking.
     """
     check_number("mal", mal)
     reduction = check_choice("reduction", reduction, REDUCTIONS)
@@ -49,9 +52,13 @@ def lotos_penalty(
         for index, layer in enumerate(group):
             if skip_frozen and is_frozen(layer):
                 continue
-            others = torch.cat([*group_vectors[:index], *group_vectors[index + 1 :]]).detach()
-            gains = torch.linalg.vector_norm(layer(others).flatten(1), dim=1).view(-1, k)
-            total = total + ((gains - mal).relu() * _like(gains, weights)).sum()
+            own = [group_vectors[index][:1]] if relative else []
+            probes = torch.cat([*own, *group_vectors[:index], *group_vectors[index + 1 :]]).detach()
+            gains = torch.linalg.vector_norm(layer(probes, detach_batch_norm=relative).flatten(1), dim=1)
+            if relative:
+                # With a gradient, the norm would grow in a direction that the data lacks, and hide the other gains.
+                gains = gains[1:] / gains[0].detach().clamp(min=1)
+            total = total + ((gains.view(-1, k) - mal).relu() * _like(gains, weights)).sum()
     return total / sum(size * (size - 1) for size in sizes) if reduction == "mean" else total
 
 
