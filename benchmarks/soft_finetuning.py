@@ -61,8 +61,8 @@ def small_cnn() -> nn.Module:
     return nets.standard_cnn(depth=4)
 
 
-# With the image size and the learning rate. At 33 pixels the windows of the ResNet's strides lie symmetrically.
-MODELS = {"resnet18": (resnet18, 33, 2e-3), "dinov2": (dinov2, 56, 5e-5), "scratch": (small_cnn, 32, 3e-3)}
+# With the image size and the learning rate. At 65 pixels the windows of the ResNet's strides lie symmetrically.
+MODELS = {"resnet18": (resnet18, 65, 2e-3), "dinov2": (dinov2, 56, 2e-5), "scratch": (small_cnn, 32, 3e-3)}
 
 
 def soft_settings(row: str) -> dict:
