@@ -1,12 +1,14 @@
 """Pretrained models, fine-tuned on Fashion-MNIST and tested under small rotations, as in the soft equivariance paper.
 
-Run: python -m benchmarks.soft_finetuning. It downloads the models, and needs timm and transformers.
+Run: python -m benchmarks.soft_finetuning. It downloads the model, and needs timm or transformers.
+A row is `plain`, `augmentation`, `averaging`, `canonicalisation`, or a setting of SoftEquivariance such as
+`C18,cutoff=1,hard` or `C18,softness=0.8,position_embeddings:0.5`. `augmentation+` may stand before a setting.
 """
 
 import functools
 import math
-import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -25,19 +27,18 @@ COLUMNS = {
     "combined": ("Combined", 100, 1),
     "error": ("Invariance error", 1, 2),
     "quarter_turns": ("90° rotations", 100, 1),
-    "seconds": ("Seconds", 1, 0),
 }
 
 
 @dataclass(frozen=True)
 class Study:
     model: str = "resnet18"
-    size: int = 0  # 0 for the model's entry in MODELS, as with lr
+    size: int = 0  # for this and the next two, 0 takes the model's entry in MODELS
     lr: float = 0.0
-    images: int = 3200
+    images: int = 0
     batch_size: int = 32
     split: str = "test"
-    test_images: int = 1000
+    test_images: int = 600
     precision: str = "bf16-mixed"
     device: str = "cpu"
 
@@ -61,12 +62,22 @@ def small_cnn() -> nn.Module:
     return nets.standard_cnn(depth=4)
 
 
-# With the image size and the learning rate. At 65 pixels the windows of the ResNet's strides lie symmetrically.
-MODELS = {"resnet18": (resnet18, 65, 2e-3), "dinov2": (dinov2, 56, 2e-5), "scratch": (small_cnn, 32, 3e-3)}
+# At 65 pixels the windows of the ResNet's strides lie symmetrically, so that it can become invariant to C4.
+MODELS = {
+    "resnet18": (resnet18, {"size": 65, "lr": 2e-3, "images": 3200}),
+    "dinov2": (dinov2, {"size": 56, "lr": 3e-5, "images": 1600}),
+    "scratch": (small_cnn, {"size": 28, "lr": 3e-3, "images": 6400}),
+}
+BASELINES = ["plain", "augmentation", "averaging", "canonicalisation"]
+SETTINGS = {
+    "resnet18": ["C18,cutoff=1,hard", "C18,softness=net.conv1:0.95"],
+    "dinov2": ["C18,softness=0.8,position_embeddings:0.5"],
+    "scratch": ["C18,cutoff=1,hard", "C4,max_error=0.1"],
+}
 
 
 def soft_settings(row: str) -> dict:
-    """From a row such as `C18,softness=0.8,position_embeddings:0.5`, where `path:value` sets a part of the model."""
+    """The callback's arguments. `path:value` sets a part of the model, and `hard` is `smooth=False`."""
     group, *entries = row.split(",")
     settings: dict = {"group": group}
     for entry in entries:
@@ -92,72 +103,77 @@ def rotated(x: Tensor, generator: torch.Generator) -> Tensor:
     return nn.functional.grid_sample(x, nn.functional.affine_grid(matrices, list(x.shape), False), align_corners=False)
 
 
+def quarter_turned(x: Tensor, turns: tuple[int, ...]) -> Tensor:
+    """The images take these numbers of turns in rotation."""
+    turned = x.clone()
+    for index, count in enumerate(turns):
+        turned[index :: len(turns)] = x[index :: len(turns)].rot90(count, (2, 3))
+    return turned
+
+
 class TrainingBatches(ShuffledBatches):
-    def __init__(self, study: Study, size: int, augment: bool, seed: int) -> None:
-        count = min(study.images, 50_000)
-        super().__init__(*fashion("train", count, study.device), study.batch_size, seed)
-        self._size, self._angles = size, torch.Generator().manual_seed(seed) if augment else None
+    def __init__(self, study: Study, augment: Callable[[Tensor], Tensor], seed: int) -> None:
+        super().__init__(*fashion("train", study.images, study.device), study.batch_size, seed)
+        self._size, self._augment = study.size, augment
 
-    def __iter__(self):
-        for x, y in super().__iter__():
-            x = resized(x, self._size)
-            yield x if self._angles is None else rotated(x, self._angles), y
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((self._augment(resized(x, self._size)), y) for x, y in super().__iter__())
 
 
-def finetuned(study: Study, row: str, seed: int, *callbacks) -> nn.Module:
-    build, size, lr = MODELS[study.model]
+def finetuned(study: Study, row: str, seed: int) -> nn.Module:
     torch.manual_seed(seed)
-    net = build()
-    training = {"optimizer": lambda p, lr=study.lr or lr: torch.optim.AdamW(p, lr, fused=True), "scheduler": "cosine"}
-    methods = [name for name in row.split("+") if name not in ("plain", "augmentation")]
-    if methods == ["canonicalisation"]:
-        module = modules.CanonicalizedClassifier(net, "C4", **IMAGENET, **training)
-    elif methods == ["averaging"]:
-        module = modules.Classifier(nets.GroupAverage(net, "C4"), **IMAGENET, **training)
+    net, methods = MODELS[study.model][0](), row.split("+")
+    optimizer = functools.partial(torch.optim.AdamW, lr=study.lr, fused=True)
+    training = {"optimizer": optimizer, "scheduler": "cosine", **IMAGENET}
+    if "canonicalisation" in methods:
+        module = modules.CanonicalizedClassifier(net, "C4", **training)
     else:
-        module = modules.Classifier(net, **IMAGENET, **training)
-        callbacks += tuple(SoftEquivariance(**soft_settings(name)) for name in methods)
-    batches = TrainingBatches(study, study.size or size, "augmentation" in row, seed)
+        module = modules.Classifier(net, **training)
+    augment: Callable[[Tensor], Tensor] = nn.Identity()
+    if "augmentation" in methods:
+        augment = functools.partial(rotated, generator=torch.Generator().manual_seed(seed))
+    elif "averaging" in methods:  # one pose of each image, so that training costs what it does in the other rows
+        augment = functools.partial(quarter_turned, turns=(0, 1, 2, 3))
+    callbacks = [SoftEquivariance(**soft_settings(method)) for method in methods if method not in BASELINES]
     trainer = quiet_trainer(*callbacks, max_epochs=1, accelerator=study.device, devices=1, precision=study.precision)
-    trainer.fit(module, batches)
-    return module.to(study.device).eval()
+    trainer.fit(module, TrainingBatches(study, augment, seed))
+    return (nets.GroupAverage(module, "C4") if "averaging" in methods else module).to(study.device).eval()
 
 
 @torch.no_grad()
 def measured(study: Study, model: nn.Module) -> dict[str, float]:
     x, y = fashion(study.split, study.test_images, study.device)
-    x = resized(x, study.size or MODELS[study.model][1])
+    x = resized(x, study.size)
 
     def log_probabilities(images: Tensor) -> Tensor:
         with torch.autocast(study.device, torch.bfloat16, enabled=study.precision == "bf16-mixed"):
             return torch.cat([model(part) for part in images.split(100)]).float().log_softmax(dim=1)
 
-    turned = x.clone()
-    for turns in (1, 2, 3):
-        turned[turns - 1 :: 3] = x[turns - 1 :: 3].rot90(turns, (2, 3))
-    views = {"upright": x, "rotated": rotated(x, torch.Generator().manual_seed(0)), "quarter_turns": turned}
+    angles = torch.Generator().manual_seed(0)
+    views = {"upright": x, "rotated": rotated(x, angles), "quarter_turns": quarter_turned(x, (1, 2, 3))}
     outputs = {name: log_probabilities(images) for name, images in views.items()}
     result = {name: (output.argmax(dim=1) == y).float().mean().item() for name, output in outputs.items()}
     error = nn.functional.kl_div(outputs["rotated"], outputs["upright"], reduction="batchmean", log_target=True)
     return result | {"combined": math.sqrt(result["upright"] * result["rotated"]), "error": error.item()}
 
 
-def run(study: Study, job: tuple[str, int]) -> dict:
-    def compute() -> dict:
-        start = time.process_time()
-        return measured(study, finetuned(study, *job)) | {"seconds": time.process_time() - start}
+def completed(study: Study) -> Study:
+    return replace(study, **{name: getattr(study, name) or value for name, value in MODELS[study.model][1].items()})
 
+
+def run(study: Study, job: tuple[str, int]) -> dict:
     name = "{}-{}.json".format(*job).replace(":", "@")
-    return jobs.kept(jobs.folder_for(study, CACHE / "soft_finetuning") / name, compute)
+    path = jobs.folder_for(study, CACHE / "soft_finetuning") / name
+    return jobs.kept(path, lambda: measured(study, finetuned(study, *job)))
 
 
 def main() -> None:
     parser = jobs.parser_for(__doc__, Study, model=MODELS, split=["val", "test"])
-    parser.add_argument("--rows", nargs="+")
+    parser.add_argument("--rows", nargs="+", help="by default the baselines and the model's entry in SETTINGS")
     options = parser.parse_args()
-    study = jobs.settings_from(options, Study)
+    study = completed(jobs.settings_from(options, Study))
     print(describe_machine(study.device))
-    runs = [(row, seed) for seed in options.seeds for row in options.rows]
+    runs = [(row, seed) for row in options.rows or BASELINES + SETTINGS[study.model] for seed in options.seeds]
     results = jobs.in_parallel(functools.partial(run, study), runs, options.workers)
     jobs.print_table(jobs.by_row([row for row, _ in runs], results), COLUMNS)
 
