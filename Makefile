@@ -84,7 +84,8 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.ensemble_cost
 	$(BIN)/python -m benchmarks.ensemble_comparison
 	$(BIN)/python -m benchmarks.soft_cost
-	$(BIN)/python -m benchmarks.soft_settings
+	$(BIN)/python -m benchmarks.soft_finetuning --model resnet18
+	$(BIN)/python -m benchmarks.soft_finetuning --model dinov2
 	$(BIN)/python -m benchmarks.group_cost
 	$(BIN)/python -m benchmarks.equivariance_study
 	$(BIN)/python -m benchmarks.exact_symmetry

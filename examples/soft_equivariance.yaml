@@ -1,28 +1,26 @@
-# The soft equivariance paper's fine-tuning of a ViT on ImageNet, here from torchvision's weights, which it downloads.
-# It needs a GPU, the extra `vision`, and class folders in data/imagenet/train and data/imagenet/val. The batch size is ours.
+# Fine-tunes the ResNet-18 of the benchmark for small rotations, with the benchmark's settings. It downloads the weights,
+# and needs timm, the extra `vision`, and your class folders in data/images. We measured it on Fashion-MNIST only.
 seed_everything: 0
 model:
   class_path: lightning_robust.modules.Classifier
   init_args:
     model:
-      class_path: torchvision.models.vit_b_16
-      init_args:
-        weights: IMAGENET1K_V1
-        norm_layer: {class_path: torch.nn.LayerNorm, init_args: {eps: 1e-6}} # the default, in a form that can be saved
+      class_path: timm.create_model
+      init_args: {model_name: resnet18.a1_in1k, pretrained: true}
+      dict_kwargs: {num_classes: 10}
     mean: [0.485, 0.456, 0.406]
     std: [0.229, 0.224, 0.225]
     optimizer: adamw
-    lr: 1e-5
+    lr: 2e-3
+    scheduler: cosine
 data:
   class_path: lightning_robust.data.ImageFolderDataModule
-  init_args: {root: data/imagenet, batch_size: 128, val_fraction: 0.01, augment: true}
+  init_args: {root: data/images, image_size: 65, batch_size: 32}
 trainer:
-  max_epochs: 15
+  max_epochs: 1
   callbacks+:
     - class_path: lightning_robust.callbacks.SoftEquivariance
-      init_args:
-        group: C4
-        softness: {"*": 0.9, "*.pos_embedding": 0.8}
+      init_args: {group: C18, cutoff: 1.0, smooth: false}
     - class_path: lightning_robust.callbacks.RobustnessMonitor
       init_args:
         metrics:

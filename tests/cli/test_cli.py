@@ -358,10 +358,10 @@ def test_without_the_extra_it_names_the_install_command(monkeypatch, capsys):
     assert 'pip install ".[cli]"' in capsys.readouterr().err
 
 
-def tiny_vit() -> nn.Module:
+def tiny_vit(num_classes: int = 4) -> nn.Module:
     from torchvision.models import VisionTransformer
 
-    return VisionTransformer(8, 2, num_layers=1, num_heads=1, hidden_dim=8, mlp_dim=8, num_classes=4)
+    return VisionTransformer(8, 2, num_layers=1, num_heads=1, hidden_dim=8, mlp_dim=8, num_classes=num_classes)
 
 
 COLOUR = "--model.model=tests.cli.test_cli.tiny_vit"
