@@ -70,9 +70,17 @@ MODELS = {
 }
 BASELINES = ["plain", "augmentation", "averaging", "canonicalisation"]
 SETTINGS = {
-    "resnet18": ["C18,cutoff=1,hard", "C18,softness=net.conv1:0.95"],
-    "dinov2": ["C18,softness=0.8,position_embeddings:0.5"],
-    "scratch": ["C18,cutoff=1,hard", "C4,max_error=0.1"],
+    "resnet18": [
+        "C4,softness=0",
+        "C4,max_error=0.01",
+        "SO(2),softness=0",
+        "C18,cutoff=1,hard",
+        "C18,cutoff=net.conv1:1,hard",
+        "C18,softness=net.conv1:0.95",
+        "C72,softness=net.conv1:0.95",
+    ],
+    "dinov2": ["C4,softness=0", "C18,softness=0.8,position_embeddings:0.5", "C72,softness=projection:0.8"],
+    "scratch": ["C4,softness=0", "C4,max_error=0.1"],
 }
 
 
@@ -104,7 +112,7 @@ def rotated(x: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def quarter_turned(x: Tensor, turns: tuple[int, ...]) -> Tensor:
-    """The images take these numbers of turns in rotation."""
+    """The images get these numbers of turns, one after the other."""
     turned = x.clone()
     for index, count in enumerate(turns):
         turned[index :: len(turns)] = x[index :: len(turns)].rot90(count, (2, 3))

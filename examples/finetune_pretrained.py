@@ -1,10 +1,9 @@
-"""Fine-tune a pretrained model with soft equivariance. Run: python examples/finetune_pretrained.py
+"""Fine-tune a pretrained model with soft equivariance. Run: python examples/finetune_pretrained.py --softness 0
 
-It downloads the model, and needs timm for "resnet18" or transformers for "dinov2". Compare with --plain.
+It downloads the model, and needs timm for "resnet18" or transformers for "dinov2".
 """
 
 import argparse
-from typing import Any
 
 import lightning
 import torch
@@ -18,7 +17,6 @@ from lightning_robust.modules import Classifier
 from lightning_robust.nets import Normalize
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-SMALL_ROTATIONS = {"group": "C18", "cutoff": 1.0, "smooth": False}
 
 
 class ToColour(nn.Module):
@@ -51,7 +49,7 @@ def finetune(
     size: int,
     lr: float,
     data: lightning.LightningDataModule,
-    setting: dict[str, Any],
+    setting: dict[str, float],
     images: int,
     test_images: int,
 ) -> dict[str, float]:
@@ -66,7 +64,7 @@ def finetune(
         }
     )
     trainer = lightning.Trainer(
-        callbacks=[monitor, *([SoftEquivariance(**setting)] if setting else [])],
+        callbacks=[monitor, *([SoftEquivariance("C4", **setting)] if setting else [])],
         max_epochs=1,
         limit_val_batches=0,
         logger=False,
@@ -84,13 +82,10 @@ def main() -> None:
     parser.add_argument("--model", choices=["resnet18", "dinov2"], default="resnet18")
     parser.add_argument("--images", type=int, default=3200)
     settings = parser.add_mutually_exclusive_group()
-    settings.add_argument("--plain", action="store_true", help="without the callback")
-    settings.add_argument("--softness", type=float, help="for quarter turns, in place of small rotations")
-    settings.add_argument("--max-error", type=float, help="likewise")
+    settings.add_argument("--softness", type=float)
+    settings.add_argument("--max-error", type=float)
     options = vars(parser.parse_args())
     setting = {name: options[name] for name in ("softness", "max_error") if options[name] is not None}
-    if not options["plain"]:
-        setting = {"group": "C4", **setting} if setting else SMALL_ROTATIONS
     torch.manual_seed(0)
     results = finetune(*pretrained(options["model"]), FashionMNISTDataModule(), setting, options["images"], 500)
     for name, value in results.items():

@@ -1,4 +1,4 @@
-# Fine-tunes the ResNet-18 of the benchmark for small rotations, with the benchmark's settings. It downloads the weights,
+# Fine-tunes the ResNet-18 of the benchmark to be invariant to quarter turns. It downloads the weights,
 # and needs timm, the extra `vision`, and your class folders in data/images. We measured it on Fashion-MNIST only.
 seed_everything: 0
 model:
@@ -15,18 +15,18 @@ model:
     scheduler: cosine
 data:
   class_path: lightning_robust.data.ImageFolderDataModule
-  init_args: {root: data/images, image_size: 65, batch_size: 32}
+  init_args: {root: data/images, image_size: 65, batch_size: 32} # a ResNet needs 32 n + 1 pixels
 trainer:
   max_epochs: 1
   callbacks+:
     - class_path: lightning_robust.callbacks.SoftEquivariance
-      init_args: {group: C18, cutoff: 1.0, smooth: false}
+      init_args: {group: C4, softness: 0}
     - class_path: lightning_robust.callbacks.RobustnessMonitor
       init_args:
         metrics:
           rotated:
             class_path: lightning_robust.metrics.TransformedAccuracy
-            init_args: {group: SO(2), degrees: 30}
+            init_args: {group: C4}
           equivariance:
             class_path: lightning_robust.metrics.EquivarianceError
-            init_args: {group: SO(2), kind: kl, degrees: 30}
+            init_args: {group: C4, kind: kl}

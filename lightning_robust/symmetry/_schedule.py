@@ -40,9 +40,8 @@ class ProjectionSetting:
         given = {name: setting for name, setting in settings.items() if setting is not None}
         if len(given) != 1:
             raise ValueError(
-                f"Give exactly one of softness, cutoff and max_error, got {list(given) or 'none'}. For a "
-                'convolutional net, try "C18" with cutoff=1 and smooth=False against small rotations, or "C4" with '
-                "max_error=0.01 against quarter turns."
+                f"Give exactly one of softness, cutoff and max_error, got {list(given) or 'none'}. Start "
+                "from softness=0, which makes the layers equivariant. A shallow net can stay close at max_error=0.01."
             )
         ((self.name, setting),) = given.items()
         by_pattern = setting if isinstance(setting, Mapping) else {"*": setting}

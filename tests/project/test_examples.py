@@ -126,8 +126,7 @@ def test_soft_equivariance_helps_in_the_examples(name, result, sign):
 
 def test_the_fine_tuning_example_on_a_small_model():
     finetune = runpy.run_path(str(ROOT / "examples/finetune_pretrained.py"))["finetune"]
-    setting = {"group": "C4", "softness": 0}
-    results = finetune(standard_cnn(depth=4), 8, 3e-3, DigitsDataModule(), setting, 1200, 100)
+    results = finetune(standard_cnn(depth=4), 8, 3e-3, DigitsDataModule(), {"softness": 0}, 1200, 100)
     assert results["test/quarter_turns/mean"] == results["test/quarter_turns/clean"] > 0.5
     assert results["test/kl"] < 1e-6
 

@@ -12,7 +12,7 @@ from tests.support import ROOT
 @pytest.mark.parametrize("config", ["callbacks/SoftEquivariance.yaml", "examples/soft_equivariance.yaml"])
 def test_the_configs_hold_the_measured_setting(config):
     shipped = yaml.safe_load((ROOT / config).read_text())["trainer"]["callbacks+"][0]["init_args"]
-    assert shipped | {"cutoff": {"*": shipped["cutoff"]}} == study.soft_settings(study.SETTINGS["resnet18"][0])
+    assert shipped | {"softness": {"*": shipped["softness"]}} == study.soft_settings(study.SETTINGS["resnet18"][0])
 
 
 def test_rotations_fill_the_range_of_angles():

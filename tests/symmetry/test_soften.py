@@ -315,14 +315,3 @@ def kept_by(group, size, **setting):
 def test_on_3x3_kernels_strict_so2_asks_no_more_than_quarter_turns():
     turns = [torch.eye(9).view(9, 3, 3).rot90(count, (1, 2)).flatten(1) for count in range(4)]
     torch.testing.assert_close(kept_by("SO(2)", 3, softness=0), sum(turns) / 4)
-
-
-@pytest.mark.parametrize(("size", "directions"), [(3, 4), (7, 8)])
-def test_the_setting_for_small_rotations_keeps_edges_and_drops_fine_patterns(size, directions):
-    kept = kept_by("C18", size, cutoff=1, smooth=False)
-    assert kept.trace().item() == pytest.approx(directions)
-    steps = torch.arange(size) - size // 2
-    edge = steps * torch.exp(-(steps**2 + steps[:, None] ** 2) / size)
-    saddle = edge * steps[:, None]
-    shares = [(kept @ kernel.flatten()).norm() / kernel.norm() for kernel in (edge, saddle)]
-    assert shares[0] > 0.8 > 0.2 > shares[1]

@@ -12,11 +12,11 @@ from tests.contracts.defaults.ordinary import OneNet, digits, shows_default, tra
 
 @shows_default(SoftEquivariance)
 def test_the_advised_setting_keeps_accuracy_under_quarter_turns():
-    with pytest.raises(ValueError, match=r'"C4" with max_error=0\.01'):
+    with pytest.raises(ValueError, match="Start from softness=0,"):
         SoftEquivariance("C4")
     build = functools.partial(standard_cnn, in_channels=1, depth=4, width=8)
     plain, soft = (
         TransformedAccuracy("C4")(trained(OneNet, *callbacks, build=build, epochs=3), *digits()[1])["mean"]
-        for callbacks in ([], [SoftEquivariance("C4", max_error=0.01)])
+        for callbacks in ([], [SoftEquivariance("C4", softness=0)])
     )
     assert soft > plain + 0.5
