@@ -3,4 +3,4 @@ trainer:
     - class_path: lightning_robust.callbacks.SoftEquivariance
       init_args:
         group: C4
-        max_error: 0.1 # or, in its place, softness: 0.9
+        softness: 0 # invariant to quarter turns, at a cost in upright accuracy. See the card's "Which setting".

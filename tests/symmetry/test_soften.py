@@ -302,3 +302,16 @@ def test_bad_settings_change_nothing(settings, message):
     with pytest.raises(ValueError, match=message):
         soften(model, **{"group": "C4", **settings})
     assert_same(weights(model), before)
+
+
+def kept_by(group, size, **setting):
+    """The filter on one kernel, as a matrix."""
+    conv = nn.Conv2d(1, size**2, size)
+    conv.weight.data = torch.eye(size**2).view_as(conv.weight)
+    soften(conv, group, **setting)
+    return conv.weight.detach().flatten(1)
+
+
+def test_on_3x3_kernels_strict_so2_asks_no_more_than_quarter_turns():
+    turns = [torch.eye(9).view(9, 3, 3).rot90(count, (1, 2)).flatten(1) for count in range(4)]
+    torch.testing.assert_close(kept_by("SO(2)", 3, softness=0), sum(turns) / 4)
