@@ -84,6 +84,7 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.lotos_transfer
 	$(BIN)/python -m benchmarks.ensemble_cost
 	$(BIN)/python -m benchmarks.ensemble_comparison
+	$(BIN)/python -m benchmarks.ensemble_equal_time
 	$(BIN)/python -m benchmarks.soft_cost
 	$(BIN)/python -m benchmarks.soft_finetuning --model resnet18
 	$(BIN)/python -m benchmarks.soft_finetuning --model dinov2
