@@ -408,11 +408,16 @@ def warn_of_missed_errors(attack: Attack, probed: ProbedModel, outcome: Outcome)
     """For callers that get an attack's inputs, and no result of ours."""
     if outcome.stuck is None:
         return
-    warn_if(
-        outcome.stuck,
-        "For some samples the input gradients are all zero, not finite, or leave out a part of the model. "
-        "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square.",
-    )
+    stuck = outcome.stuck
+    advice = "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square."
+    if attack._is_for_training:  # where a few are usual and harmless: a young net may have all its ReLUs off for them
+        stuck = 2 * stuck.sum() > len(stuck)
+        advice = (
+            "They were most of a training batch, so its attack was weak. If that lasts beyond the first steps, lower "
+            "the learning rate in case ReLUs have died, or look for a part of the model that passes no gradient."
+        )
+    fault = "For some samples the input gradients are all zero, not finite, or leave out a part of the model."
+    warn_if(stuck, f"{fault} {advice}")
     if probed.makes_choices and not (_is_in_training(attack) or any(p._tries_options for p in nested_attacks(attack))):
         warn(
             "The model has a canonicaliser, and a gradient attack alone misses errors behind its other poses. "

@@ -9,11 +9,23 @@ from torch.utils.data import DataLoader
 
 from lightning_robust import InputSpace, RobustnessWarning
 from lightning_robust.attacks import FGSM
-from lightning_robust.callbacks import AWP, AdversarialTraining, FastAdversarialTraining
+from lightning_robust.callbacks import AWP, TRADES, AdversarialTraining, FastAdversarialTraining
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.threat.noise import derive_seed, uniform_per_sample
+from lightning_robust.modules import CanonicalizedClassifier
 from tests.contracts.defaults.ordinary import OneNet, digits, strided_cnn
-from tests.support import Plain, assert_same, largest_gap, loader, make_trainer, samples, trace_of, weights
+from tests.support import (
+    Function,
+    Plain,
+    assert_same,
+    largest_gap,
+    loader,
+    make_trainer,
+    samples,
+    small_cnn,
+    trace_of,
+    weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed", "ignore:You defined a `validation_step`")
 slow = pytest.mark.slow
@@ -200,6 +212,33 @@ def test_the_default_noise_prevents_that_collapse(torchattacks):
     assert accuracy > 0.4
 
 
+def gated(dead):
+    """As if all its ReLUs were off for the first `dead` samples, whatever an attack does to them."""
+    x, y = samples(16)
+    x[:, 0, 0, 0] = (torch.arange(16) >= dead).float()
+    net = Function(small_cnn(), lambda net, x: net(x * (x[:, :, :1, :1] > 0.5)))
+    return OneNet(lambda: net), batches_of((x, y))
+
+
+@slow
+@pytest.mark.parametrize("make", [FastAdversarialTraining, TRADES])
+def test_training_and_its_checks_warn_of_dead_gradients_only_for_most_of_a_batch(make):
+    module, data = gated(dead=8)
+    trained(module, make(0.05), data=data)  # the suite turns our warnings into errors
+    with pytest.warns(RobustnessWarning, match="all zero.*add Square"):
+        FGSM(0.05).without_early_stop()(module, *data.dataset[0])
+    module, data = gated(dead=9)
+    with pytest.warns(RobustnessWarning, match="all zero.*most of a training batch") as caught:
+        trained(module, make(0.05), data=data)
+    assert not any("Square" in str(warning.message) for warning in caught)
+
+
+@slow
+def test_checks_on_a_canonicalised_model_give_no_advice_that_is_meant_for_evaluation():
+    module = trained(CanonicalizedClassifier(small_cnn(), "C4"), FastAdversarialTraining(0.05))
+    assert module.trainer.callback_metrics["train/fast/gap"] >= 0
+
+
 def with_batch_norm():
     return nn.Sequential(nn.Conv2d(1, 8, 3, 1, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 64, 10))
 
@@ -221,7 +260,7 @@ SOUND_RUNS = {
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:.*gradients are all zero")  # rough training leaves some dead ReLUs
+@pytest.mark.filterwarnings("ignore:.*most of a training batch")  # batches of one class kill ReLUs
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", SOUND_RUNS)
 def test_a_sound_run_is_not_stopped(name, seed):
