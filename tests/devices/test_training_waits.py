@@ -168,12 +168,18 @@ def test_a_step_waits_at_most_three_times(gpu, on_device, method, set_up):
 
 
 @pytest.mark.parametrize("set_up", cases(SET_UPS, quick="ignored labels"))
-def test_so_does_one_with_trades_and_awp_repeats_only_the_steps_own_waits(gpu, on_device, set_up):
+def test_so_does_one_with_trades_and_awp(gpu, on_device, set_up):
     make_module, change = SET_UPS[set_up]
-    data, own = batches(change=change), set_up.startswith("our module")  # its step checks the labels
-    if own:
+    data, reads_twice = batches(change=change), set_up == "our module, soft labels"
+    if reads_twice:
         check_steps(make_module, lambda: [TRADES(0.05, steps=2)], data, on_device)
-    check_steps(make_module, lambda: [TRADES(0.05, steps=2), AWP()], data, on_device, most=3 + own)
+    check_steps(make_module, lambda: [TRADES(0.05, steps=2), AWP()], data, on_device, most=3 + reads_twice)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_awp_adds_no_wait_to_the_other_methods_on_our_module(gpu, on_device, method):
+    check_steps(SET_UPS["our module"][0], lambda: [METHODS[method](WEAK()), AWP()], batches(), on_device)
 
 
 SETTINGS = {

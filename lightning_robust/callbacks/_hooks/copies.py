@@ -1,17 +1,24 @@
 """Copies for an extra run of a step to change, in the place of the real batch, buffers and weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from lightning_robust.core.host_copies import cloned
 from lightning_robust.core.sharding import is_sharded
 
 
-def copied_batch(batch: Any) -> Any:
-    return apply_to_collection(batch, Tensor, lambda tensor: tensor.detach().clone(), allow_frozen=True)
+def copied_batch(batch: Any, labels: Sequence[Tensor] = ()) -> Any:
+    """`labels` may be views of the batch's own that the host has read. Their copy then needs no read."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        views = (view for view in labels if view._base is tensor and view.shape == tensor.shape)
+        return cloned(next(views, tensor.detach()))
+
+    return apply_to_collection(batch, Tensor, copied, allow_frozen=True)
 
 
 @contextmanager

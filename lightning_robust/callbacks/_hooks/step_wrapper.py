@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lightning_robust.callbacks._hooks.copies import copied_batch, copied_buffers, copied_weights
 from lightning_robust.callbacks._hooks.training_step import Gradients, TrainingStep
+from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.silence import Silencer, files_left_alone
 from lightning_robust.core.random_state import forked_random_state
 from lightning_robust.core.shadowing import do_nothing, put_back, shadowed
@@ -148,6 +149,7 @@ class _WrappedStep:
             raise _GradientsTaken
 
         silencer = Silencer(module, [self.own_step])
+        labels = [step._found.labels.values for _, step in steps if isinstance(step._found, BatchView)]
         with ExitStack() as stack:
             for callback, _ in steps:  # Lightning has bound these to the module's own, which are not silenced
                 stack.enter_context(shadowed(callback, "log", do_nothing))
@@ -160,5 +162,5 @@ class _WrappedStep:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(suppress(_GradientsTaken))
-            run(copied_batch(batch), differentiate)
+            run(copied_batch(batch, labels), differentiate)
         return gradients
