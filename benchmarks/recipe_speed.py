@@ -1,7 +1,8 @@
 """A training step of each recipe on ResNet-20, against hand-written loops. Run: python -m benchmarks.recipe_speed
 
 The goals: TRADES and AdversarialTraining are at least 1.5 times as fast as by hand, and fast training costs at most 2.5
-plain steps. The callbacks run under a Trainer, and the loops without one. What happens once in an epoch is left out.
+plain steps. The callbacks run under a Trainer, and the loops without one. What happens once in an epoch is left out,
+and so are fast training's checks, which come every 100 steps. benchmarks.recipes times whole epochs.
 """
 
 import argparse

@@ -42,7 +42,6 @@ trainer:
       init_args:
         monitor: val/robust
         mode: max
-        save_on_train_epoch_end: false # straight after validation, before the average can move on
         dirpath: checkpoints
         filename: trades
         enable_version_counter: false

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_robust import RobustnessWarning
 from lightning_robust.attacks.internal import weight_perturbation
@@ -134,6 +135,19 @@ def test_before_its_start_the_module_trains_as_it_would_alone(mixins):
     module, offsets = module_class(*mixins, Plain)(), Offsets()
     make_trainer(AWP(GAMMA, start_epoch=1), offsets, max_epochs=2).fit(module, loader(16))
     assert [bool(step["nets.0.0.weight"].any()) for step in offsets.steps] == [False, False, True, True]
+
+
+@pytest.mark.slow
+def test_activation_checkpointing_has_to_be_of_the_kind_that_is_not_reentrant():
+    class Recomputes(Bowl):
+        def training_step(self, target):
+            return checkpoint(torch.square, self.weight - target, use_reentrant=is_reentrant).sum() / 2
+
+    data, is_reentrant = [torch.tensor([1.0, 4.0])], False
+    assert_same(offsets_in(Recomputes(), data).steps, offsets_in(Bowl(), data).steps)
+    is_reentrant = True
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        offsets_in(Recomputes(), data)
 
 
 def test_a_start_after_the_end_gets_a_warning():

@@ -6,8 +6,10 @@ import pickle
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 from lightning_robust import Ensemble, InputSpace
 from lightning_robust.attacks import FGSM
@@ -445,6 +447,22 @@ def test_awp_adds_two_passes_and_no_second_search():
         fit(module, *callbacks, max_steps=1)
         counts.append((modes.count(False), modes.count(True)))
     assert counts[1] == (counts[0][0], 4)
+
+
+@pytest.mark.slow
+def test_the_learning_rate_finder_searches_without_the_recipe_and_leaves_it_working():
+    data = DataLoader(batches(Direct()), batch_size=None)
+
+    def losses_and_weights(*callbacks):
+        module, trainer = Direct(), make_trainer(*callbacks, precision="64-true")
+        finder = Tuner(trainer).lr_find(module, data, num_training=3, update_attr=False)
+        trainer.fit(module, data)
+        return finder.results["loss"], weights(module)
+
+    losses, found = losses_and_weights(trades(), AWP())
+    assert losses == losses_and_weights()[0]
+    fit(expected := Direct(), trades(), AWP())
+    assert_same(found, weights(expected))
 
 
 @pytest.mark.slow
