@@ -7,7 +7,6 @@ each pose in turn and shares no code with the library's attacks.
 """
 
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +20,6 @@ from benchmarks.jobs import by_row, folder_for, in_parallel, kept, parser_for, p
 from benchmarks.small_models import two_convolutions
 from lightning_robust.attacks import PGD, Triage
 from lightning_robust.callbacks import AdversarialTraining
-from lightning_robust.metrics import AdversarialAccuracy
 from lightning_robust.modules import CanonicalizedClassifier, Classifier
 from lightning_robust.nets import GroupAverage
 
@@ -50,8 +48,8 @@ ACCURACY = {"upright": ("Upright", 100, 1), "turned": ("Turned", 100, 1), "secon
 ATTACKS = {
     "identity": ("Left upright", 100, 1),
     "inner": ("PGD, pose held", 100, 1),
-    "called": ("PGD, called directly", 100, 1),
-    "metric": ("PGD in the metric", 100, 1),
+    "training": ("PGD as in training", 100, 1),
+    "called": ("PGD and the pose search", 100, 1),
     "triage": ("Triage", 100, 1),
     "by_hand": ("By hand", 100, 1),
     "both": ("Worst of the last two", 100, 1),
@@ -85,15 +83,12 @@ def under_attack(module: CanonicalizedClassifier, x: Tensor, y: Tensor, eps: flo
 
     copies = torch.stack([x.rot90(turns, (2, 3)) for turns in range(4)])
     poses = torch.stack([module.model.scorer(copy) for copy in copies]).argmax(dim=0)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The model has a canonicaliser")  # which this column shows
-        called = survive(PGD(eps), module)
     triage, by_hand = survive(Triage(eps), module), survive_each_pose(module, x, y, eps)
     return {
         "identity": poses == 0,
         "inner": survive(PGD(eps), module.model.net, copies[poses, torch.arange(len(x), device=x.device)]),
-        "called": called,
-        "metric": AdversarialAccuracy(PGD(eps)).to(x.device)(module, x, y),
+        "training": survive(PGD(eps).for_training(0, 0), module),
+        "called": survive(PGD(eps), module),
         "triage": triage,
         "by_hand": by_hand,
         "both": triage & by_hand,

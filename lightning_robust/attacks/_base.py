@@ -14,7 +14,7 @@ from lightning_robust.attacks._attacked_model import AttackedModel, run_on_attac
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.core.discovery.batch_reader import check_batch
 from lightning_robust.core.discovery.model import find_model
-from lightning_robust.core.errors import check_count, check_number, warn
+from lightning_robust.core.errors import check_count, check_number
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.host_copies import indexed, on_host, remember, true_rows
 from lightning_robust.core.labels import refuse_real_targets
@@ -90,8 +90,8 @@ class Attack:
     """Whether its gradients come from a `GradientOracle`, where wrappers such as `EOT` can change them."""
     _needs_follow_up = True
     """Whether it trusts the gradients of the model under attack, so that a metric has to check on it."""
-    _tries_options = False
-    """Whether it searches by way of each option of a model that makes a hard choice."""
+    _tries_options = True
+    """Whether a call also searches by way of each option, if the model makes a hard choice."""
     _seeks_nearest_error = False
     """At any distance, so its results say nothing about a ball."""
 
@@ -231,8 +231,8 @@ def _call(attack: Attack, model: Model, x: Tensor, y: Tensor) -> Tensor:
 
     def search() -> Tensor:
         probed = probe_for(attack, model, x, y)
-        outcome = _in_slabs(inner_runner() or search_with, attack, probed, x, y, in_place=True)
-        warn_of_missed_errors(attack, probed, outcome)
+        outcome = _in_slabs(inner_runner() or search_with_options, attack, probed, x, y, in_place=True)
+        warn_if_stuck(outcome.stuck)
         return outcome.inputs
 
     # In evaluation a search is long, and would be made twice for any surprise in the probing.
@@ -292,6 +292,21 @@ def search_with(attack: Attack, probed: ProbedModel, x: Tensor, y: Tensor) -> Ou
     if type(attack).perturb is Attack.perturb:
         return _in_slabs(lambda attack, *batch: attack._search(*batch), attack, probed, x, y)
     return Attack._search(attack, probed, x, y)
+
+
+def search_with_options(attack: Attack, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
+    """`search_with`, and then the search through the model's hard choices, if it makes any."""
+    outcome = search_with(attack, probed, x, y)
+    if not owes_options(attack, probed):
+        return outcome
+    from lightning_robust.attacks._wrappers.follow_up import after_options  # its attacks derive from this module's
+
+    return after_options(attack, probed, x, y, outcome)
+
+
+def owes_options(attack: Attack, probed: ProbedModel) -> bool:
+    """Training has no time for that search, and gives no figure."""
+    return probed.makes_choices and attack._tries_options and not _is_in_training(attack)
 
 
 def takes_slabs(attack: Attack) -> bool:
@@ -404,17 +419,11 @@ def _set_inside(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
         variable.reset(token)
 
 
-def warn_of_missed_errors(attack: Attack, probed: ProbedModel, outcome: Outcome) -> None:
+def warn_if_stuck(stuck: Tensor | None) -> None:
     """For callers that get an attack's inputs, and no result of ours."""
-    if outcome.stuck is None:
-        return
-    warn_if(
-        outcome.stuck,
-        "For some samples the input gradients are all zero, not finite, or leave out a part of the model. "
-        "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square.",
-    )
-    if probed.makes_choices and not (_is_in_training(attack) or any(p._tries_options for p in nested_attacks(attack))):
-        warn(
-            "The model has a canonicaliser, and a gradient attack alone misses errors behind its other poses. "
-            "Triage, AdversarialAccuracy and the audit search each pose. Measure robustness with one of those."
+    if stuck is not None:
+        warn_if(
+            stuck,
+            "For some samples the input gradients are all zero, not finite, or leave out a part of the model. "
+            "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square.",
         )

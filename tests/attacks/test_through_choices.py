@@ -5,17 +5,20 @@ import functools
 
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks.exact_symmetry import survive_each_pose
-from lightning_robust import Ensemble, RobustnessWarning
-from lightning_robust.attacks import PGD, Triage, WorstCase, clever_estimates
+from lightning_robust import Ensemble, InputSpace
+from lightning_robust.attacks import PGD, AutoAttack, Square, Triage, WorstCase, clever_estimates
+from lightning_robust.attacks.internal import count_survivors
+from lightning_robust.callbacks import RobustnessMonitor
 from lightning_robust.metrics import AdversarialAccuracy, AdversarialDistance
 from lightning_robust.modules import CanonicalizedClassifier
-from lightning_robust.tasks import Task
+from lightning_robust.tasks import Classification, Task
 from tests.contracts.defaults.ordinary import digits, strided_cnn
-from tests.support import make_trainer, survivors, trace_of
+from tests.support import Function, make_trainer, survivors, trace_of
 
 EPS = 0.1
 
@@ -65,8 +68,8 @@ def test_triage_and_the_metric_find_every_error_whatever_the_scale_of_the_scores
     assert torch.equal(survivors(Triage(EPS), module, x, y), is_robust)
     assert AdversarialAccuracy(PGD(EPS))(module, x, y).item() == pytest.approx(is_robust.float().mean().item())
     assert trace_of(module, x) == before
-    with pytest.warns(RobustnessWarning, match="misses errors behind its other poses"):
-        assert survivors(PGD(EPS), module, x, y).sum() > is_robust.sum()
+    assert torch.equal(survivors(PGD(EPS), module, x, y), is_robust)
+    assert survivors(PGD(EPS).for_training(0, 0), module, x, y).sum() > is_robust.sum()
 
 
 @pytest.mark.slow
@@ -77,14 +80,75 @@ def test_distances_reach_behind_the_other_poses():
     assert 0.999 < ratios.min() <= ratios.max() < 1.1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("hide", [lambda module: lambda x: module(x), lambda module: Ensemble([module])])
-def test_the_choice_is_found_inside_other_models(hide):
+@functools.cache
+def behind_other_poses():
+    """Samples with an error in the ball, on which the softmax's gradient alone fails."""
     module, x, y = linear()
-    attack = WorstCase([PGD(EPS), Triage(EPS)])
-    assert not (survivors(attack, hide(module), x, y) & (exact_distances() < 0.97 * EPS)).any()
+    is_hidden = survivors(PGD(EPS).for_training(0, 0), module, x, y) & (exact_distances() < 0.97 * EPS)
+    assert is_hidden.sum() > 1
+    return module, x[is_hidden], y[is_hidden]
 
 
+def three_copies(combine):
+    return lambda module: Ensemble([copy.deepcopy(module) for _ in range(3)], combine)
+
+
+HIDDEN_IN = {
+    "a function": lambda module: lambda x: module(x),
+    "a normalising wrapper": lambda module: Function(module, lambda net, x: net((x - 0.5) / 0.25 / 4 + 0.5)),
+    "compiled code": lambda module: torch.compile(module, backend="eager"),
+    "a mean of logits": three_copies("logits"),
+    "a mean of probabilities": three_copies("probabilities"),
+    "a vote": three_copies("vote"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hide", HIDDEN_IN.values(), ids=HIDDEN_IN)
+def test_the_same_function_has_the_same_errors_inside_another_model(hide):
+    module, x, y = behind_other_poses()
+    assert AdversarialAccuracy(PGD(EPS))(hide(module), x, y) == 0
+
+
+@pytest.mark.slow
+def test_the_choice_is_found_in_a_step_that_is_followed():
+    class WithoutForward(LightningModule):
+        def __init__(self, net):
+            super().__init__()
+            self.net = net
+
+        def validation_step(self, batch, batch_idx):
+            self.log("loss", nn.functional.cross_entropy(self.net(batch["image"]) * batch["scale"], batch["label"]))
+
+    module, x, y = behind_other_poses()
+    batches = DataLoader([{"image": x, "scale": 1 + torch.rand(len(x), 1), "label": y}], batch_size=None)
+    trainer = make_trainer(RobustnessMonitor({"pgd": AdversarialAccuracy(PGD(EPS))}))
+    (logged,) = trainer.validate(WithoutForward(module.model), batches, verbose=False)
+    assert [value for key, value in logged.items() if key.endswith("pgd")] == [0]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:AutoAttack departs")
+def test_direct_calls_search_each_pose():
+    module, x, y = behind_other_poses()
+    for attack in (PGD(EPS, restarts=2), PGD(EPS, early_stop=False), AutoAttack(EPS, steps=5, queries=5)):
+        assert not survivors(attack, module, x, y).any()
+    assert torch.equal(module(PGD(EPS, targeted=True)(module, x, 1 - y)).argmax(dim=1), 1 - y)
+    result = WorstCase([PGD(EPS)]).run(module, x, y)
+    assert result.attacks == ["PGD", "Pose search"]
+    assert set(result.broken_by) - {"PGD"} == {"Pose search"}
+    assert torch.equal(module(result.inputs).argmax(dim=1), 1 - y)
+    assert (result.inputs - x).abs().max() <= EPS + 1e-6
+
+
+@pytest.mark.slow
+def test_a_black_box_attack_and_the_watch_for_a_collapse_stay_as_they_are():
+    module, x, y = behind_other_poses()
+    assert survivors(WorstCase([Square(EPS, queries=1)]), module, x, y).any()
+    assert count_survivors(module, x, y, EPS, InputSpace()).min() > 0
+
+
+@pytest.mark.slow
 def test_triage_finds_an_error_behind_a_pose_that_has_to_overtake_two_others():
     module, x, y = linear()
     assert not survivors(Triage(0.04), module, x[1:2], y[1:2])  # the nearest is at 0.034
@@ -110,11 +174,17 @@ def test_what_cannot_see_the_other_poses_is_refused():
         def is_broken(self, outputs, y):
             return outputs[:, 0] > 5
 
+    class AlwaysInTopTwo(Classification):
+        def is_broken(self, outputs, y):
+            return (outputs.topk(2).indices != y.unsqueeze(1)).all(dim=1)
+
     module, x, y = linear()
     with pytest.raises(ValueError, match="Use AdversarialDistance"):
         clever_estimates(module, x, y, radius=0.5)
-    with pytest.raises(ValueError, match="Derive FirstLogit from Classification"):
+    with pytest.raises(ValueError, match="FirstLogit calls other samples broken"):
         AdversarialAccuracy(PGD(EPS, steps=1, task=FirstLogit()))(module, x, y)
+    with pytest.raises(ValueError, match="AlwaysInTopTwo calls other samples broken"):
+        PGD(EPS, steps=1, task=AlwaysInTopTwo())(module, x, y)
 
 
 @functools.cache

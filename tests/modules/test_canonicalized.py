@@ -1,6 +1,7 @@
 """CanonicalizedClassifier: its invariance, its loss, and its place beside the rest of the library."""
 
 import copy
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from lightning_robust.modules import CanonicalizedClassifier, Classifier
 from lightning_robust.nets import GroupAverage
 from lightning_robust.symmetry import Group, as_group
 from tests.contracts.defaults.ordinary import digits, strided_cnn
+from tests.contracts.rank_pair import RankPair
 from tests.nets.image_models import FOREIGN, MOVES, any_size_cnn, each_turned
 from tests.support import Function, assert_same, loader, make_trainer, samples, small_cnn, weights
 
@@ -91,7 +93,8 @@ def accuracy_on_digits(module, turns):
     return (module.eval()(held_out.rot90(turns, (2, 3))).argmax(dim=1) == labels).float().mean()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
 def test_after_two_epochs_turned_digits_cost_it_less_than_five_points(seed):
     torch.manual_seed(seed)
     plain, net = Classifier(strided_cnn(), lr=0.01), strided_cnn()
@@ -145,6 +148,39 @@ def test_adversarial_training_gives_the_weights_of_attacking_each_batch_first(wr
     make_trainer(AdversarialTraining(attack)).fit(module, loader(24))
     make_trainer().fit(twin, loader(24))
     assert_same(weights(module), weights(twin), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_compiled_it_has_the_same_outputs_and_gradients(wrap):
+    module, x = wrap(small_cnn()), samples(4)[0]
+    found, expected = (
+        [z := model(x), *torch.autograd.grad(z.square().sum(), list(module.parameters()))]
+        for model in (torch.compile(module, backend="aot_eager"), module)
+    )
+    assert_same(found, expected, atol=1e-5)
+
+
+def trained_under_ddp():
+    found = {}
+    for name, wrap in WRAPPERS.items():
+        torch.manual_seed(0)
+        module, monitor = wrap(small_cnn()), RobustnessMonitor({"pgd": AdversarialAccuracy(PGD(0.01, steps=1))})
+        before = copy.deepcopy(list(module.parameters()))
+        settings = {"devices": 2, "strategy": "ddp", "precision": "bf16-mixed", "num_sanity_val_steps": 0}
+        trainer = make_trainer(AdversarialTraining(PGD(0.05, steps=1)), monitor, **settings)
+        trainer.fit(module, loader(48), loader(3))
+        assert not any(map(torch.equal, before, module.parameters()))
+        logged = {key: value for key, value in trainer.callback_metrics.items() if key.startswith("val")}
+        found[name] = [parameter.detach() for parameter in module.parameters()], logged
+    return found
+
+
+@pytest.mark.slow
+def test_two_ranks_train_every_parameter_and_agree(tmp_path):
+    with closing(RankPair(tmp_path)) as ranks:
+        first, second = ranks(trained_under_ddp)
+    assert_same(first, second)
 
 
 @pytest.mark.slow

@@ -28,7 +28,8 @@ def count_survivors(model: Model, x: Tensor, y: Tensor, eps: float, space: Input
             return class_logits(model(inputs), len(inputs))
 
     def withstands(attack: FGSM | PGD) -> Tensor:
-        logits = logits_at(attack(model, x, classes))
+        # The same search through a canonicaliser's poses after both would close the gap between them.
+        logits = logits_at(attack._replace(_tries_options=False)(model, x, classes))
         return (logits.argmax(dim=1) == classes) & ~is_invalid(logits)
 
     # Both attacks get hard labels, since one that follows soft labels is weaker for that reason alone.

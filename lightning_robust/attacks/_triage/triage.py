@@ -37,7 +37,6 @@ class Triage(BallAttack):
 
     _norms = ("linf", "l2", "l1")
     _needs_follow_up = False
-    _tries_options = True
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from lightning_robust.attacks._base import (
     has_own_code,
     inner_attacks_run_by,
     search_with,
+    search_with_options,
     slabs_for,
     threat_model_of,
 )
@@ -116,13 +117,7 @@ class FollowedUp(AttackWrapper):
                 stuck = stuck & results.add(self._through_members(threat, path), results.is_open)
         if not (paths or has_mora) and (unsquashed := probed.unsquashed(x)) is not None:
             stuck = stuck & results.add(staged or pgd, results.is_open, unsquashed)
-        if probed.makes_choices and not isinstance(self.task, Classification):
-            raise ValueError(
-                "The search through a canonicaliser's other poses needs classes, and without it the result would be "
-                f"too good. Derive {type(self.task).__name__} from Classification."
-            )
-        for option in probed.options(x):
-            results.add(ThroughChoice(threat, option, self.seed), results.is_open)
+        results.add_options(threat, self.seed)
         doubtful = stuck | results.in_doubt(threat, own) if staged is None else stuck
         if not len(probed.rows_to_run(doubtful & results.is_open)):
             return  # each of the following would wait for the device to find that out
@@ -145,6 +140,19 @@ class FollowedUp(AttackWrapper):
         return MORA(eps, _MORA_STEPS, norm, members=path, space=space, seed=self.seed)
 
 
+def after_options(attack: Attack, probed: ProbedModel, x: Tensor, y: Tensor, first: Outcome) -> Outcome:
+    """`first`, which is the attack's own, with what a search by way of each option finds in the same balls."""
+    threats = dict.fromkeys(threat_model_of(part) for part in _searching_attacks(attack) if part._needs_follow_up)
+    balls = [threat for threat in threats if threat is not None and threat.eps]
+    # Without a gradient it is no white-box attack, and without a verdict it gives no figure.
+    if first.stuck is None or type(attack.task).is_broken is Task.is_broken or not balls:
+        return first
+    results = _Results(probed, x, y, attack.task, first, None, attack.targeted)
+    for threat in balls:
+        results.add_options(threat, attack.seed)
+    return first._replace(inputs=results.best.inputs, logits=None)
+
+
 def following_up(through_members: bool = True, early_stop: bool = True) -> AbstractContextManager[None]:
     """Inside, the attacks that a user's code calls are checked and followed up as those of a metric are."""
     return inner_attacks_run_by(partial(_run_inner, through_members, early_stop))
@@ -155,7 +163,7 @@ def _run_inner(
 ) -> Outcome:
     check_for_evaluation(attack, x)
     if attack.targeted:
-        return search_with(attack, probed, x, y)
+        return search_with_options(attack, probed, x, y)
     followed = FollowedUp(attack, through_members=through_members, run=search_with)  # its `__call__` is running
     followed.early_stop = early_stop
     outcome = followed._search(probed, x, y)
@@ -183,10 +191,17 @@ class _Results:
     """
 
     def __init__(
-        self, probed: ProbedModel, x: Tensor, y: Tensor, task: Task, first: Outcome, clean: Tensor | None
+        self,
+        probed: ProbedModel,
+        x: Tensor,
+        y: Tensor,
+        task: Task,
+        first: Outcome,
+        clean: Tensor | None,
+        targeted: bool = False,
     ) -> None:
         self._probed, self._x, self._y = probed, x, y
-        objective = Objective.reading(y, probed, task)
+        objective = Objective.reading(y, probed, task, targeted)
         if has_same_verdict(task, Classification()):  # the attacks that follow then take the loss that is known to work
             objective = replace(objective, task=Classification())
         self._objective = replace(objective, y=main_classes(objective.y)) if objective.has_soft_labels else objective
@@ -247,6 +262,16 @@ class _Results:
             outputs = self._outputs_of(outcome if seen_as is None else outcome._replace(logits=None))
         self.best.offer(index, outcome.inputs, outputs, only=wanted[index])
         return wanted & wanted.index_put((index,), self._is_stuck(outcome, outputs, index))
+
+    def add_options(self, threat: ThreatModel, seed: int) -> None:
+        """Attack the open samples by way of each option of the model's hard choices."""
+        if self._probed.makes_choices and not has_same_verdict(task := self._objective.task, Classification()):
+            raise ValueError(
+                f"The search through a canonicaliser's poses looks for a wrong class, and {type(task).__name__} calls "
+                "other samples broken, so the result would be too good. Leave out task=, or use GroupAverage."
+            )
+        for option in self._probed.options(self._x):
+            self.add(ThroughChoice(threat, option, seed, self._objective.targeted), self.is_open)
 
     def _outputs_of(self, outcome: Outcome) -> Tensor:
         return outputs_to_choose_by(self._probed, outcome.inputs) if outcome.logits is None else outcome.logits

@@ -17,15 +17,17 @@ from lightning_robust.attacks._base import (
     Outcome,
     guarded_call,
     inner_runner,
+    owes_options,
     probe_for,
     slabs_for,
-    warn_of_missed_errors,
+    warn_if_stuck,
 )
 from lightning_robust.attacks._checks import has_same_verdict
 from lightning_robust.attacks._function import as_attack, run_attack
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import GradientOracle
 from lightning_robust.attacks._search_state import SearchState
+from lightning_robust.attacks._wrappers.follow_up import after_options
 from lightning_robust.attacks._wrappers.transfer import has_sharded_surrogate
 from lightning_robust.core.errors import check_count
 from lightning_robust.core.logits import Model
@@ -36,7 +38,7 @@ from lightning_robust.core.threat.noise import derive_seed
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.tasks import Task
 
-_CLEAN = "clean"
+_CLEAN, _POSE_SEARCH = "clean", "Pose search"
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,12 @@ class AttackSeries(Attack, ABC):
             vars(finished)["_search"] = lambda *_, found=outcome: found
             state.offer_last(state.best.everyone, runner(finished, probed, x, y).inputs)
             outcome = Outcome(state.best.inputs)
-        warn_of_missed_errors(self, probed, outcome)
+        elif owes_options(self, probed):
+            was_open = ~state.best.is_reached
+            state.offer_last(state.best.everyone, after_options(self, probed, x, y, outcome).inputs)
+            state.found_in.masked_fill_(was_open, len(names))
+            names, outcome = [*names, _POSE_SEARCH], outcome._replace(inputs=state.best.inputs)
+        warn_if_stuck(outcome.stuck)
         results = zip(state.found_in.tolist(), state.best.is_reached.tolist(), strict=True)
         broken_by = [[*names, _CLEAN][part] if is_broken else None for part, is_broken in results]
         return WorstCaseResult(x.copy_(outcome.inputs), broken_by, names)

@@ -33,9 +33,12 @@ def _shares_of_the_best(scores: Tensor) -> Tensor:
 
 
 class Option(NamedTuple):
-    choice: int
-    """Which of the choices of a pass, in their order."""
+    choice: int | None
+    """Which of the choices of a pass, in their order. `None` stands for all that have the column."""
     column: int
+
+    def applies_to(self, choice: int, scores: Tensor) -> bool:
+        return self.choice in (None, choice) and self.column < scores.shape[1]
 
 
 class Choices(TorchFunctionMode):
@@ -51,15 +54,17 @@ class Choices(TorchFunctionMode):
 
     @property
     def options(self) -> list[Option]:
+        """Members of an ensemble tend to turn together, and one that turns alone may be outvoted."""
         counts = [scores.shape[1] for scores in self.scores]
-        return [Option(choice, column) for choice, count in enumerate(counts) for column in range(count)]
+        together = [Option(None, column) for column in range(max(counts))] if len(counts) > 1 else []
+        return together + [Option(choice, column) for choice, count in enumerate(counts) for column in range(count)]
 
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is choose_best:
             self.scores.append(scores := args[0])
-            if self._forced is not None and self._forced.choice == len(self.scores) - 1:
+            if self._forced is not None and self._forced.applies_to(len(self.scores) - 1, scores):
                 return _is_column(scores, self._forced.column).to(scores.dtype)
             return _shares_of_the_best(scores)
         return func(*args, **(kwargs or {}))
@@ -79,11 +84,14 @@ class ChoiceReader(OutputReader):
             logits = super().outputs(model, x)
         if self.option is None:
             return logits
-        (choice, column), leads = self.option, logits.new_ones(len(x), 1)
+        forced = (own_rows(scores) for n, scores in enumerate(choices.scores) if self.option.applies_to(n, scores))
+        leads = [_leads(scores, self.option.column).to(logits) for scores in forced if len(scores) == len(x)]
         # A model may skip a choice, or make it for crops and not for samples. Then only the logits steer.
-        if choice < len(choices.scores) and len(scores := own_rows(choices.scores[choice])) == len(x):
-            leads = scores[:, column, None] - torch.cat([scores[:, :column], scores[:, column + 1 :]], dim=1)
-        return torch.cat([logits, leads.to(logits)], dim=1)
+        return torch.cat([logits, *(leads or [logits.new_ones(len(x), 1)])], dim=1)
+
+
+def _leads(scores: Tensor, column: int) -> Tensor:
+    return scores[:, column, None] - torch.cat([scores[:, :column], scores[:, column + 1 :]], dim=1)
 
 
 def _is_column(scores: Tensor, column: int) -> Tensor:
