@@ -148,6 +148,7 @@ def last_iterate(feasible: FeasibleSet, rule: StepRule) -> Tensor:
 def _take_steps(rule: StepRule, active: ActiveSamples, state: SearchState | None) -> Tensor | None:
     """The last inputs of the samples that are still active, if any are. `state` is offered the iterates on the way."""
     state = state if state is not None and (state.stops_early or rule.keeps_best) else None
+    active.outputs = None  # Square with one query takes no step
     rule.start(active)
     for number in range(rule.steps):
         is_candidate = state is not None or rule.keeps_best

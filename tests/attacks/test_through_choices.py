@@ -143,9 +143,10 @@ def test_direct_calls_search_each_pose():
 
 @pytest.mark.slow
 def test_a_black_box_attack_and_the_watch_for_a_collapse_stay_as_they_are():
-    module, x, y = behind_other_poses()
-    assert survivors(WorstCase([Square(EPS, queries=1)]), module, x, y).any()
-    assert count_survivors(module, x, y, EPS, InputSpace()).min() > 0
+    module, x, y = linear()
+    at_most_robust = (exact_distances() > 0.97 * EPS).sum()
+    assert survivors(WorstCase([Square(EPS, queries=1)]), module, x, y).sum() > at_most_robust
+    assert count_survivors(module, x, y, EPS, InputSpace())[1] > at_most_robust
 
 
 @pytest.mark.slow
