@@ -73,6 +73,7 @@ RECIPES: dict[str, Callable[[float, str], list[Callback]]] = {
     "SpectralClip": lambda *_: [SpectralClip()],
     "FastAdversarialTraining": lambda eps, _: [FastAdversarialTraining(eps)],
     "AdversarialTraining": lambda eps, _: [AdversarialTraining(PGD(eps, steps=10))],
+    "AdversarialTraining, warm-up": lambda eps, _: [AdversarialTraining(PGD(eps, steps=10), warmup_epochs=1)],
     "AdversarialTraining, AWP": lambda eps, _: [AdversarialTraining(PGD(eps, steps=10)), AWP()],
     "TRADES": lambda eps, _: [TRADES(eps)],
     "TRADES, AWP": lambda eps, _: [TRADES(eps), AWP()],

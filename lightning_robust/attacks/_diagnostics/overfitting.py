@@ -28,7 +28,8 @@ def count_survivors(model: Model, x: Tensor, y: Tensor, eps: float, space: Input
             return class_logits(model(inputs), len(inputs))
 
     def withstands(attack: FGSM | PGD) -> Tensor:
-        # It warns as in training, but keeps the early stop that `for_training` would take away.
+        # As in training, but with the early stop that `for_training` would take away. A search through a
+        # canonicaliser's poses after both attacks would close the gap between them.
         logits = logits_at(attack._replace(_is_for_training=True)(model, x, classes))
         return (logits.argmax(dim=1) == classes) & ~is_invalid(logits)
 
