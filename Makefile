@@ -79,15 +79,19 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.autoattack_speed
 	$(BIN)/python -m benchmarks.attack_strength
 	$(BIN)/python -m benchmarks.masked_models
+	$(BIN)/python -m benchmarks.recipes
+	$(BIN)/python -m benchmarks.recipe_speed
 	$(BIN)/python -m benchmarks.lotos_cost
-	$(BIN)/python -m benchmarks.lotos_transfer --sweep
+	$(BIN)/python -m benchmarks.lotos_transfer
 	$(BIN)/python -m benchmarks.ensemble_cost
 	$(BIN)/python -m benchmarks.ensemble_comparison
 	$(BIN)/python -m benchmarks.ensemble_equal_time
 	$(BIN)/python -m benchmarks.soft_cost
-	$(BIN)/python -m benchmarks.soft_settings
+	$(BIN)/python -m benchmarks.soft_finetuning --model resnet18
+	$(BIN)/python -m benchmarks.soft_finetuning --model dinov2
 	$(BIN)/python -m benchmarks.group_cost
 	$(BIN)/python -m benchmarks.equivariance_study
+	$(BIN)/python -m benchmarks.exact_symmetry
 	$(BIN)/python -m benchmarks.geometric_verdicts
 	$(BIN)/python -m benchmarks.geometric_speed
 	$(BIN)/python -m benchmarks.geometric_memory

@@ -86,6 +86,9 @@ nav:
       - Callbacks:
           - All callbacks: reference/callbacks.md
           - callbacks/AdversarialTraining.md
+          - callbacks/FastAdversarialTraining.md
+          - callbacks/TRADES.md
+          - callbacks/AWP.md
           - callbacks/RobustnessMonitor.md
           - callbacks/SoftEquivariance.md
           - callbacks/SpectralClip.md
@@ -114,6 +117,7 @@ nav:
       - reference/devices.md
       - reference/models-and-data.md
       - reference/equivariant-nets.md
+      - reference/exact-symmetry.md
       - reference/symmetry.md
       - reference/spectral.md
   - API:

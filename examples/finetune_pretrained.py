@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained model with soft equivariance. Run: python examples/finetune_pretrained.py --softness 0.9
+"""Fine-tune a pretrained model with soft equivariance. Run: python examples/finetune_pretrained.py --softness 0
 
 It downloads the model, and needs timm for "resnet18" or transformers for "dinov2".
 """

@@ -90,6 +90,8 @@ class Attack:
     """Whether its gradients come from a `GradientOracle`, where wrappers such as `EOT` can change them."""
     _needs_follow_up = True
     """Whether it trusts the gradients of the model under attack, so that a metric has to check on it."""
+    _tries_options = True
+    """Whether a call also searches by way of each option, if the model makes a hard choice."""
     _seeks_nearest_error = False
     """At any distance, so its results say nothing about a ball."""
 
@@ -228,8 +230,9 @@ def _call(attack: Attack, model: Model, x: Tensor, y: Tensor) -> Tensor:
         return x
 
     def search() -> Tensor:
-        outcome = _in_slabs(inner_runner() or search_with, attack, probe_for(attack, model, x, y), x, y, in_place=True)
-        warn_if_stuck(outcome.stuck)
+        probed = probe_for(attack, model, x, y)
+        outcome = _in_slabs(inner_runner() or search_with_options, attack, probed, x, y, in_place=True)
+        warn_if_stuck(attack, outcome.stuck)
         return outcome.inputs
 
     # In evaluation a search is long, and would be made twice for any surprise in the probing.
@@ -289,6 +292,21 @@ def search_with(attack: Attack, probed: ProbedModel, x: Tensor, y: Tensor) -> Ou
     if type(attack).perturb is Attack.perturb:
         return _in_slabs(lambda attack, *batch: attack._search(*batch), attack, probed, x, y)
     return Attack._search(attack, probed, x, y)
+
+
+def search_with_options(attack: Attack, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
+    """`search_with`, and then the search through the model's hard choices, if it makes any."""
+    outcome = search_with(attack, probed, x, y)
+    if not owes_options(attack, probed):
+        return outcome
+    from lightning_robust.attacks._wrappers.follow_up import after_options  # its attacks derive from this module's
+
+    return after_options(attack, probed, x, y, outcome)
+
+
+def owes_options(attack: Attack, probed: ProbedModel) -> bool:
+    """Training has no time for that search, and gives no figure."""
+    return probed.makes_choices and attack._tries_options and not _is_in_training(attack)
 
 
 def takes_slabs(attack: Attack) -> bool:
@@ -401,11 +419,16 @@ def _set_inside(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
         variable.reset(token)
 
 
-def warn_if_stuck(stuck: Tensor | None) -> None:
+def warn_if_stuck(attack: Attack, stuck: Tensor | None) -> None:
     """For callers that get an attack's inputs, and no result of ours."""
-    if stuck is not None:
-        warn_if(
-            stuck,
-            "For some samples the input gradients are all zero, not finite, or leave out a part of the model. "
-            "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square.",
+    if stuck is None:
+        return
+    advice = "AdversarialAccuracy and the audit give those a black-box search. In your own loop, add Square."
+    if attack._is_for_training:  # where a few are usual and harmless: a young net may have all its ReLUs off for them
+        stuck = 2 * stuck.sum() > len(stuck)
+        advice = (
+            "They were most of a training batch, so its attack was weak. If that lasts beyond the first steps, lower "
+            "the learning rate in case ReLUs have died, or look for a part of the model that passes no gradient."
         )
+    fault = "For some samples the input gradients are all zero, not finite, or leave out a part of the model."
+    warn_if(stuck, f"{fault} {advice}")

@@ -21,7 +21,9 @@ def attacked(module, batch_idx, model, x, y):
 
 
 def uphill(gradients):
-    return {p: 0.02 * p.norm() / (g.norm() + 1e-20) * g for p, g in gradients.items() if p.ndim > 1}
+    """Sharpness-aware minimisation: one step of a fixed length in the space of all parameters."""
+    length = sum(g.square().sum() for g in gradients.values()) ** 0.5
+    return {p: 0.05 / length * g for p, g in gradients.items()}
 
 
 class Attacked(TrainingCallback):

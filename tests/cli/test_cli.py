@@ -358,17 +358,18 @@ def test_without_the_extra_it_names_the_install_command(monkeypatch, capsys):
     assert 'pip install ".[cli]"' in capsys.readouterr().err
 
 
-def tiny_vit() -> nn.Module:
+def tiny_vit(num_classes: int = 4) -> nn.Module:
     from torchvision.models import VisionTransformer
 
-    return VisionTransformer(8, 2, num_layers=1, num_heads=1, hidden_dim=8, mlp_dim=8, num_classes=4)
+    return VisionTransformer(8, 2, num_layers=1, num_heads=1, hidden_dim=8, mlp_dim=8, num_classes=num_classes)
 
 
 COLOUR = "--model.model=tests.cli.test_cli.tiny_vit"
 RECIPES = {
     "digits": "fit",
+    "trades": "fit",
     "adveoap": "fit --model.in_channels=1 --model.architecture=cnn4 --model.num_members=2 --model.steps=1",
-    "lotos": "fit --model.in_channels=1 --model.architecture=cnn4 --model.num_members=2",
+    "lotos": "fit --model.in_channels=1 --model.architecture=resnet20 --model.num_members=2",
     "equivariant": "fit --model.in_channels=1 --model.depth=4 --model.width=4",
     "soft_equivariance": f"fit {COLOUR}",
     "holder": f"test {COLOUR}",

@@ -33,17 +33,21 @@ from lightning_robust.attacks import (
     Triage,
     WorstCase,
 )
+from lightning_robust.attacks.internal import NoisyFGSM
 from lightning_robust.callbacks import (
     ADP,
+    AWP,
     DVERGE,
     GAL,
     IGAT,
     LOTOS,
     PDD,
+    TRADES,
     TRS,
     AdvEOAP,
     AdversarialTraining,
     EnsemblePenalty,
+    FastAdversarialTraining,
     RobustnessMonitor,
     SoftEquivariance,
     SpectralClip,
@@ -68,6 +72,7 @@ from lightning_robust.metrics import (
 )
 from lightning_robust.spectral import LayerOperator, clip_norm, deflate_top, estimate_singular
 from lightning_robust.symmetry import as_representation, invariant_projector, soften
+from tests.contracts import recipes_by_hand as recipes
 from tests.contracts import rivals_by_hand as rivals
 from tests.contracts import users_classes as users
 from tests.contracts.clipping_by_hand import ClippingSchedule, FreshStatisticsByHand, LOTOSByHand, SpectralClipByHand
@@ -86,6 +91,15 @@ class AdversarialByHand:
         attack = ATTACK.for_training(self.current_epoch, batch_idx, strength=strength)
         clean = len(x) // 4
         return super().loss((torch.cat([x[:clean], attack(self, x[clean:], y[clean:])]), y), batch_idx)
+
+
+class FastByHand:
+    """It rounds as the callback does. test_fast_adversarial_training.py has the formula in plain torch."""
+
+    def loss(self, batch, batch_idx):
+        x, y = batch
+        attack = NoisyFGSM(0.03, noise=2).for_training(self.current_epoch, batch_idx)
+        return super().loss((attack(self, x, y), y), batch_idx)
 
 
 class AdvEOAPByHand:
@@ -154,6 +168,52 @@ class LOTOSWithFunctions(ClipsWithFunctions):
     def loss(self, batch, batch_idx):
         layers, vectors = ([items[0::2], items[1::2]] for items in (self.operators, self.vectors))
         return super().loss(batch, batch_idx) + 0.3 * lotos_penalty(layers, vectors, mal=0.02)
+
+
+class DefaultsWithFunctions(ClippingSchedule):
+    """LOTOS(): each convolution with its batch norm, at half of its first norm, and with the relative penalty."""
+
+    def first_vectors(self, layer):
+        return estimate_singular(self.pair_of(layer)).vectors if layer.weight.ndim == 4 else None
+
+    def pair_of(self, layer):
+        return LayerOperator(layer, (1, 4, 4), batch_norm=next(net[1] for net in self.nets if net[0] is layer))
+
+    def on_train_start(self):
+        super().on_train_start()
+        self.layers, self.vectors, self.limits = self.layers[::2], self.vectors[::2], {}
+        self.pairs = {layer: self.pair_of(layer) for layer in self.layers}
+
+    def loss(self, batch, batch_idx):
+        task_loss = super().loss(batch, batch_idx)
+        return task_loss + 2 * lotos_penalty([list(self.pairs.values())], [self.vectors], 0.05, relative=True)
+
+    def deflate(self, layer, vectors):
+        pair = self.pairs[layer]
+        vectors = deflate_top(pair, vectors, self.limits.get(layer, 1e30)).vectors.contiguous()
+        if self.trainer.world_size > 1:  # between full clips, each rank has statistics of its own
+            torch.distributed.broadcast(vectors, 0)
+            if type(pair.parameter) is torch.nn.Parameter:
+                torch.distributed.broadcast(pair.parameter.data, 0)
+        return vectors
+
+    def settle(self):
+        if getattr(self, "drifted", False):
+            self.renew()
+        super().settle()
+
+    def clip(self, layer, vectors):
+        pair = self.pairs[layer]
+        if layer not in self.limits:
+            self.limits[layer] = max(2, estimate_singular(pair, start=vectors).values.item() / 2)
+        vectors = clip_norm(pair, self.limits[layer], start=vectors, seed=self.steps).vectors
+        return estimate_singular(pair, start=vectors, seed=self.steps).vectors
+
+    def constrain_average(self):
+        self.renew()
+        for layer, start in zip(self.layers, self.vectors, strict=True):
+            pair = self.pairs[layer]
+            pair.parameter.data *= (self.limits[layer] / estimate_singular(pair, start=start).values[0]).clamp(max=1)
 
 
 class MaxErrorByHand(FreshStatisticsByHand):
@@ -234,12 +294,23 @@ def lotos():
     return LOTOS(weight=0.3, mal=0.02, k=2, max_norm=0.9, layers=["Conv2d", "Linear"], every_n_steps=3)
 
 
+def trades():
+    return TRADES(recipes.EPS, recipes.BETA, recipes.STEPS)
+
+
+def with_awp(build, by_hand, **settings):
+    return CallbackRow(
+        lambda: [AWP(recipes.GAMMA), *build()], (recipes.AWPByHand, by_hand), runs_sharded=False, **settings
+    )
+
+
 def monitor():
     return RobustnessMonitor({name: build() for name, build in MONITORED.items()})
 
 
 CALLBACKS = {
     "AdversarialTraining": CallbackRow(lambda: [adversarial_training()], (AdversarialByHand,)),
+    "FastAdversarialTraining": CallbackRow(lambda: [FastAdversarialTraining(0.03)], (FastByHand,)),
     "AdvEOAP": CallbackRow(lambda: [adveoap()], (AdvEOAPByHand,)),
     "RobustnessMonitor": CallbackRow(lambda: [monitor()], ()),
     "SpectralClip": CallbackRow(
@@ -248,6 +319,9 @@ CALLBACKS = {
     "SpectralClip, functions": CallbackRow(lambda: [SpectralClip(0.5, every_n_steps=3)], (ClipsWithFunctions,), False),
     "LOTOS": CallbackRow(lambda: [lotos()], (LOTOSByHand,), False, **DENSE_SVD),
     "LOTOS, functions": CallbackRow(lambda: [lotos()], (LOTOSWithFunctions,), False),
+    "LOTOS, default functions": CallbackRow(
+        lambda: [LOTOS(every_n_steps=3)], (DefaultsWithFunctions,), False, atol=1e-5
+    ),
     "SoftEquivariance": CallbackRow(
         lambda: [SoftEquivariance("C4", softness=0.5)], (LatentByHand,), False, ("LBFGS", "bf16-mixed, bf16 layers")
     ),
@@ -263,6 +337,12 @@ CALLBACKS = {
     "PDD": CallbackRow(lambda: [PDD(0.2)], (rivals.PDDByHand,), has_bounds=False, runs_sharded=False),
     "IGAT": CallbackRow(lambda: [IGAT(rivals.ATTACK, 1.0, 0.5)], (rivals.IGATByHand,)),
     "EnsemblePenalty": CallbackRow(lambda: [EnsemblePenalty(rivals.disagreement, 2.0)], (rivals.PenaltyByHand,), False),
+    "TRADES": CallbackRow(lambda: [trades()], (recipes.TRADESByHand,)),
+    "TRADES, LOTOS": CallbackRow(lambda: [trades(), lotos()], (recipes.TRADESByHand, LOTOSWithFunctions)),
+    "AWP": with_awp(list, recipes.Unattacked, reads_values=False),
+    "AWP, TRADES": with_awp(lambda: [trades()], recipes.TRADESByHand),
+    "AWP, AdversarialTraining": with_awp(lambda: [AdversarialTraining(recipes.ATTACK)], recipes.Attacked),
+    "AWP, AdvEOAP": with_awp(lambda: [AdvEOAP(recipes.ATTACK, 0.2, 2.0)], recipes.EachMemberAttacked),
     "stacked": CallbackRow(
         lambda: [adversarial_training(), Clamp(), adveoap(), lotos(), monitor()],
         (ClampByHand, LOTOSWithFunctions, AdvEOAPByHand, AdversarialByHand),

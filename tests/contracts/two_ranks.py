@@ -115,9 +115,14 @@ def train(setting, callbacks=(), by_hand=()):
     return whole_weights(module)
 
 
-# A spawn takes many seconds, so the rows share two. These clash with LOTOS and with the other SoftEquivariance.
-APART = ("SpectralClip, functions", "SoftEquivariance, max_error")
-REPEATS = ("SpectralClip", "LOTOS, functions", "stacked")
+# A spawn takes many seconds, so the rows share two. Each of these clashes with one of the others.
+APART = ("SpectralClip, functions", "SoftEquivariance, max_error", "FastAdversarialTraining")
+REPEATS = (
+    "SpectralClip",
+    "LOTOS, functions",
+    "LOTOS, default functions",
+    *(name for name, row in CALLBACKS.items() if len(row.build()) > 1),
+)
 SPAWNED = {"most": [name for name in CALLBACKS if name not in (*APART, *REPEATS)], "the rest": APART}
 
 

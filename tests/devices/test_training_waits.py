@@ -16,7 +16,17 @@ from torch.utils.data import DataLoader
 
 from lightning_robust import Ensemble, InputSpace, RobustnessWarning
 from lightning_robust.attacks import FGSM, PGD, Attack
-from lightning_robust.callbacks import ADP, DVERGE, IGAT, AdvEOAP, AdversarialTraining, EnsemblePenalty
+from lightning_robust.callbacks import (
+    ADP,
+    AWP,
+    DVERGE,
+    IGAT,
+    TRADES,
+    AdvEOAP,
+    AdversarialTraining,
+    EnsemblePenalty,
+    FastAdversarialTraining,
+)
 from lightning_robust.modules import AdvEOAPEnsemble, Classifier, EnsembleClassifier
 from tests.devices.simulator import counting_waits, like_mps
 from tests.support import CLASSES, Flat, Function, assert_same, counting, make_trainer, samples
@@ -157,6 +167,21 @@ def test_a_step_waits_at_most_three_times(gpu, on_device, method, set_up):
     check_steps(make_module, lambda: [METHODS[method](WEAK())], batches(change=change), on_device)
 
 
+@pytest.mark.parametrize("set_up", cases(SET_UPS, quick="ignored labels"))
+def test_so_does_one_with_trades_and_awp(gpu, on_device, set_up):
+    make_module, change = SET_UPS[set_up]
+    data, reads_twice = batches(change=change), set_up == "our module, soft labels"
+    if reads_twice:
+        check_steps(make_module, lambda: [TRADES(0.05, steps=2)], data, on_device)
+    check_steps(make_module, lambda: [TRADES(0.05, steps=2), AWP()], data, on_device, most=3 + reads_twice)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", METHODS)
+def test_awp_adds_no_wait_to_the_other_methods_on_our_module(gpu, on_device, method):
+    check_steps(SET_UPS["our module"][0], lambda: [METHODS[method](WEAK()), AWP()], batches(), on_device)
+
+
 SETTINGS = {
     "warm-up": lambda: AdversarialTraining(WEAK(space=SPACE), warmup_epochs=2),
     "clean_share": lambda: AdversarialTraining(WEAK(space=SPACE), clean_share=0.5),
@@ -176,6 +201,16 @@ SETTINGS = {
 def test_settings_and_normalised_batches_add_no_wait(gpu, on_device, name):
     data = batches(change=lambda x, y: with_ignored(SPACE.from_pixels(x), y))
     check_steps(Direct, lambda: [SETTINGS[name]()], data, on_device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("set_up", ["our module", "ignored labels in a step that normalises", "mixup in the step"])
+def test_fast_training_waits_more_only_in_the_step_of_a_check(gpu, on_device, set_up):
+    make_module, change = SET_UPS[set_up]
+    callback = FastAdversarialTraining(0.05, check_every_n_steps=4)
+    with like_mps():
+        steps = fit(make_module(), [callback], batches(6, change=change), **on_device())
+    assert [number for number, waits in enumerate(steps, start=2) if waits.total() > 3] == [4]
 
 
 @pytest.mark.slow

@@ -1,0 +1,104 @@
+"""Catastrophic overfitting: a model learns to withstand one gradient step, and falls to several."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_robust.attacks._fgsm import FGSM
+from lightning_robust.attacks._pgd import PGD
+from lightning_robust.core.guard import evaluation_guard
+from lightning_robust.core.labels import main_classes, read_labels
+from lightning_robust.core.logits import Model, class_logits, is_invalid
+from lightning_robust.core.threat.space import InputSpace
+
+_PGD_STEPS = 5
+_WIDE = 0.2
+_NEAR_BEST = 0.05
+_CHECKS_TO_BE_SURE = 4
+
+
+def count_survivors(model: Model, x: Tensor, y: Tensor, eps: float, space: InputSpace) -> Tensor:
+    """Three numbers: the samples, those that withstand FGSM, and those that withstand PGD too."""
+
+    def logits_at(inputs: Tensor) -> Tensor:
+        with evaluation_guard(model, inputs) as (inputs,), torch.no_grad():
+            return class_logits(model(inputs), len(inputs))
+
+    def withstands(attack: FGSM | PGD) -> Tensor:
+        # As in training, but with the early stop that `for_training` would take away. A search through a
+        # canonicaliser's poses after both attacks would close the gap between them.
+        logits = logits_at(attack._replace(_is_for_training=True)(model, x, classes))
+        return (logits.argmax(dim=1) == classes) & ~is_invalid(logits)
+
+    # Both attacks get hard labels, since one that follows soft labels is weaker for that reason alone.
+    are_classes = y.ndim == 1 and y.dtype == torch.long
+    classes = (y if are_classes else main_classes(read_labels(y, len(x), logits_at(x).shape[1]))).to(x.device)
+    one_step = withstands(FGSM(eps, space=space))
+    multi_step = one_step & withstands(PGD(eps, _PGD_STEPS, space=space))
+    return torch.stack([torch.ones_like(one_step), one_step, multi_step]).sum(dim=1)
+
+
+class Accuracies(NamedTuple):
+    samples: int
+    one_step: float
+    multi_step: float
+
+    @property
+    def gap(self) -> float:
+        return self.one_step - self.multi_step
+
+    @property
+    def margin(self) -> float:
+        """The least change that counts. On few samples it is four standard errors, so that chance does not."""
+        return max(_WIDE, 2 / math.sqrt(self.samples))
+
+    @property
+    def is_hollow(self) -> bool:
+        """Whether most of the one-step accuracy, and much in all, is lost to more steps."""
+        return self.gap >= self.margin and self.multi_step < self.one_step / 2
+
+
+@dataclass
+class OverfittingRule:
+    """Judges a run's checks, one after another.
+
+    A fall of multi-step accuracy alone is no collapse, since a bad epoch lowers both accuracies. Nor is a wide gap
+    alone, which a model from plain training starts with.
+    """
+
+    best: float
+    """The highest multi-step accuracy at the run's present level."""
+    least_gap: float
+    eps: float
+    """At which `best` was measured. At a larger one accuracy is lower for that reason alone."""
+    hollow_checks: int = 0
+    low_checks: int = 0
+
+    @classmethod
+    def starting_from(cls, first: Accuracies, eps: float) -> "OverfittingRule":
+        """The first look is at few samples, so both of its values get the benefit of the doubt."""
+        error = math.sqrt(first.gap * (1 - first.gap) / first.samples)
+        return cls(max(first.multi_step - first.margin, 0.0), first.gap + 2 * error, eps)
+
+    def judge(self, now: Accuracies, eps: float) -> Literal["sound", "doubtful", "collapsed"]:
+        widening, fall, is_comparable = now.gap - self.least_gap, self.best - now.multi_step, eps == self.eps
+        self.least_gap = min(self.least_gap, now.gap)
+        is_wide, is_narrow = widening >= now.margin, widening < _WIDE / 2
+        is_suspect = is_wide and now.is_hollow and fall > -_NEAR_BEST
+        self.hollow_checks = self.hollow_checks + 1 if is_suspect else 0
+        self.low_checks = self.low_checks + 1 if is_narrow and fall > _NEAR_BEST else 0
+        if is_suspect:
+            # A young run may pass through such a state, and has little to lose by going on.
+            is_plain = widening >= 2 * now.margin or (is_comparable and fall >= now.margin / 2)
+            return "collapsed" if is_plain or self.hollow_checks >= _CHECKS_TO_BE_SURE else "doubtful"
+        # A best may be out of reach for good, as that of always predicting the most common class is.
+        if not is_comparable or self.low_checks >= _CHECKS_TO_BE_SURE:
+            self.best, self.eps, self.low_checks = now.multi_step, eps, 0
+            return "sound"
+        if fall <= _NEAR_BEST:
+            self.best = max(self.best, now.multi_step)
+            return "sound"
+        return "collapsed" if is_wide and fall >= now.margin else "doubtful"
