@@ -35,6 +35,7 @@ SLOW_PAGES = (
     "callbacks/LOTOS.md",
     "callbacks/PDD.md",
     "callbacks/RobustnessMonitor.md",
+    "callbacks/SoftEquivariance.md",
     "callbacks/TRADES.md",
     "callbacks/TRS.md",
     "docs/how-to/check-gradient-masking.md",

@@ -5,6 +5,10 @@ import torch
 import yaml
 
 from benchmarks import soft_finetuning as study
+from lightning_robust.cli import main
+from lightning_robust.data import DigitsDataModule
+from lightning_robust.metrics import TransformedAccuracy
+from lightning_robust.modules import StandardCNN
 from tests.contracts.defaults.ordinary import digits
 from tests.support import ROOT
 
@@ -33,3 +37,16 @@ def test_only_the_invariant_rows_keep_their_accuracy_under_quarter_turns(row, mo
     assert result["combined"] ** 2 == pytest.approx(result["upright"] * result["rotated"])
     is_invariant = row in ("averaging", "canonicalisation", "C4,softness=0")
     assert (abs(result["upright"] - result["quarter_turns"]) < 0.005) == is_invariant
+
+
+@pytest.mark.slow
+def test_the_shipped_config_helps_the_digits_example():
+    def accuracies(*configs):
+        options = [f"--config={ROOT}/{config}" for config in ("examples/digits.yaml", *configs)]
+        assert main(["fit", *options, "--trainer.accelerator=cpu"]) == 0
+        module = StandardCNN.load_from_checkpoint("checkpoints/digits.ckpt")
+        return TransformedAccuracy("C4")(module, *next(iter(DigitsDataModule().test_dataloader())))
+
+    plain, soft = accuracies(), accuracies("callbacks/SoftEquivariance.yaml")
+    assert soft["worst"] == soft["clean"] > plain["clean"] - 0.15
+    assert soft["mean"] > plain["mean"] + 0.5

@@ -68,10 +68,11 @@ def test_gal_turns_the_members_gradients_apart():
 
 
 @shows_default(TRS)
-def test_trs_makes_the_members_gradients_orthogonal_and_short():
+def test_trs_makes_the_members_gradients_orthogonal_and_short_and_gains_robustness():
     module, plain = with_and_without(TRS())
     assert cosines(module).abs().mean() < 0.4 * cosines(plain).abs().mean()
     assert gradients(module).square().mean() < 0.8 * gradients(plain).square().mean()
+    assert robust_accuracy(module) > robust_accuracy(plain) + 0.05  # the paper's weights pass all but this
 
 
 @shows_default(DVERGE)

@@ -16,7 +16,8 @@ def test_the_advised_setting_keeps_accuracy_under_quarter_turns():
         SoftEquivariance("C4")
     build = functools.partial(standard_cnn, in_channels=1, depth=4, width=8)
     plain, soft = (
-        TransformedAccuracy("C4")(trained(OneNet, *callbacks, build=build, epochs=3), *digits()[1])["mean"]
+        TransformedAccuracy("C4")(trained(OneNet, *callbacks, build=build, epochs=3), *digits()[1])
         for callbacks in ([], [SoftEquivariance("C4", softness=0)])
     )
-    assert soft > plain + 0.5
+    assert plain["clean"] > 0.8  # stale batch-norm statistics would make it an easy baseline
+    assert soft["mean"] > plain["mean"] + 0.5
