@@ -7,7 +7,7 @@ model:
     model:
       class_path: timm.create_model
       init_args: {model_name: resnet18.a1_in1k, pretrained: true}
-      dict_kwargs: {num_classes: 10}
+      dict_kwargs: {num_classes: 10} # the number of your class folders
     mean: [0.485, 0.456, 0.406]
     std: [0.229, 0.224, 0.225]
     optimizer: adamw

@@ -15,7 +15,7 @@ class TRS(EnsembleCallback):
 
     Args:
         similarity_weight: On the absolute cosine between the members' input gradients. The paper's is 10.
-        smoothness_weight: On their squared length. The paper's is 0.0012, too weak to shorten a small net's.
+        smoothness_weight: On their squared length. The paper's is 0.0012, at a batch of 128.
         eps: Above 0, the smoothness of half of each batch is taken where it is worst within this linf radius.
         steps: Of the search for those inputs, up to 1,000,000.
         start_eps: With `warmup_epochs`, the radius at `start_epoch`.
