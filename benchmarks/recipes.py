@@ -72,6 +72,7 @@ RECIPES: dict[str, Callable[[float, str], list[Callback]]] = {
     "Plain": lambda *_: [],
     "SpectralClip": lambda *_: [SpectralClip()],
     "FastAdversarialTraining": lambda eps, _: [FastAdversarialTraining(eps)],
+    "FastAdversarialTraining, warm-up": lambda eps, _: [FastAdversarialTraining(eps, warmup_epochs=1)],
     "AdversarialTraining": lambda eps, _: [AdversarialTraining(PGD(eps, steps=10))],
     "AdversarialTraining, warm-up": lambda eps, _: [AdversarialTraining(PGD(eps, steps=10), warmup_epochs=1)],
     "AdversarialTraining, AWP": lambda eps, _: [AdversarialTraining(PGD(eps, steps=10)), AWP()],
