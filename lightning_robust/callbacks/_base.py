@@ -7,8 +7,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_robust.core.frameworks import import_lightning, is_lightning
 
-STATE_VERSION = 1
-
 _REFUSED_STRATEGIES = {
     "FSDPStrategy": "FSDP1 gives wrong gradients, with no error, when a model runs extra passes",
     "DeepSpeedStrategy": "DeepSpeed owns the backward pass and the optimiser step, which these callbacks work through",
@@ -32,6 +30,8 @@ def lightning_callbacks(trainer: Trainer, *names: str) -> list[Any]:
 
 
 class RobustCallback(EitherCallback):
+    _state_version = 1  # a subclass that raises it migrates the earlier ones
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for name, reason in _REFUSED_STRATEGIES.items():
             if self._acts_in(stage) and is_lightning(trainer.strategy, "strategies", name):
@@ -51,12 +51,12 @@ class RobustCallback(EitherCallback):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION}
+        return {"version": self._state_version}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         version = state_dict.get("version")
-        if version != STATE_VERSION:
+        if version not in range(1, self._state_version + 1):
             raise ValueError(
                 f"The checkpoint holds {type(self).__name__} state of version {version!r}, and this release reads "
-                f"version {STATE_VERSION}. Upgrade lightning_robust."
+                f"up to version {self._state_version}. Upgrade lightning_robust."
             )

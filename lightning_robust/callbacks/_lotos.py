@@ -22,7 +22,7 @@ from lightning_robust.spectral.internal import (
     LayerChoice,
     check_layers,
     choose_operators,
-    default_layers,
+    layers_to_pair,
     trace_layers,
 )
 
@@ -62,6 +62,7 @@ class LOTOS(SpectralCallback):
     """
 
     name = "lotos"
+    _PAPER_SETTINGS = "weight=0.05, mal=0.8 and max_norm=1.0"
 
     def __init__(
         self,
@@ -100,13 +101,17 @@ class LOTOS(SpectralCallback):
         if isinstance(self.max_norm, float) and self.mal is not None and self.mal >= self.max_norm:
             warn(f"mal={mal:g} is not below max_norm={max_norm:g}, so clipped layers get no penalty. Lower mal.")
 
+    @property
+    def _mal(self) -> float | None:
+        return 0.8 if self._has_paper_defaults and self.mal is None else self.mal
+
     def _find_layers(self, pl_module: LightningModule, step: StepModel | None, example: Tensor) -> None:
         members = find_members(pl_module if step is None else step, example, self._members_path)
         if len(members) == 1:
             raise ValueError("LOTOS found one member, and needs two or more. For one network, use SpectralClip.")
         networks = [trace_layers(pl_module, bare_member(member), member, example) for member in members]
-        offered = networks if self.layers else list(map(default_layers, networks))
-        chosen = choose_operators(offered, self.layers, MERGED if self.mal is None else None)
+        offered = networks if self.layers else list(map(layers_to_pair, networks))
+        chosen = choose_operators(offered, self.layers, MERGED if self._mal is None else None)
         groups = pair_layers(chosen)
         operators = {name: operator for member in chosen for name, operator in member.items()}
         self.paired_layers = [tuple(group.values()) for group in groups]
@@ -139,6 +144,8 @@ class LOTOS(SpectralCallback):
 
     def _default_weight(self) -> float:
         """A member has one cross-entropy, however many layers and partners it has."""
+        if self._has_paper_defaults:
+            return 0.05
         sizes = [len(names) for names in self.paired_layers]
         return 2 * max(sizes) / (1 if self.reduction == "mean" else sum(size * (size - 1) for size in sizes))
 
@@ -153,11 +160,11 @@ class LOTOS(SpectralCallback):
         penalty = lotos_penalty(
             [[self._operators[name] for name in names] for names in self.paired_layers],
             [[self._estimates[name].vectors for name in names] for names in self.paired_layers],
-            self.relative_mal if self.mal is None else self.mal,
+            self.relative_mal if self._mal is None else self._mal,
             vector_weights=self.vector_weights,
             reduction=self.reduction,
             skip_frozen=True,
-            relative=self.mal is None,
+            relative=self._mal is None,
         )
         self._log(step.pl_module, penalty=penalty)
         return (self._default_weight() if self.weight is None else self.weight) * penalty

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -33,13 +34,16 @@ from lightning_robust.spectral.internal import (
     automatic_limit,
     check_batch_norm,
     choose_operators,
-    default_layers,
     deflate_along,
     depths,
+    layers_to_limit,
     refine_together,
 )
 
 _TOLERANCE = 0.005  # half of what a full clip promises, since the estimates come from below
+
+# Kept by layer and not by callback, or each new fit of a clipped net would take a share of the last one's share.
+_earlier_limits: WeakKeyDictionary[nn.Module, float] = WeakKeyDictionary()
 
 
 class _Batch(NamedTuple):
@@ -50,6 +54,9 @@ class _Batch(NamedTuple):
 
 class SpectralCallback(ConstraintCallback):
     """A subclass finds the layers in `_find_layers`, and hands them to `_clip_layers` and `_follow`."""
+
+    _state_version = 2
+    _PAPER_SETTINGS = "max_norm=1.0"
 
     def __init__(
         self,
@@ -74,6 +81,7 @@ class SpectralCallback(ConstraintCallback):
         self._input_size = 0
         self._larger_batch: _Batch | None = None  # this rank's largest, until the layers are found at its size
         self._has_drifted = self._in_last_batch = False
+        self._has_paper_defaults = False  # true for a run that began with a state of version 1
 
     @property
     def norm_estimates(self) -> dict[str, float]:
@@ -84,6 +92,10 @@ class SpectralCallback(ConstraintCallback):
     def limits(self) -> dict[str, float]:
         """The limit on each layer that has one so far."""
         return dict(self._limits)
+
+    @property
+    def _max_norm(self) -> float | Literal["auto"] | None:
+        return 1.0 if self._has_paper_defaults and self.max_norm == "auto" else self.max_norm
 
     def _find_layers(self, pl_module: LightningModule, step: StepModel | None, example: Tensor) -> None:
         """`step` runs the networks as the module's step does, unless its `forward` does that."""
@@ -165,20 +177,20 @@ class SpectralCallback(ConstraintCallback):
 
     def _clip_layers(self, networks: list[list[FoundLayer]], patterns: list[str | int] | None, keyword: str) -> None:
         self._depths, batch_norm = depths(networks), self.batch_norm
-        if self.max_norm == "auto" and batch_norm is None:
+        if self._max_norm == "auto" and batch_norm is None:
             batch_norm = MERGED
-            networks = networks if patterns else list(map(default_layers, networks))
+            networks = networks if patterns else list(map(layers_to_limit, networks))
         chosen = choose_operators(networks, patterns, batch_norm, keyword)
         operators = {name: operator for network in chosen for name, operator in network.items()}
         self._clipped = list(operators)
-        if self.max_norm is not None and self.max_norm != "auto":
-            self._limits = dict.fromkeys(operators, self.max_norm)
+        if isinstance(self._max_norm, float):
+            self._limits = dict.fromkeys(operators, self._max_norm)
         for name, operator in operators.items():
             self._follow(name, operator)
         frozen = sum(map(is_frozen, operators.values()))
         if frozen == len(operators):
             warn(f"All layers of {type(self).__name__} are frozen, and only layers that are trained get clipped.")
-        limit = "a share of their first norms" if self.max_norm == "auto" else f"the norm {self.max_norm:g}"
+        limit = "a share of their first norms" if self._max_norm == "auto" else f"the norm {self._max_norm:g}"
         rank_zero_info(
             f"{type(self).__name__} clips {len(operators) - frozen} layers to {limit}"
             + (f", and leaves {frozen} frozen ones alone." if frozen else ".")
@@ -189,7 +201,8 @@ class SpectralCallback(ConstraintCallback):
         if self._acts_in(stage):
             self._refuse_iterator_step(pl_module, "training_step")
             if trainer.global_step == 0:
-                self._estimates, self._limits, self._has_drifted = {}, {}, False
+                self._estimates, self._limits = {}, {}
+                self._has_drifted = self._has_paper_defaults = False
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._in_last_batch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
@@ -233,14 +246,26 @@ class SpectralCallback(ConstraintCallback):
 
     def state_dict(self) -> dict[str, Any]:
         estimates = {name: [part.cpu() for part in estimate] for name, estimate in self._estimates.items()}
-        limits = self.limits if self.max_norm == "auto" else {}
-        return {**super().state_dict(), "estimates": estimates, "limits": limits, "has_drifted": self._has_drifted}
+        return {
+            **super().state_dict(),
+            "estimates": estimates,
+            "limits": self.limits if self._max_norm == "auto" else {},
+            "has_drifted": self._has_drifted,
+            "has_paper_defaults": self._has_paper_defaults,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
+        if state_dict["version"] == 1:
+            state_dict = {**state_dict, "limits": {}, "has_paper_defaults": True}
         self._estimates = {name: SingularEstimate(*parts) for name, parts in state_dict["estimates"].items()}
-        self._limits = dict(state_dict.get("limits", {}))
-        self._has_drifted = state_dict["has_drifted"]
+        self._limits = dict(state_dict["limits"]) if self.max_norm == "auto" else {}
+        self._has_drifted, self._has_paper_defaults = state_dict["has_drifted"], state_dict["has_paper_defaults"]
+        if self._has_paper_defaults:
+            rank_zero_info(
+                f"{type(self).__name__} keeps the defaults with which this run began, {self._PAPER_SETTINGS}. For "
+                "the present ones, load only the weights and start a new fit."
+            )
 
     def _tensors_to_share(self, pl_module: LightningModule) -> list[Tensor]:
         changed = [parameter for parameter in self._clippable(pl_module).values() if not is_shard(parameter)]
@@ -288,14 +313,19 @@ class SpectralCallback(ConstraintCallback):
 
     def _set_limits(self, pl_module: LightningModule) -> None:
         """Of all new layers at once, since a clip changes the statistics, and so the norms, of later ones."""
+        if self._max_norm != "auto":
+            return
         limits = {}
+        owners = {name: self._operators[name].batch_norm or self._operators[name].layer for name in self._clipped}
         for name in (name for name in self._clippable(pl_module) if name not in self._limits):
             operator, start = self._operators[name], self._estimates[name].vectors
             norm = estimate_singular(operator, len(start), start=start).values[0].item()
-            limits[name] = automatic_limit(norm, self._depths[operator.layer], operator.norm_layer is not None)
+            limit = automatic_limit(norm, self._depths[operator.layer], operator.norm_layer is not None)
+            limits[name] = max(limit, _earlier_limits.get(owners[name], 0.0))
         if limits and pl_module.trainer.world_size > 1:
             limits = objects_from_each_rank(limits)[0]
         self._limits |= limits
+        _earlier_limits.update({owner: self._limits[name] for name, owner in owners.items() if name in self._limits})
 
     def _follow_statistics(self, pl_module: LightningModule) -> bool:
         has_changed = False

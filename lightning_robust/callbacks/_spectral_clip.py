@@ -24,7 +24,7 @@ class SpectralClip(SpectralCallback):
             net to nearly all in a deep one, and limits it together with the batch norm after it.
         layers: Dotted paths of layers or their containers, with `*` as a wildcard; class names such as `"Conv2d"`; or
             positions in the order of the calls, from 0. By default all if `max_norm` is a number or `batch_norm` is
-            given. Otherwise the convolutions, or without any the hidden linear layers.
+            given. Otherwise the convolutions, and the linear layers if those are more, but never the head.
         every_n_steps: The most optimiser steps between two full clips.
         batch_norm: `"alone"` also clips each batch norm. `"paired"` also clips it together with the layer before it.
         push_up: Also scale smaller layers up to the limit.
@@ -57,7 +57,7 @@ class SpectralClip(SpectralCallback):
         else:
             runs = [(step.scope, step)]
         networks = [trace_layers(pl_module, network, run, example) for network, run in runs]
-        if self.max_norm == "auto" and len(runs) == 1:
+        if self._max_norm == "auto" and len(runs) == 1:
             networks = _by_member(networks[0], runs[0][1], example)
         self._clip_layers(networks, self.layers, "layers")
 

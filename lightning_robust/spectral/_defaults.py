@@ -1,4 +1,4 @@
-"""Which layers to limit, and to what, when the user does not say."""
+"""Which layers to limit or to pair, and the limits, when the user does not say."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,23 @@ from torch import nn
 from lightning_robust.spectral._layers import FoundLayer
 
 
-def default_layers(network: Sequence[FoundLayer]) -> list[FoundLayer]:
-    """The convolutions, or else the hidden linear layers. A limit on the head keeps the logits too small to learn."""
+def layers_to_limit(network: Sequence[FoundLayer]) -> list[FoundLayer]:
+    """The convolutions, and the linear layers if those are more, as in a transformer.
+
+    A limit on the head keeps the logits too small to learn, so it gets one only if there is no other layer.
+    """
     weighted = [layer for layer in network if layer.position is not None]
-    convolutions = [layer for layer in weighted if not isinstance(layer.module, nn.Linear)]
-    return convolutions or [layer for layer in weighted if layer.runs][:-1] or weighted
+    running = [layer for layer in weighted if layer.runs]
+    head = running[-1] if running and running[-1].follower is None else None
+    convolutions = [layer for layer in weighted if layer is not head and not isinstance(layer.module, nn.Linear)]
+    linear = [layer for layer in running if layer is not head and isinstance(layer.module, nn.Linear)]
+    return (convolutions + linear if len(linear) > len(convolutions) else convolutions) or weighted
+
+
+def layers_to_pair(network: Sequence[FoundLayer]) -> list[FoundLayer]:
+    """For LOTOS: the convolutions, of which one direction is enough, or else the hidden linear layers."""
+    weighted = [layer for layer in network if layer.position is not None]
+    return [layer for layer in weighted if not isinstance(layer.module, nn.Linear)] or layers_to_limit(network)
 
 
 def depths(networks: Sequence[Sequence[FoundLayer]]) -> dict[nn.Module, int]:

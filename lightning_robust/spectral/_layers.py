@@ -119,6 +119,9 @@ def trace_layers(root: nn.Module, network: nn.Module, run: nn.Module, example: T
         return output
 
     with evaluation_guard(root, example) as (x,), torch.no_grad(), ExitStack() as stack:
+        # A transformer's fused kernel would not call its linear layers.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
         for module, layer in found.items():
             stack.enter_context(shadowed(module, "forward", partial(record_call, layer, module.forward)))
         run(x)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
@@ -68,17 +69,92 @@ def test_without_convolutions_the_hidden_layers_are_chosen(method):
 
 
 @pytest.mark.slow
-def test_a_state_without_limits_resumes_and_gets_them():
-    trainer = make_trainer(SpectralClip(1.0))
-    trainer.fit(Plain(), loader())
-    trainer.save_checkpoint("run.ckpt")
+@pytest.mark.parametrize(("method", "paper"), [(SpectralClip, [1.0]), (LOTOS, [0.05, 0.8, 1, 1.0])])
+def test_a_run_with_a_state_of_version_1_goes_on_as_it_began(method, paper):
+    def train(callback, epochs, checkpoint=None):
+        module, trainer = Plain(), make_trainer(callback, max_epochs=epochs)
+        trainer.fit(module, loader(), ckpt_path=checkpoint)
+        trainer.save_checkpoint("run.ckpt")
+        return weights(module)
+
+    unbroken = train(method(*paper), 3)
+    train(method(*paper), 1)
     checkpoint = torch.load("run.ckpt", weights_only=True)
-    for state in checkpoint["callbacks"].values():
-        del state["limits"]
+    state = checkpoint["callbacks"][method().state_key]
+    del state["limits"], state["has_paper_defaults"]
+    state["version"] = 1
     torch.save(checkpoint, "run.ckpt")
-    module, clip = Plain(), SpectralClip()
-    make_trainer(clip, max_epochs=2).fit(module, loader(), ckpt_path="run.ckpt")
-    assert true_norm(module.nets[0].eval()[:2], (1, 4, 4)) == pytest.approx(clip.limits["nets.0.0+nets.0.1"], rel=0.01)
+    train(callback := method(), 2, "run.ckpt")
+    assert_same(train(method(), 3, "run.ckpt"), unbroken)
+    assert_same(train(callback, 1), train(method(), 1))  # a new run has the present defaults
+
+
+@pytest.mark.parametrize("method", [SpectralClip, pytest.param(LOTOS, marks=pytest.mark.slow)])
+def test_another_fit_does_not_lower_the_limits_again(method):
+    def limits(module, callback):
+        make_trainer(callback).fit(module, loader(8))
+        return list(callback.limits.values())
+
+    module, callback = EnsembleClassifier([chain(3), chain(3)], lr=0), method()
+    assert limits(module, callback) == limits(module, callback) == limits(module, method()) == [1, 4, 1, 4]
+    nn.init.constant_(module.members[0][1].weight, 32)  # as by loading other weights
+    assert limits(module, callback) == [1, 16, 1, 4]
+    other = EnsembleClassifier([chain(3), chain(3)], lr=0)
+    assert limits(other, callback) == [1, 4, 1, 4]
+
+
+@pytest.mark.slow
+def test_the_tuner_and_more_epochs_leave_the_limits():
+    module, clip = Classifier(chain(3), lr=0), SpectralClip()
+    trainer = make_trainer(clip)
+    Tuner(trainer).lr_find(module, loader(), num_training=20, update_attr=False)
+    assert module.model[1].weight.item() == 8
+    for epochs in (1, 2):
+        trainer.fit_loop.max_epochs = epochs
+        trainer.fit(module, loader(8))
+        assert (trainer.global_step, list(clip.limits.values())) == (epochs, [1, 4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [SpectralClip, LOTOS])
+def test_a_batch_norm_that_starts_at_zero_grows(method):
+    members, callback = [small_cnn(), small_cnn()], method()
+    for net in members:
+        nn.init.zeros_(net[1].weight)
+    warm_up = lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: min(epoch, 1))  # noqa: E731
+    make_trainer(callback, max_epochs=4).fit(EnsembleClassifier(members, lr=0.05, scheduler=warm_up), loader())
+    assert list(callback.limits.values()) == [2, 2]
+    assert all(1 < true_norm(net.eval()[:2], (1, 4, 4)) <= 2.02 for net in members)
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches, self.head = nn.Conv2d(1, 8, 2, 2), nn.Linear(8, 4)
+        self.block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def forward(self, x):
+        return self.head(self.block(self.patches(x).flatten(2).mT).mean(dim=1))
+
+
+def convolutional_head():
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 2), nn.Flatten())
+
+
+def one_hidden_layer():
+    return nn.Sequential(nn.Conv2d(1, 4, 3), perceptron())
+
+
+@pytest.mark.parametrize("method", [SpectralClip, pytest.param(LOTOS, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("build", "names"),
+    [(Transformer, ["patches", "block.linear1", "block.linear2"]), (convolutional_head, "0"), (one_hidden_layer, "0")],
+)
+def test_the_layers_that_do_the_work_are_limited_and_no_head(method, build, names):
+    callback = method()
+    make_trainer(callback).fit(EnsembleClassifier([build(), build()]), loader(8))
+    assert list(callback.limits) == [f"model.members.{index}.{name}" for index in range(2) for name in names]
+    assert torch.backends.mha.get_fastpath_enabled()
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -7,11 +7,16 @@ import zipfile
 import pytest
 import torch
 
+from lightning_robust.callbacks import LOTOS, SpectralClip
 from tests.contracts.matrix import matrix
 from tests.contracts.rows import CALLBACKS
 from tests.support import Plain, assert_same, loader, make_trainer, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed")
+
+
+def version(callback):
+    return 2 if isinstance(callback, LOTOS | SpectralClip) else 1
 
 
 def train(name, epochs, checkpoint=None):
@@ -36,7 +41,7 @@ def test_checkpoint_needs_nothing_of_this_library(name):
     checkpoint = torch.load("run.ckpt", weights_only=True)
     assert_same(checkpoint["state_dict"], weights(module))
     assert checkpoint["state_dict"].keys() == Plain().state_dict().keys()
-    assert [state["version"] for state in checkpoint["callbacks"].values()] == [1] * len(CALLBACKS[name].build())
+    assert [state["version"] for state in checkpoint["callbacks"].values()] == list(map(version, trainer.callbacks))
     with zipfile.ZipFile("run.ckpt") as archive:
         (content,) = (archive.read(entry) for entry in archive.namelist() if entry.endswith("data.pkl"))
     assert not any("lightning_robust" in str(argument) for _, argument, _ in pickletools.genops(content))
@@ -45,8 +50,8 @@ def test_checkpoint_needs_nothing_of_this_library(name):
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_state_from_a_later_release_is_refused(name):
     for callback in CALLBACKS[name].build():
-        with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
-            callback.load_state_dict(callback.state_dict() | {"version": 2})
+        with pytest.raises(ValueError, match=rf"version {version(callback) + 1}.*Upgrade"):
+            callback.load_state_dict(callback.state_dict() | {"version": version(callback) + 1})
 
 
 @matrix(name=(CALLBACKS, ["stacked"]))

@@ -2,6 +2,7 @@
 
 Each checkpoint of 0.1.0 came from `lightning-robust fit` with the config of its name, less ModelCheckpoint's paths.
 That of 0.2.0 is of a StandardCNN on `ImageFolderDataModule("shades", image_size=4, val_fraction=0.25, seed=1)`.
+That of 0.3.0 is of `two_members()` under `LOTOS()`, after an epoch of two batches of the digits.
 """
 
 import json
@@ -13,6 +14,7 @@ import torch
 
 from lightning_robust import modules, nets
 from lightning_robust.audit import Report
+from lightning_robust.callbacks import LOTOS
 from lightning_robust.cli import main
 from lightning_robust.data import DigitsDataModule, ImageFolderDataModule
 from lightning_robust.data._record import read_entry
@@ -22,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarn
 
 RELEASE = ROOT / "tests/released/0.1.0"
 SECOND = ROOT / "tests/released/0.2.0"
+THIRD = ROOT / "tests/released/0.3.0"
 BRIEF = ["--eps=0.01", "--skip=[curve,masking,equivariance,geometric]", "--max-samples=12", "--progress=false"]
 CLASSES = {"single": "StandardCNN", "ensemble": "EnsembleClassifier", "equivariant": "EquivariantCNN"}
 
@@ -97,6 +100,21 @@ def test_a_checkpoint_of_version_2_brings_its_data_and_knows_its_samples():
     assert (report["class_names"], report["clean_accuracy"]["value"]) == (["dark", "light"], 1)
     assert [sample["label"] for sample in report["samples"]] == [label for _, label in held_out]
     assert main(["audit", f"{SECOND}/shades.ckpt", "--split=val", "--data.seed=0", *BRIEF]) == 2
+
+
+def two_members():
+    return modules.EnsembleClassifier([nets.standard_cnn(in_channels=1, depth=4, width=2) for _ in range(2)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [RELEASE / "ensemble.ckpt", THIRD / "lotos.ckpt"])
+def test_lotos_goes_on_with_the_limits_of_its_run(path):
+    checkpoint, lotos = torch.load(path, weights_only=True), LOTOS()
+    state = checkpoint["callbacks"][lotos.state_key]
+    trainer = make_trainer(lotos, max_epochs=checkpoint["epoch"] + 2, limit_train_batches=1, limit_val_batches=0)
+    trainer.fit(two_members(), DigitsDataModule(), ckpt_path=path)
+    assert lotos.optimizer_steps > state["optimizer_steps"]
+    assert lotos.limits == (dict.fromkeys(state["estimates"], 1.0) if state["version"] == 1 else state["limits"])
 
 
 def test_a_later_version_asks_for_an_upgrade():
