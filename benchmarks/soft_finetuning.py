@@ -73,13 +73,11 @@ SETTINGS = {
     "resnet18": [
         "C4,softness=0",
         "C4,max_error=0.01",
-        "SO(2),softness=0",
         "C18,cutoff=1,hard",
         "C18,cutoff=net.conv1:1,hard",
         "C18,softness=net.conv1:0.95",
-        "C72,softness=net.conv1:0.95",
     ],
-    "dinov2": ["C4,softness=0", "C18,softness=0.8,position_embeddings:0.5", "C72,softness=projection:0.8"],
+    "dinov2": ["C18,softness=0.8,position_embeddings:0.5"],
     "scratch": ["C4,softness=0", "C4,max_error=0.1"],
 }
 

@@ -4,4 +4,5 @@ trainer:
       init_args:
         eps: 0.031372549 # 8/255
         noise: 2 # times eps
+        warmup_epochs: 1
         on_collapse: stop
