@@ -22,6 +22,8 @@ torch.set_num_threads(1)
 
 # Workers take whole files, in order. A long one that came last would leave the other worker idle.
 LONG_FILES = ("test_distributed.py", "test_drop_in.py", "test_docs.py", "test_examples.py", "test_one_answer.py")
+# These rows of the contract matrix repeat callbacks of other rows, so `make test` only checks their weights.
+REPEATED_ROWS = ("TRADES, LOTOS", "AWP, TRADES", "AWP, AdversarialTraining", "AWP, AdvEOAP", "LOTOS, default functions")
 
 
 def pytest_collection():
@@ -30,6 +32,9 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in LONG_FILES)
+    for item in items:
+        if item.name.partition("[")[2].startswith(REPEATED_ROWS) and "same_weights_as_by_hand" not in item.name:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
