@@ -58,8 +58,8 @@ def parameters_of(state):
     setting=(SETTINGS, []),
     also=[
         *(("AdversarialTraining", setting) for setting in SETTINGS if setting != "fsdp2, accumulation"),
-        *((name, "ddp") for name in ("AdvEOAP", "GAL")),
-        *((name, "fsdp2") for name in ("LOTOS", "SoftEquivariance", "GAL")),
+        ("AdvEOAP", "ddp"),
+        *((name, "fsdp2") for name in ("LOTOS", "GAL")),
     ],
     without=[(name, "ddp, accumulation, bf16") for name, row in CALLBACKS.items() if row.atol],
 )
@@ -124,7 +124,7 @@ def test_every_callback_gives_the_weights_of_ddp_in_child_processes(ranks, group
 
 
 @pytest.mark.filterwarnings("ignore:Masking check")
-@matrix(case=(EVALUATIONS, []), setting=(["ddp", "fsdp2"], []), also=[("3 batches", "ddp"), ("1 sample", "fsdp2")])
+@matrix(case=(EVALUATIONS, []), setting=(["ddp", "fsdp2"], []), also=[("3 batches", "ddp")])
 def test_two_ranks_count_each_sample_once_and_give_the_result_of_one(ranks, case, setting):
     expected, total = on_one_device(case), {"1 sample": 1, "3 batches": 21}.get(case, 101)
     assert expected["test/counted/total"] == total

@@ -127,10 +127,14 @@ IN_16_BITS = [setting for setting in SETTINGS if "bf16" in setting or "scaler" i
 CHANGE_THE_OPTIMIZERS_STEP = ["accumulation", "weight averaging", "None result", "manual optimisation, scaler", "LBFGS"]
 
 
+MORE_WAYS_TO_COMPILE = ("compiled members", "compiled, no batch_idx")
+
+
 @matrix(
-    name=(CALLBACKS, ["AdversarialTraining"]),
+    name=(CALLBACKS, []),
     setting=(SETTINGS, ["plain"]),
     also=[
+        *(("AdversarialTraining", name) for name in SETTINGS if name not in MORE_WAYS_TO_COMPILE),
         *(("SpectralClip, functions", setting) for setting in CHANGE_THE_OPTIMIZERS_STEP),
         *((name, "accumulation") for name in ("LOTOS, functions", "SoftEquivariance", "GAL")),
         ("stacked", "scaler, accumulation, clipping"),
