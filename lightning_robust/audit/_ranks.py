@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from lightning_robust.core.collectives import objects_from_each_rank
+
 _Value = TypeVar("_Value")
 # After a resume, one rank may have hours of work left and another none.
 _TIMEOUT = timedelta(days=7)
@@ -32,9 +34,7 @@ class Ranks:
         if self.world_size == 1:
             return [value]
         self._compare_until(_WAITING)
-        values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, self._group)
-        return values
+        return objects_from_each_rank(value, self._group)
 
     def agree_on(self, value: object) -> bool:
         return all(other == value for other in self.gather(value))

@@ -49,8 +49,8 @@ def from_each_rank(number: int) -> list[int]:
     return summed_over_ranks([numbers])[0].tolist()
 
 
-def objects_from_each_rank(value: Any) -> list[Any]:
+def objects_from_each_rank(value: Any, group: Any = None) -> list[Any]:
     """Slow, so not for every step."""
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
     return values

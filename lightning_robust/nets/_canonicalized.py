@@ -7,7 +7,7 @@ from lightning_robust.core.ensemble import as_logits
 from lightning_robust.core.probe.choices import choose_best
 from lightning_robust.core.probe.straight_through import with_gradient_of
 from lightning_robust.core.threat.space import at_least_float32
-from lightning_robust.nets._group_average import check_module, class_scores
+from lightning_robust.nets._group_average import class_scores
 from lightning_robust.nets._image_orbit import ImageOrbit
 from lightning_robust.symmetry import Group
 
@@ -21,7 +21,7 @@ class Canonicalized(nn.Module):
     def __init__(self, model: nn.Module, group: Group | str) -> None:
         super().__init__()
         self._orbit = ImageOrbit(group)
-        self.group, self.net = self._orbit.group, check_module(model)
+        self.group, self.net = self._orbit.group, model
         self.scorer: nn.Module = PoseScorer(sees_corners=not self._orbit.interpolates)
 
     def forward(self, x: Tensor) -> Tensor:

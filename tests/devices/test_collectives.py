@@ -34,7 +34,7 @@ def sent(sim, monkeypatch):
         "get_world_size": lambda group=None: 2,
         "broadcast": send,
         "all_reduce": send,
-        "all_gather_object": lambda values, value: values.__setitem__(slice(None), [value] * 2),
+        "all_gather_object": lambda values, value, group=None: values.__setitem__(slice(None), [value] * 2),
     }
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(dist, name, stand_in)
