@@ -10,6 +10,7 @@ from lightning_robust.attacks._fab import FAB
 from lightning_robust.attacks._fgsm import FGSM
 from lightning_robust.attacks._minimum_norm.minimum_norm import MinimumNorm
 from lightning_robust.attacks._pgd import PGD
+from lightning_robust.attacks._sea import SEA
 from lightning_robust.attacks._square import Square
 from lightning_robust.attacks._triage.triage import Triage
 from lightning_robust.attacks._wrappers.bpda import BPDA
@@ -26,6 +27,7 @@ __all__ = [
     "FGSM",
     "MORA",
     "PGD",
+    "SEA",
     "Attack",
     "AutoAttack",
     "DropOne",

@@ -15,6 +15,7 @@ from lightning_robust.attacks._oracle import GradientOracle
 from lightning_robust.attacks._search_state import outputs_to_choose_by
 from lightning_robust.core.errors import MOST_STEPS, check_choice, check_count, check_restarts
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.threat.feasible_set import FeasibleSet
 from lightning_robust.core.threat.noise import derive_seed
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.tasks import Classification, Task
@@ -49,6 +50,7 @@ class APGD(BallAttack):
         tensor([[0.6250, 0.3750]])
     """
 
+    targets, loss = 0, "ce"
     _norms = ("linf", "l2", "l1")
 
     def __init__(
@@ -76,8 +78,17 @@ class APGD(BallAttack):
         self.early_stop = early_stop
         if targets and targeted:
             raise ValueError("targets= picks wrong classes itself, and targeted=True reads them from y. Give one.")
-        if (targets or self.loss != "ce") and not isinstance(self.task, Classification):
+        if task is not None:
+            self._check_task()
+
+    @property
+    def _needs_classes(self) -> bool:  # type: ignore[override]
+        return bool(self.targets) or self.loss != "ce"
+
+    def _check_task(self) -> None:
+        if self._needs_classes and not isinstance(task := self.task, Classification):
             raise ValueError(f"targets= and loss= need classes. Leave them out to raise {type(task).__name__}'s loss.")
+        super()._check_task()
 
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
         fewest, classes = 4 if self.targets else 3, probed.num_classes
@@ -90,27 +101,31 @@ class APGD(BallAttack):
             if self.targets:
                 rivals = likeliest_rivals(outputs_to_choose_by(probed, x), objective.y, self.targets)
                 aims = [objective.with_surrogate(surrogate, rival) for rival in rivals]
-            rule, runs = L1APGDRule if self.norm == "l1" else _APGDRule, enumerate(aims * self.restarts)
+            rule, runs = L1APGDRule if self.norm == "l1" else APGDRule, enumerate(aims * self.restarts)
             return [rule(oracle, aim, self.steps, derive_seed(self.seed, run)) for run, aim in runs]
 
         return self._search_ball(probed, x, y, plan)
 
 
-class _APGDRule(AscentRule):
+class APGDRule(AscentRule):
     keeps_best = True
 
     def step(self, active: ActiveSamples, number: int) -> None:
-        _track_loss(active, is_first=number == 0)
-        if (interval := _reviews(self.steps).get(number)) is not None:
-            _review(active, interval)
-        moved = active.feasible.step_with_momentum(active.delta, active.previous, active.gradient, active.length)
-        active.previous, active.delta = active.delta, moved
+        take_apgd_step(active, active.feasible, number, self.steps)
 
 
-def _track_loss(active: ActiveSamples, is_first: bool) -> None:
-    loss, gradient = active.objective.loss(active.outputs).unsqueeze(1), active.gradient.reshape(active.delta.shape)
+def take_apgd_step(active: ActiveSamples, ball: FeasibleSet, number: int, steps: int) -> None:
+    _track_loss(active, ball, is_first=number == 0)
+    if (interval := _reviews(steps).get(number)) is not None:
+        _review(active, interval)
+    moved = ball.step_with_momentum(active.delta, active.previous, active.gradient, active.length)
+    active.previous, active.delta = active.delta, moved
+
+
+def _track_loss(active: ActiveSamples, ball: FeasibleSet, is_first: bool) -> None:
+    loss, gradient = active.objective.progress(active.outputs).unsqueeze(1), active.gradient.reshape(active.delta.shape)
     if is_first:
-        active.length = torch.full_like(active.delta[:, :1], 2 * active.feasible.eps)
+        active.length = torch.full_like(active.delta[:, :1], 2 * ball.eps)
         active.gains, active.was_halved = torch.zeros_like(loss), torch.ones_like(loss, dtype=torch.bool)
         active.best_loss, active.reviewed_loss = loss, loss
         active.best_delta, active.best_gradient = active.delta, gradient

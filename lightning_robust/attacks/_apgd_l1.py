@@ -78,7 +78,7 @@ def _begin_phase(active: ActiveSamples, delta: Tensor, width: int) -> None:
 
 
 def _track_best(active: ActiveSamples, is_first: bool) -> None:
-    loss = active.objective.loss(active.outputs).to(active.delta)
+    loss = active.objective.progress(active.outputs).to(active.delta)
     active.gradient = active.feasible.per_pixel(active.gradient)
     if is_first:
         active.best_loss = torch.full_like(loss, -torch.inf)

@@ -38,6 +38,7 @@ class AutoAttack(AttackSeries):
     """
 
     eps: float
+    _needs_classes = True
 
     def __init__(
         self,

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks._base import Attack, Outcome
+from lightning_robust.attacks._aims import Purpose, aims_of
+from lightning_robust.attacks._base import Attack, Outcome, is_in_training
 from lightning_robust.attacks._loop import StepRule, search
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import DeadGradients, GradientOracle
@@ -21,6 +22,7 @@ from lightning_robust.core.threat.noise import sample_keys
 from lightning_robust.core.threat.norms import NORMS
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.tasks import Task
+from lightning_robust.tasks.internal import StepLoss
 
 Plan = Callable[[GradientOracle, Objective], Sequence[StepRule]]
 
@@ -60,8 +62,12 @@ class BallAttack(Attack):
         """Of the ball that its results are in."""
         return self.eps
 
+    @property
+    def _purpose(self) -> Purpose:
+        return "training" if is_in_training(self) else "first error" if self.early_stop else "strongest"
+
     def _search_ball(self, probed: ProbedModel, x: Tensor, y: Tensor, plan: Plan) -> Outcome:
-        """`plan` gives the step rule of each run. It is called again if the search has to start over."""
+        """`plan` gives the step rule of each run. It is called for each aim, and again if the search starts over."""
         objective = Objective.reading(y, probed, self.task, self.targeted)
         if self.eps == 0:
             return Outcome(x)
@@ -73,8 +79,9 @@ class BallAttack(Attack):
         feasible, oracle = FeasibleSet.around(x, self._radius, NORMS[self.norm], self.space), GradientOracle(probed)
         if self._blurs:
             oracle.allow_blur(x)
-        rules = plan(oracle, objective)
-        self._speed_up(oracle, feasible, objective, passes=sum(rule.steps for rule in rules))
+        aims = aims_of(objective, oracle, feasible, self._purpose, uses_gradients=self._needs_follow_up)
+        rules = [rule for aim in aims for rule in plan(oracle, aim)]
+        self._speed_up(oracle, feasible, aims[0], passes=sum(rule.steps for rule in rules))
         state = SearchState(oracle, x, objective, self.early_stop)
         done = state.best.is_reached if state.stops_early else torch.zeros_like(state.best.is_reached)
         oracle.dead_gradients = dead = DeadGradients(done)
@@ -84,7 +91,9 @@ class BallAttack(Attack):
         return Outcome(state.best.inputs, logits, stuck if self._needs_follow_up else None)
 
     def _speed_up(self, oracle: GradientOracle, feasible: FeasibleSet, objective: Objective, passes: int) -> None:
-        is_worth_it = self.tuned and feasible.x.numel() * passes >= _FAST_PATH_THRESHOLD
+        # On a step's own loss, each pass of the check would cost as much as one of the search.
+        is_worth_it = self.tuned and not isinstance(objective.task, StepLoss)
+        is_worth_it &= feasible.x.numel() * passes >= _FAST_PATH_THRESHOLD
         if oracle.probed.allows_fast_path and (is_worth_it or self.precision == "bfloat16"):
             first = torch.arange(min(PROBE_SIZE, len(feasible.x)), device=feasible.x.device)
             # Noise breaks the ties that flat backgrounds cause in max-pooling, where either gradient is right.

@@ -1,6 +1,7 @@
 """The base of all attacks: the call, the guard around it, and their use in training."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -31,6 +32,7 @@ from lightning_robust.core.threat.norms import NORMS, norm_name
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import ThreatModel, check_radius_fits, checked_space
 from lightning_robust.tasks import Classification, Task
+from lightning_robust.tasks.internal import checked_task, default_task
 
 AttackFunction = Callable[[Model, Tensor, Tensor], Tensor]
 _Value = TypeVar("_Value")
@@ -55,6 +57,13 @@ class Outcome(NamedTuple):
 AttackRunner = Callable[["Attack", ProbedModel, Tensor, Tensor], Outcome]
 
 
+class DefaultTask:
+    """An attack's `task`, until it is given one."""
+
+    def __get__(self, attack: object, owner: type | None = None) -> Task:
+        return default_task()
+
+
 class Attack:
     """The base of all attacks. An attack holds settings only; the model comes with each call.
 
@@ -67,7 +76,7 @@ class Attack:
         targeted: `y` holds the wanted classes.
         space: The input bounds and normalisation. By default, pixels in [0, 1].
         seed: For the attack's random numbers.
-        task: What the loss is and when a sample is broken. By default `Classification()`.
+        task: What the loss is and when a sample is broken. By default that of the step, or `Classification()`.
 
     Example:
         >>> class Darken(Attack):
@@ -82,7 +91,7 @@ class Attack:
     targeted = False
     space = InputSpace()
     seed = 0
-    task: Task = Classification()
+    task: Task = DefaultTask()  # type: ignore[assignment]
     early_stop = True
 
     _is_for_training = False
@@ -92,6 +101,7 @@ class Attack:
     """Whether it trusts the gradients of the model under attack, so that a metric has to check on it."""
     _tries_options = True
     """Whether a call also searches by way of each option, if the model makes a hard choice."""
+    _needs_classes = False
     _seeks_nearest_error = False
     """At any distance, so its results say nothing about a ball."""
 
@@ -111,11 +121,8 @@ class Attack:
         self.space = checked_space(space)
         self.seed = check_count("seed", seed, at_least=0)
         if task is not None:
-            if not isinstance(task, Task):
-                raise TypeError(f"task must be an instance of a Task, such as Classification(); got {task!r}.")
-            if targeted and not isinstance(task, Classification):
-                raise ValueError(f"targeted=True needs classes. Write the aim into {type(task).__name__}'s loss.")
-            self.task = task
+            self.task = checked_task(task)
+            Attack._check_task(self)
         if self.eps is not None and self.norm == "linf":
             check_radius_fits("eps", self.eps, self.norm, self.space, dimensions=1)
 
@@ -127,9 +134,10 @@ class Attack:
 
         Args:
             model: A module that gives `(B, K)` logits, whatever the user's model returns, with gradients that pass
-                through rounding. For a task that is no `Classification`, it gives the model's own outputs.
+                through rounding. For segmentation and several labels it gives logits in the model's shape, and for
+                other tasks the model's own outputs.
             x: A copy of the inputs, never empty. `self.space.to_pixels(x)` is in the units of `eps`.
-            y: Class numbers or soft labels, or for another task the targets as they were given.
+            y: Class numbers or soft labels, masks of class numbers, or else the targets as they were given.
         """
         # A subclass of one of our attacks gets that attack's search from `super().perturb`.
         ours = next(kind for kind in type(self).__mro__ if issubclass(kind, Attack) and not has_own_code(kind))
@@ -214,6 +222,18 @@ class Attack:
             setattr(attack, name, value)
         return attack
 
+    def _check_task(self) -> None:
+        """Raise if the attack cannot work with its task, which may be that of the step."""
+        if isinstance(task := self.task, Classification):
+            return
+        if self.targeted:
+            raise ValueError(f"targeted=True needs classes, and the task is {task!r}. Write the aim into its loss.")
+        if self._needs_classes:
+            raise ValueError(
+                f"{type(self).__name__} needs classes, one for each sample, and the task is {task!r}. Use PGD or APGD, "
+                "or SEA for segmentation."
+            )
+
     def _check_inputs(self, x: Tensor) -> None:
         """Raise if the attack cannot work on this batch. Runs before the model sees it."""
         if self.eps is not None:
@@ -236,7 +256,7 @@ def _call(attack: Attack, model: Model, x: Tensor, y: Tensor) -> Tensor:
         return outcome.inputs
 
     # In evaluation a search is long, and would be made twice for any surprise in the probing.
-    return speculate_on(attack, search, model, x) if _is_in_training(attack) else search()
+    return speculate_on(attack, search, model, x) if is_in_training(attack) else search()
 
 
 def speculate_on(
@@ -265,7 +285,7 @@ def guarded_call(
 
 def _check_call(attack: Attack, x: Tensor, labels: Tensor | None) -> None:
     check_inputs(attack, x)
-    if labels is not None and not _is_in_training(attack):
+    if labels is not None and not is_in_training(attack):
         refuse_real_targets(labels)
     if lost := [threat.is_lost_in_rounding(x) for threat in threat_models_of(attack) if threat is not None]:
         warn_if(
@@ -277,13 +297,12 @@ def _check_call(attack: Attack, x: Tensor, labels: Tensor | None) -> None:
 
 def probe_for(attack: Attack, model: Model, x: Tensor, y: Tensor, afresh: bool = True) -> ProbedModel:
     """Afresh by default, since whoever calls an attack may have changed the model since the last call."""
-    is_classifier = isinstance(attack.task, Classification)
-    probed = ProbedModel(model, x, None if attack.targeted else y, is_classifier=is_classifier, afresh=afresh)
+    probed = ProbedModel(model, x, None if attack.targeted else y, form=attack.task._output_form, afresh=afresh)
     # Training is an average over draws already.
-    return probed.with_gradient_transform(samples=1) if _is_in_training(attack) else probed
+    return probed.with_gradient_transform(samples=1) if is_in_training(attack) else probed
 
 
-def _is_in_training(attack: Attack) -> bool:
+def is_in_training(attack: Attack) -> bool:
     return attack._is_for_training or _runs_every_step.get()
 
 
@@ -304,9 +323,14 @@ def search_with_options(attack: Attack, probed: ProbedModel, x: Tensor, y: Tenso
     return after_options(attack, probed, x, y, outcome)
 
 
+def ends_at_an_error(attack: Attack) -> bool:
+    """Whether a broken sample needs no more work. Without early stopping, one with several labels can lose more."""
+    return attack.early_stop or isinstance(attack.task, Classification)
+
+
 def owes_options(attack: Attack, probed: ProbedModel) -> bool:
     """Training has no time for that search, and gives no figure."""
-    return probed.makes_choices and attack._tries_options and not _is_in_training(attack)
+    return probed.makes_choices and attack._tries_options and not is_in_training(attack)
 
 
 def takes_slabs(attack: Attack) -> bool:
@@ -380,8 +404,22 @@ def takes_gradient_transforms(attack: Attack) -> bool:
 
 
 def check_inputs(attack: Attack, x: Tensor) -> None:
+    for part in reversed(list(nested_attacks(attack))):  # the outermost has the name that the user knows
+        part._check_task()
     for part in nested_attacks(attack):
         part._check_inputs(x)
+
+
+def names_its_task(attack: Attack) -> bool:
+    """Otherwise it takes that of the step, whatever that is."""
+    searching = (part for part in nested_attacks(attack) if not part._inner())
+    return any(type(inspect.getattr_static(part, "task")) is not DefaultTask for part in searching)
+
+
+def needs_classes(attack: Attack) -> bool:
+    """Whatever the step does."""
+    is_set = names_its_task(attack) and isinstance(attack.task, Classification)
+    return is_set or any(part._needs_classes or part.targeted for part in nested_attacks(attack))
 
 
 def threat_models_of(attack: Attack) -> set[ThreatModel | None]:

@@ -10,6 +10,7 @@ from lightning_robust.core.speculation import Speculation, rarely
 from lightning_robust.core.threat.space import are_whole
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.tasks import Classification, Task
+from lightning_robust.tasks.internal import gives_verdicts
 
 _WHITES = (255, 256, 1023, 4095, 65535)
 
@@ -31,17 +32,22 @@ def untargeted_attack(attack: Attack | AttackFunction, user: str) -> Attack:
     return checked
 
 
-def evaluation_attack(attack: Attack | AttackFunction, user: str) -> Attack:
+def evaluation_attack(attack: Attack | AttackFunction, user: str, counts_samples: bool = True) -> Attack:
     """Check the `attack` argument of a metric."""
     checked = untargeted_attack(attack, user)
-    if type(checked.task).is_broken is Task.is_broken:
-        raise ValueError(
-            f"{user} counts the samples that are not broken, and {type(checked.task).__name__} never calls one broken. "
-            "Give it is_broken, or measure its loss with a RobustnessMetric of your own."
-        )
+    if counts_samples:
+        require_verdicts(checked, user)
     for part in nested_attacks(checked):
         part._check_reach(math.inf)
     return checked
+
+
+def require_verdicts(attack: Attack, user: str) -> None:
+    if not gives_verdicts(task := attack.task):
+        raise ValueError(
+            f"{user} counts the samples that are not broken, and {type(task).__name__} never calls one broken. Use "
+            "UnderAttack(metric, attack), with a metric of torchmetrics such as JaccardIndex or MeanAbsoluteError."
+        )
 
 
 def require_misclassification(attack: Attack, user: str) -> Attack:
@@ -49,7 +55,7 @@ def require_misclassification(attack: Attack, user: str) -> Attack:
     if not has_same_verdict(attack.task, Classification()):
         raise ValueError(
             f"{user} counts misclassified samples, and the attack's task {attack.task!r} calls others broken. "
-            "Leave out task=, or use AdversarialAccuracy."
+            "Leave out task=, or use AdversarialAccuracy or UnderAttack."
         )
     return attack
 

@@ -33,7 +33,8 @@ def _log_probabilities(logits: Tensor) -> Tensor:
 class DivergencePGD(PGD):
     """PGD on `KL(p || p')` between the predictions at the clean and the moved input. The labels do not steer it."""
 
-    reader = OutputReader(is_classifier=True, takes_gradients=True)
+    _needs_classes = True
+    reader = OutputReader(form="classes", takes_gradients=True)
     """After a call: how it found that the model's outputs are to be read."""
 
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:

@@ -43,6 +43,7 @@ class FAB(BallAttack):
     """
 
     _norms = ("linf", "l2", "l1")
+    _needs_classes = True
 
     def __init__(
         self,

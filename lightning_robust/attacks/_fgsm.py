@@ -11,7 +11,7 @@ from lightning_robust.tasks import Task
 
 
 class FGSM(BallAttack):
-    """One step of length `eps` in the steepest direction of the cross-entropy.
+    """One step of length `eps` in the steepest direction of the task's loss.
 
     It is cheap and weak: use `Triage` for results. The arguments mean what they do for `PGD`.
 

@@ -14,6 +14,7 @@ from lightning_robust.attacks._base import (
     Outcome,
     early_stop_inside,
     held_to_budget,
+    nested_attacks,
     search_with,
 )
 from lightning_robust.core.guard import evaluation_guard
@@ -23,6 +24,8 @@ from lightning_robust.core.rows import together_or_one_by_one
 from lightning_robust.core.shadowing import shadowed
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import checked_space
+from lightning_robust.tasks import Task
+from lightning_robust.tasks.internal import checked_task, with_default_task
 
 
 class _FunctionAttack(Attack):
@@ -32,7 +35,8 @@ class _FunctionAttack(Attack):
         self.function = function
 
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
-        with early_stop_inside(self.early_stop):
+        own_task = with_default_task(self.task) if "task" in vars(self) else nullcontext()
+        with early_stop_inside(self.early_stop), own_task:
             return Outcome(together_or_one_by_one(partial(self._run, probed), x, y))
 
     def _run(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Tensor:
@@ -61,13 +65,19 @@ def _with_passing_gradients(probed: ProbedModel) -> Iterator[Model]:
         yield partial(passing, probed.model)
 
 
-def as_attack(attack: Attack | AttackFunction, user: str, space: InputSpace | None = None) -> Attack:
-    """Check an `attack` argument. A `space` replaces the attack's own."""
+def as_attack(
+    attack: Attack | AttackFunction, user: str, space: InputSpace | None = None, task: Task | None = None
+) -> Attack:
+    """Check an `attack` argument. A `space` or a `task` replaces the attack's own."""
     if isinstance(attack, type) or not callable(attack) or not _takes_three_arguments(attack):
         raise TypeError(
             f"{user} needs an attack such as PGD(eps=8 / 255), or a function (model, x, y); got {attack!r}."
         )
     attack = attack if isinstance(attack, Attack) else _FunctionAttack(attack)
+    if task is not None:
+        attack = attack._replace(task=checked_task(task))
+        for part in nested_attacks(attack):
+            part._check_task()
     return attack if space is None else attack._replace(space=checked_space(space))
 
 

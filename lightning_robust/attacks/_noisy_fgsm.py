@@ -22,6 +22,7 @@ class NoisyFGSM(BallAttack):
     """
 
     early_stop = False
+    _purpose = "one run"
 
     def __init__(self, eps: float, noise: float, space: InputSpace | None = None, seed: int = 0) -> None:
         super().__init__(eps, "linf", targeted=False, space=space, seed=seed, tuned=True, precision="float32")

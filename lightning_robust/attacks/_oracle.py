@@ -167,7 +167,7 @@ class GradientOracle:
         if can_skip(dead := has_no_gradient(gradient)):
             return logits, loss, gradient
         if self.dead_gradients is not None:
-            self.dead_gradients.note(dead, rows)
+            self.dead_gradients.note(objective.without_void(dead), rows)
         if self.probed.divisible and rarely(~gradient.isfinite()):
             gradient = self._mended(gradient, x, objective, rows, blur)
         return logits, loss, gradient.nan_to_num()

@@ -21,7 +21,7 @@ from lightning_robust.tasks import Task
 
 
 class PGD(BallAttack):
-    """Steps of steepest ascent on the cross-entropy, each projected onto the eps-ball and the input bounds.
+    """Steps of steepest ascent on the task's loss, each projected onto the eps-ball and the input bounds.
 
     Args:
         eps: The radius of the ball, in pixel units.
@@ -38,7 +38,7 @@ class PGD(BallAttack):
         seed: Together with a sample's own bytes, it fixes that sample's random start.
         tuned: Allow the fast path, which checks itself against the model.
         precision: `"bfloat16"` searches with gradients under autocast. The model itself still gives the verdict.
-        task: What the loss is and when a sample is broken. By default `Classification()`.
+        task: What the loss is and when a sample is broken. By default that of the step, or `Classification()`.
 
     Example:
         >>> import torch
@@ -105,6 +105,9 @@ class PGD(BallAttack):
 @dataclass
 class PGDRule(AscentRule):
     length: Callable[[int], float]
+
+    def __post_init__(self) -> None:
+        self.keeps_best = self.objective.has_built_in_search
 
     def step(self, active: ActiveSamples, number: int) -> None:
         active.delta = active.feasible.step(active.delta, active.gradient, self.length(number))

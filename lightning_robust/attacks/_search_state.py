@@ -77,7 +77,8 @@ class SearchState:
         if self.stops_early:
             self._run = -1
             warn_if_invalid(outputs := self.oracle.logits(x, among))
-            self.offer(index, x, outputs, only=self.objective[index].is_reached(outputs))
+            is_ranked = self.objective.has_built_in_search
+            self.offer(index, x, outputs, only=None if is_ranked else self.objective[index].is_reached(outputs))
         for self._run, run in enumerate(runs):
             if self._may_have_finished:
                 index, self._may_have_finished = index[self.is_active(index)], False

@@ -19,7 +19,7 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.noise import derive_seed, sample_keys
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import ThreatModel
-from lightning_robust.tasks import Classification
+from lightning_robust.tasks import Classification, Task
 
 # The window's area halves after each of these queries. Rescaled, they are counted as if there were 10,000.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -65,8 +65,9 @@ class Square(BallAttack):
         space: InputSpace | None = None,
         seed: int = 0,
         tuned: bool = True,
+        task: Task | None = None,
     ) -> None:
-        super().__init__(eps, norm, targeted, space, seed, tuned, "float32")
+        super().__init__(eps, norm, targeted, space, seed, tuned, "float32", task)
         self.queries = check_count("queries", queries, at_most=MOST_QUERIES)
         self.first_area = check_number("first_area", first_area, at_most=1, positive=True)
         self.restarts = check_restarts(restarts, self.queries, MOST_QUERIES)
@@ -115,7 +116,7 @@ class _SquareRule(StepRule):
         return self.oracle.logits(inputs, active.index)
 
     def step(self, active: ActiveSamples, number: int) -> None:
-        loss = active.objective.loss(active.outputs).to(active.loss)
+        loss = active.objective.progress(active.outputs).to(active.loss)
         update_rows(loss > active.loss, (active.accepted, active.delta), (active.loss, loss))
         position = (number + 1) * 10_000 // (self.steps + 1) if self.rescales else number
         area = self.first_area / 2 ** bisect.bisect_left(_HALVINGS, position)

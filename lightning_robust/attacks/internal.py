@@ -4,8 +4,11 @@ from lightning_robust.attacks._base import (
     AttackFunction,
     Outcome,
     check_inputs,
+    names_its_task,
+    needs_classes,
     nested_attacks,
     speculate_on,
+    takes_gradient_transforms,
     takes_slabs,
     threat_model_of,
 )
@@ -13,6 +16,7 @@ from lightning_robust.attacks._checks import (
     check_for_evaluation,
     evaluation_attack,
     require_misclassification,
+    require_verdicts,
     untargeted_attack,
 )
 from lightning_robust.attacks._diagnostics.clever import CleverEstimator

@@ -8,16 +8,28 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_robust.attacks import Attack
-from lightning_robust.attacks.internal import AttackFunction, speculate_on, untargeted_attack
+from lightning_robust.attacks.internal import (
+    AttackFunction,
+    names_its_task,
+    needs_classes,
+    speculate_on,
+    takes_gradient_transforms,
+    untargeted_attack,
+)
 from lightning_robust.callbacks._hooks.collapse import CollapseCheck
 from lightning_robust.callbacks._hooks.training_step import TrainingStep
 from lightning_robust.callbacks._training import TrainingCallback
+from lightning_robust.core.discovery.follower import StepFollower
+from lightning_robust.core.discovery.own_loss.follower import LossFollower
 from lightning_robust.core.errors import check_count, check_number
 from lightning_robust.core.speculation import Speculation
 
 
 class AdversarialTraining(TrainingCallback):
     """Gives the module's own `training_step` adversarial inputs in place of the clean ones.
+
+    The attack takes its task from the step. If the step's loss is none that the library knows, as a detector's or a
+    sum of several, the attack climbs the loss that the step returns.
 
     Args:
         attack: An untargeted attack, or a function `(model, x, y) -> inputs`. It runs without early stopping.
@@ -60,7 +72,7 @@ class AdversarialTraining(TrainingCallback):
 
     def change_batch(self, step: TrainingStep) -> Any:
         view, pl_module, batch_idx = step._view, step.pl_module, step.batch_idx
-        view.require()
+        view.require(classes=needs_classes(self.attack), user=type(self.attack).__name__)
         attack = self.attack.for_training(
             pl_module.current_epoch, batch_idx, strength=self._strength(pl_module.trainer, batch_idx)
         )
@@ -70,10 +82,19 @@ class AdversarialTraining(TrainingCallback):
         rows, are_stand_ins = view.rows_to_run(start=clean)
         with view.samples(rows, attack) as (x, y):
             adversarial = speculate_on(attack, lambda: attack(view.model, x, y), view.model, x, self._speculation)
-        self._collapse.keep(step.batch, batch_idx, view)
+        if view.is_classifier and (needs_classes(attack) or not names_its_task(attack)):
+            self._collapse.keep(step.batch, batch_idx, view)
         if (eps := getattr(attack, "eps", None)) is not None:
             self._log(pl_module, eps=eps)
-        return self._reader.with_inputs(step.batch, view.inputs_with(rows, x if are_stand_ins else adversarial))
+        assert self._follower is not None
+        return self._follower.with_inputs(step.batch, view.inputs_with(rows, x if are_stand_ins else adversarial))
+
+    def _make_follower(self, pl_module: LightningModule) -> StepFollower | None:
+        """Whoever names a task, a model or the labels wants that prediction attacked."""
+        is_named = self._model_path is not None or self._reader.target_key is not None
+        if is_named or names_its_task(self.attack) or needs_classes(self.attack):
+            return super()._make_follower(pl_module)
+        return LossFollower(pl_module, self._reader, prefers_prediction=not takes_gradient_transforms(self.attack))
 
     def _see_loss(self, step: TrainingStep, loss: Tensor) -> None:
         super()._see_loss(step, loss)

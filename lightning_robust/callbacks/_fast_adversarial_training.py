@@ -112,7 +112,7 @@ class FastAdversarialTraining(AdversarialTraining):
         """Unlike `change_batch`, this also runs on a rank whose batch has no labels."""
         step = super()._begin_step(pl_module, batch, batch_idx)
         self._eps_now = self.eps * self._strength(pl_module.trainer, batch_idx)
-        if self._fixed_batch is not None:
+        if self._fixed_batch is not None and step._view.is_classifier:
             self._fixed_batch.offer(batch, batch_idx, step._view)
         return step
 

@@ -55,7 +55,7 @@ class TRADES(TrainingCallback):
         self._may_listen = True
 
     def prepare_step(self, step: TrainingStep) -> Callable[[], Tensor]:
-        step._view.require()
+        step._view.require(user=type(self).__name__)
         model, x, y = step.model, step.x, step.y
         attack = self._attack.for_training(step.pl_module.current_epoch, step.batch_idx)
         adversarial = speculate_on(attack, lambda: attack(model, x, y), model, x, self._speculation)

@@ -48,7 +48,8 @@ def refuse_real_targets(y: Tensor) -> None:
     if isinstance(y, Tensor) and are_real_targets(y):
         raise ValueError(
             "The targets are real numbers, as in regression, and this needs whole class numbers. For regression, give "
-            "the attack a task= of your own. For soft labels of two classes in training, use attack.for_training(...)."
+            "PGD or APGD task=Regression(), and measure with UnderAttack. For soft labels of two classes in training, "
+            "use attack.for_training(...)."
         )
 
 
@@ -69,7 +70,8 @@ def _read_distributions(y: Tensor, seen: Tensor) -> Tensor:
     y, seen = (y, seen) if y.dtype == torch.float64 else (y.float(), seen.float())
     if not are_distributions(seen):
         raise ValueError(
-            "Soft labels must be at least 0 and sum to 1 for each sample. Multi-label targets are not supported."
+            "Soft labels must be at least 0 and sum to 1 for each sample. Multi-label targets need PGD or APGD with "
+            "task=MultiLabel(), and real numbers task=Regression(). Measure those with UnderAttack."
         )
     return y.argmax(dim=1) if (seen.amax(dim=1) == 1).all() else y
 

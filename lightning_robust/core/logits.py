@@ -45,7 +45,8 @@ def class_logits(output: Any, batch_size: int) -> Tensor:
         raise ValueError(
             f"Expected logits of shape ({batch_size}, classes), but the model returned {tuple(found.shape)}. "
             'Name the classifier with model="dotted.path". If the model stacks the outputs of several members, '
-            "combine them with lightning_robust.Ensemble."
+            "combine them with lightning_robust.Ensemble. For masks or real numbers, give PGD or APGD "
+            "task=Segmentation() or task=Regression(), and measure with UnderAttack."
         )
     logits = logits.flatten(1) if logits.ndim > 1 else logits.unsqueeze(1)
     return torch.cat([torch.zeros_like(logits), logits], dim=1) if logits.shape[1] == 1 else logits

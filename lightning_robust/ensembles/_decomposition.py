@@ -102,7 +102,7 @@ def probed_member(member: nn.Module, x: Tensor, loss: str) -> ProbedModel:
                 "The decomposition holds only for the mean of logits, but the members return probabilities. "
                 "Remove their final softmax or sigmoid."
             )
-    probed = ProbedModel(member, x, is_classifier=False)
+    probed = ProbedModel(member, x, form="values")
     if probed.is_random:
         raise ValueError("A member's outputs are random, so it cannot be linearised. Switch that off in eval mode.")
     if probed.is_partly_opaque:

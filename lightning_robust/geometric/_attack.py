@@ -33,6 +33,7 @@ class GeometricAttack(Attack):
     """
 
     _needs_follow_up = False
+    _needs_classes = True
 
     def __init__(
         self,

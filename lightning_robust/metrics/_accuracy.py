@@ -13,6 +13,8 @@ from lightning_robust.attacks.internal import (
     check_for_evaluation,
     evaluation_attack,
     has_sharded_surrogate,
+    needs_classes,
+    require_verdicts,
     run_attack,
     threat_model_of,
 )
@@ -86,9 +88,10 @@ class AdversarialAccuracy(_Accuracy):
             raise TypeError(f"Give {settings} to the attack, as in {name}(Triage(eps=8 / 255, effort=10)).")
         super().__init__(**kwargs)
         self.attack = evaluation_attack(_attack_or_triage(name, attack, eps=eps, norm=norm, space=space), name)
-        self._needs_classes = isinstance(self.attack.task, Classification)
+        self._needs_classes = needs_classes(self.attack)
 
     def measure(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        require_verdicts(self.attack, type(self).__name__)
         check_for_evaluation(self.attack, x)
         probed, y = probed_for_task(self.attack.task, model, x, y)
         return {"correct": FollowedUp(self.attack).survivors(probed, x, y)}
@@ -111,9 +114,8 @@ def _attack_or_triage(user: str, attack: Attack | AttackFunction | None, **ball:
 
 def probed_for_task(task: Task, model: Model, x: Tensor, y: Tensor) -> tuple[ProbedModel, Tensor]:
     """The model and the targets as a metric gives them to an attack with this task."""
-    is_classifier = isinstance(task, Classification)
-    probed = ProbedModel(model, x, y, is_classifier=is_classifier)
-    return probed, hard_classes(y, len(x), probed.num_classes) if is_classifier else y
+    probed = ProbedModel(model, x, y, form=task._output_form)
+    return probed, hard_classes(y, len(x), probed.num_classes) if isinstance(task, Classification) else y
 
 
 def survivors_among(

@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 from lightning_robust.attacks import Attack
-from lightning_robust.attacks.internal import Objective, check_for_evaluation, evaluation_attack
+from lightning_robust.attacks.internal import (
+    Objective,
+    check_for_evaluation,
+    evaluation_attack,
+    needs_classes,
+    require_verdicts,
+)
 from lightning_robust.core.errors import check_count, check_number, import_extra
 from lightning_robust.core.logits import Model
 from lightning_robust.core.progress import progress_of_part
 from lightning_robust.core.threat.threat_model import check_radius_fits
 from lightning_robust.metrics._accuracy import budget_of, probed_for_task, survivors_among
 from lightning_robust.metrics._base import RobustnessMetric
-from lightning_robust.tasks import Classification
 
 _MOST_RADII = 1000
 
@@ -49,7 +54,7 @@ class AccuracyCurve(RobustnessMetric):
         super().__init__({"correct": torch.zeros(len(ascending), dtype=torch.long)}, **kwargs)
         self.radii = ascending
         self.attack = evaluation_attack(attack, type(self).__name__)
-        self._needs_classes = isinstance(self.attack.task, Classification)
+        self._needs_classes = needs_classes(self.attack)
         self._threat = budget_of(self.attack, type(self).__name__)
         if self._threat.norm == "linf":
             check_radius_fits("radius", ascending[-1], "linf", self._threat.space, dimensions=1)
@@ -58,6 +63,7 @@ class AccuracyCurve(RobustnessMetric):
             raise ValueError(f"Some of the radii {ascending} agree to six digits. Leave the repeats out.")
 
     def measure(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        require_verdicts(self.attack, type(self).__name__)
         check_for_evaluation([*self._attacks.values()][-1], x)
         self._threat._replace(eps=next(filter(None, self.radii), 0)).refuse_if_lost_in_rounding(x)
         probed, y = probed_for_task(self.attack.task, model, x, y)

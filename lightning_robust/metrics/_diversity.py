@@ -131,7 +131,7 @@ class DiversityDecomposition(RobustnessMetric):
             )
 
     def _loss_under(self, attack: PGD, model: Model, x: Tensor, y: Tensor) -> Tensor:
-        probed = ProbedModel(model, x, is_classifier=self.loss == "cross_entropy")
+        probed = ProbedModel(model, x, form="classes" if self.loss == "cross_entropy" else "values")
 
         def outputs_after(targets: Tensor) -> Tensor:
             return in_float64(probed.logits(run_attack(attack, probed, x, targets).inputs))

@@ -75,7 +75,7 @@ class EquivarianceError(RobustnessMetric):
         with torch.no_grad(), first_rows(x) as probe:
             output = find_logits(model(probe.clone()))
         if self._on_outputs.is_trivial and output.ndim <= 2:  # for its warnings about the outputs
-            ProbedModel(model, x, is_classifier=self.kind == "kl" or not y.is_floating_point())
+            ProbedModel(model, x, form="classes" if self.kind == "kl" or not y.is_floating_point() else "values")
         errors = equivariance_errors(model, x, self.group, self.kind, **self._settings)
         return {"error": errors.amax(1) if self.over_group == "max" else errors.mean(1)}
 

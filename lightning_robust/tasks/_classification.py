@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from lightning_robust.core.labels import is_soft, main_classes
+from lightning_robust.core.labels import is_soft, main_classes, read_labels
 from lightning_robust.core.logits import is_correct, log_odds_against
-from lightning_robust.tasks._base import Task
+from lightning_robust.tasks._base import Task, checked_ignore_index
 
 
 class Classification(Task):
@@ -22,11 +22,10 @@ class Classification(Task):
     """
 
     ignore_index = -100
+    _output_form = "classes"
 
     def __init__(self, ignore_index: int = -100) -> None:
-        if isinstance(ignore_index, bool) or not isinstance(ignore_index, int):
-            raise TypeError(f"ignore_index must be a whole number such as -100, got {ignore_index!r}.")
-        self.ignore_index = ignore_index
+        self.ignore_index = checked_ignore_index(ignore_index)
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The log-odds against the label, whose softplus is the cross-entropy. Soft labels get the cross-entropy.
@@ -43,3 +42,9 @@ class Classification(Task):
         """Whether the prediction is wrong, or is NaN. A soft label stands for its heaviest class."""
         classes = main_classes(y)
         return ~is_correct(outputs, classes) & (classes != self.ignore_index)
+
+    def _read_targets(self, y: Tensor, shape: torch.Size) -> Tensor:
+        y = read_labels(y, len(y), shape.numel())
+        if self.ignore_index >= 0 and not is_soft(y) and (y == self.ignore_index).any():
+            raise ValueError(f"Some labels are the task's ignore_index, {self.ignore_index}. Leave those samples out.")
+        return y

@@ -22,6 +22,7 @@ from lightning_robust.attacks import (
     FGSM,
     MORA,
     PGD,
+    SEA,
     AutoAttack,
     DropOne,
     MinimumNorm,
@@ -53,6 +54,7 @@ from lightning_robust.callbacks import (
     SpectralClip,
     TrainingCallback,
 )
+from lightning_robust.core.logits import class_logits
 from lightning_robust.core.sharding import overwrite, whole
 from lightning_robust.ensembles import adveoap_loss, lotos_penalty
 from lightning_robust.geometric import Affine, BoxSearch, Brightness, GeometricAttack
@@ -72,6 +74,7 @@ from lightning_robust.metrics import (
 )
 from lightning_robust.spectral import LayerOperator, clip_norm, deflate_top, estimate_singular
 from lightning_robust.symmetry import as_representation, invariant_projector, soften
+from lightning_robust.tasks import Segmentation
 from tests.contracts import recipes_by_hand as recipes
 from tests.contracts import rivals_by_hand as rivals
 from tests.contracts import users_classes as users
@@ -402,6 +405,16 @@ def in_pixels(eps=0.1, norm="linf", space=None, seed=0):
     return TorchAttack(lambda model, x, y: attack(model, x, y), eps=eps, norm=norm, space=space, seed=seed)
 
 
+def on_one_pixel(eps=0.1, **settings):
+    """A classifier is a segmenter of a single pixel."""
+    attack = SEA(eps, steps=4, task=Segmentation(), **settings)
+
+    def as_segmenter(net, x):
+        return class_logits(net(x), len(x))[..., None]
+
+    return lambda model, x, y: attack(Function(model, as_segmenter), x, y.reshape(len(y), 1))
+
+
 NORM_BOUNDED_ATTACKS = ATTACKS | {
     "Transfer": transfer,
     "MORA": on_members(lambda **settings: MORA(steps=2, targets=1, **settings)),
@@ -412,6 +425,7 @@ NORM_BOUNDED_ATTACKS = ATTACKS | {
         [FGSM(eps, norm), Square(eps, 4, norm)], **settings
     ),
     "TorchAttack": in_pixels,
+    "SEA": on_one_pixel,
     "a user's attack": lambda eps=0.1, **settings: users.OneStep(eps, **settings),
     "a user's task": lambda eps=0.1, **settings: PGD(eps, steps=3, task=users.LargestMargin(), **settings),
 }

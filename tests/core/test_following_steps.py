@@ -4,7 +4,7 @@ The class is whether the one input is above 0.5, so at eps 0.1 exactly 32 of the
 gets that right from the inputs as they are in the batch.
 """
 
-from functools import partialmethod
+from functools import partial, partialmethod
 
 import lightning.pytorch as pl
 import numpy as np
@@ -18,11 +18,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import BinaryAccuracy, MulticlassAccuracy
 
 from lightning_robust import InputSpace, RobustnessWarning
-from lightning_robust.attacks import FGSM, PGD
+from lightning_robust.attacks import FGSM, PGD, Triage
 from lightning_robust.audit import audit
 from lightning_robust.audit._settings import OPTIONAL_SECTIONS
 from lightning_robust.callbacks import AdversarialTraining, RobustnessMonitor
 from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy
+from lightning_robust.tasks import Classification
 from tests.support import make_trainer
 
 X = (torch.arange(40.0)[torch.randperm(40, generator=torch.Generator().manual_seed(0)), None] + 0.5) / 40
@@ -339,7 +340,8 @@ def test_so_does_the_audit(name):
 @pytest.mark.parametrize("name", WITH_A_LOSS)
 def test_training_attacks_it(name):
     module, *columns = WITH_A_LOSS[name]()
-    inputs, *others = trained_on(module, batches(*columns, size=20))
+    task = Classification() if name in ("a reconstruction", "a second task") else None  # or it climbs their sums
+    inputs, *others = trained_on(module, batches(*columns, size=20), PGD(0.1, task=task))
     torch.testing.assert_close([inputs, *others], [MOVED, *columns[1:]])
 
 
@@ -680,8 +682,9 @@ def test_a_step_that_cannot_be_followed_is_refused_before_the_first_update(reaso
         ):
             continue  # training takes the first view; and this step could not run in a validation loop
         module = module_with(CANNOT_BE_FOLLOWED[reason])
+        has_a_loss_to_climb = run is trained_on and reason in ("other scores each time", "changes its labels")
         with pytest.raises(ValueError, match=f"Cannot follow Stranger.*{reason}.*model=.*InputSpace"):
-            run(module)
+            run(module, **({"attack": PGD(0.1, task=Classification())} if has_a_loss_to_climb else {}))
         assert len(module.seen) == (run is monitored)
 
 
@@ -733,15 +736,15 @@ def test_evaluation_does_not_take_the_augmentation_of_a_training_step():
 
 
 @pytest.mark.parametrize("targets", [X, Y[:, None].float()], ids=["fractions", "whole numbers"])
-@pytest.mark.parametrize("run", [trained_on, monitored, audited])
-def test_regression_is_refused(run, targets):
+@pytest.mark.parametrize("run", [partial(trained_on, attack=Triage(0.1)), monitored], ids=["training", "monitor"])
+def test_what_needs_classes_refuses_regression(run, targets):
     module = module_with(lambda m, x, y: F.mse_loss(m(x), y), forward=lambda m, x: m.net(x), net=linear(1.0))
     with pytest.raises(ValueError, match="is no classifier with one label for each sample"):
         run(module, batches(X, targets))
 
 
-@pytest.mark.parametrize("run", [trained_on, monitored, audited])
-def test_so_is_regression_with_a_loss_by_hand(run):
+@pytest.mark.parametrize("run", [partial(trained_on, attack=Triage(0.1)), monitored], ids=["training", "monitor"])
+def test_and_regression_with_a_loss_by_hand(run):
     module = module_with(lambda m, x, y: (m.net(x) - y).square().mean(), net=linear(1.0))
     with pytest.raises(ValueError, match="is no classifier with one label for each sample"):
         run(module, batches(X, X))

@@ -14,6 +14,7 @@ from torchvision.transforms import functional, v2
 from lightning_robust.attacks import FGSM, PGD
 from lightning_robust.callbacks import AdversarialTraining, RobustnessMonitor
 from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy
+from lightning_robust.tasks import Classification
 from tests.contracts.matrix import matrix
 from tests.core.test_following_steps import (
     MOVED,
@@ -374,12 +375,12 @@ def test_training_on_two_views_attacks_the_first():
     torch.testing.assert_close(trained_on(module)[0], MOVED)
 
 
-def test_distillation_attacks_the_student():
+def test_with_a_task_distillation_attacks_the_student():
     def step(self, x, y):
         return F.kl_div(self(x).log_softmax(dim=1), self.teacher(x).softmax(dim=1), reduction="batchmean")
 
     module = module_with(step, forward=centres, net=Net(), teacher=linear(1.0, -1.0))
-    torch.testing.assert_close(trained_on(module)[0], MOVED)
+    torch.testing.assert_close(trained_on(module, attack=PGD(0.1, task=Classification()))[0], MOVED)
 
 
 @pytest.mark.skipif(

@@ -14,14 +14,21 @@ from lightning_robust.core.ensemble import log_mean_softmax
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.noise import derive_seed, uniform_from_keys
 from lightning_robust.core.threat.space import InputSpace
-from lightning_robust.tasks import Classification
+from lightning_robust.tasks import Classification, Task
 
 
 class _MemberAttack(AttackWrapper):
     _fewest_members = 1
+    _needs_classes = True
 
     def __init__(
-        self, attack: Attack, *, members: str | None = None, space: InputSpace | None = None, seed: int | None = None
+        self,
+        attack: Attack,
+        *,
+        members: str | None = None,
+        space: InputSpace | None = None,
+        seed: int | None = None,
+        task: Task | None = None,
     ) -> None:
         """
         Args:
@@ -29,12 +36,16 @@ class _MemberAttack(AttackWrapper):
             members: The dotted path of the `Ensemble` or `ModuleList`, if there are several.
             space: Replaces that of `attack`.
             seed: Replaces that of `attack`.
+            task: Replaces that of `attack`. It has to be a `Classification`.
         """
-        super().__init__(attack, space, seed)
+        super().__init__(attack, space, seed, task)
         self._require_oracle()
+        self._check_task()
+        self.members = members
+
+    def _check_task(self) -> None:
         if not isinstance(self.task, Classification):
             raise ValueError(f"{type(self).__name__} is for ensembles of classifiers. Use its attack alone.")
-        self.members = members
 
     @abstractmethod
     def _scores(self, logits: Tensor, drawn: Tensor, combine: str) -> Tensor:

@@ -51,6 +51,8 @@ class MORA(BallAttack):
         torch.Size([2, 8])
     """
 
+    _needs_classes = True
+
     def __init__(
         self,
         eps: float,

@@ -56,6 +56,7 @@ class MinimumNorm(Attack):
     _seeks_nearest_error = True
     _searches_radii = True
     """Otherwise a sample whose gradient is of no use gets NaN for a distance, and is left to the caller."""
+    _needs_classes = True
 
     def __init__(
         self, norm: str = "l2", *, steps: int = 20, space: InputSpace | None = None, seed: int = 0, tuned: bool = True

@@ -37,6 +37,7 @@ class Triage(BallAttack):
 
     _norms = ("linf", "l2", "l1")
     _needs_follow_up = False
+    _needs_classes = True
 
     def __init__(
         self,

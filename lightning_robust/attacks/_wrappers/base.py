@@ -13,12 +13,14 @@ _Wrapper = TypeVar("_Wrapper", bound="AttackWrapper")
 
 
 class AttackWrapper(Attack):
-    """`space` and `seed`, if given, replace those of `attack`."""
+    """`space`, `seed` and `task`, if given, replace those of `attack`."""
 
     _uses_oracle = True
 
-    def __init__(self, attack: Attack | AttackFunction, space: InputSpace | None, seed: int | None) -> None:
-        self.attack = as_attack(attack, type(self).__name__, space)
+    def __init__(
+        self, attack: Attack | AttackFunction, space: InputSpace | None, seed: int | None, task: Task | None = None
+    ) -> None:
+        self.attack = as_attack(attack, type(self).__name__, space, task)
         self.targeted = getattr(attack, "targeted", False)
         self.seed = self.attack.seed if seed is None else check_count("seed", seed, at_least=0)
 

@@ -17,7 +17,7 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.shadowing import shadowed
 from lightning_robust.core.sharding import owning_module
 from lightning_robust.core.threat.space import InputSpace
-from lightning_robust.tasks import Classification
+from lightning_robust.tasks import Task
 
 
 class BPDA(AttackWrapper):
@@ -32,6 +32,7 @@ class BPDA(AttackWrapper):
             tensor shaped like its input, and may leave torch to do so.
         space: Replaces that of `attack`.
         seed: Replaces that of `attack`.
+        task: Replaces that of `attack`.
 
     Example:
         >>> from lightning_robust.attacks import FGSM
@@ -48,8 +49,9 @@ class BPDA(AttackWrapper):
         *,
         space: InputSpace | None = None,
         seed: int | None = None,
+        task: Task | None = None,
     ) -> None:
-        super().__init__(attack, space, seed)
+        super().__init__(attack, space, seed, task)
         self.through = list(through) if isinstance(through, list | tuple) else [through]
 
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
@@ -65,7 +67,7 @@ class BPDA(AttackWrapper):
                     raise TypeError("through= names submodules, and the model is a plain function. Pass the module.")
                 step = submodule_at(module, path, "through")  # type: ignore[arg-type]
                 stack.enter_context(shadowed(step, "forward", partial(bypass.around, step.forward)))
-            smoothed = ProbedModel(probed.model, x, is_classifier=isinstance(self.task, Classification), afresh=True)
+            smoothed = ProbedModel(probed.model, x, form=self.task._output_form, afresh=True)
             smoothed.gradient_transform = probed.gradient_transform
             if not bypass.was_used and (self.through or smoothed.passing_gradients is nullcontext):
                 warn(

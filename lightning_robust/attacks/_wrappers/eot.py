@@ -17,6 +17,7 @@ from lightning_robust.core.threat.noise import derive_seed
 from lightning_robust.core.threat.space import InputSpace, at_least_float32
 from lightning_robust.symmetry import as_group
 from lightning_robust.symmetry.internal import Action, Element
+from lightning_robust.tasks import Task
 
 _MOST_SAMPLES = 10_000
 
@@ -34,6 +35,7 @@ class EOT(AttackWrapper):
             torchvision's `RandomAffine`. It comes after the rotation.
         space: Replaces that of `attack`.
         seed: Replaces that of `attack`, and fixes the draws.
+        task: Replaces that of `attack`. Targets are not transformed.
 
     Example:
         >>> import torch
@@ -52,8 +54,9 @@ class EOT(AttackWrapper):
         transform: nn.Module | Callable[[Tensor], Tensor] | None = None,
         space: InputSpace | None = None,
         seed: int | None = None,
+        task: Task | None = None,
     ) -> None:
-        super().__init__(attack, space, seed)
+        super().__init__(attack, space, seed, task)
         self._require_oracle()
         if transform is not None and (isinstance(transform, type) or not callable(transform)):
             raise TypeError(f"transform must be a function of a batch of pixels, got {transform!r}.")
@@ -69,6 +72,8 @@ class EOT(AttackWrapper):
         return bool(self.degrees) or self.transform is not None
 
     def _check_inputs(self, x: Tensor) -> None:
+        if self.degrees and self.task._output_form == "maps":
+            raise ValueError("EOT(degrees=) would rotate the images and not their masks. Leave out degrees=.")
         if self.degrees and x.ndim < 3:
             raise ValueError(f"degrees= rotates images, and the inputs have shape {tuple(x.shape)}. Use transform=.")
         if self.degrees and (threat := threat_model_of(self)) is not None:

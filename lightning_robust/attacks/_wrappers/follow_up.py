@@ -11,6 +11,7 @@ from lightning_robust.attacks._base import (
     Attack,
     AttackRunner,
     Outcome,
+    ends_at_an_error,
     has_own_code,
     inner_attacks_run_by,
     search_with,
@@ -42,6 +43,7 @@ from lightning_robust.core.threat.noise import derive_seed
 from lightning_robust.core.threat.norms import NORMS
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.tasks import Classification, Task
+from lightning_robust.tasks.internal import gives_verdicts
 
 _MORA_STEPS = 20
 _QUERIES_TO_SEE_A_CHANGE = 250  # a search that has seen no output change by then has nothing to climb
@@ -84,10 +86,24 @@ class FollowedUp(AttackWrapper):
 
         return torch.cat(map_slabs(verdict, slabs_for(self, probed, x, y)))
 
+    def worst_inputs(self, probed: ProbedModel, x: Tensor, y: Tensor, clean: Tensor) -> Outcome:
+        """For each sample the most harmful input, which may be the clean one. `clean` is `probed.logits(x)`."""
+        inputs, undecided = torch.empty_like(x), torch.zeros(len(x), dtype=torch.bool, device=x.device)
+
+        def search(slab: slice) -> None:
+            results = self._results(probed, x[slab], y[slab], clean[slab])
+            if not probed.is_random:  # whose chance errors are not the attack's work
+                results.best.offer(results.best.everyone, x[slab], clean[slab])
+            inputs[slab], undecided[slab] = results.best.inputs, results.undecided
+
+        map_slabs(search, slabs_for(self, probed, x, y))
+        return Outcome(inputs, undecided=undecided)
+
     def _results(self, probed: ProbedModel, x: Tensor, y: Tensor, clean: Tensor | None) -> "_Results":
         y = read_once(y) if isinstance(self.task, Classification) else y
         with following_up(self.through_members, self.early_stop):
-            results = _Results(probed, x, y, self.task, self._run(self.attack, probed, x, y), clean)
+            first = self._run(self.attack, probed, x, y)
+        results = _Results(probed, x, y, self.task, first, clean, ends_at_an_error=ends_at_an_error(self))
         searching = _searching_attacks(self.attack)
         threats = dict.fromkeys(threat_model_of(attack) for attack in searching if attack._needs_follow_up)
         if list(threats) == [None] and (results.had_no_gradient & results.is_open).any():
@@ -145,7 +161,7 @@ def after_options(attack: Attack, probed: ProbedModel, x: Tensor, y: Tensor, fir
     threats = dict.fromkeys(threat_model_of(part) for part in _searching_attacks(attack) if part._needs_follow_up)
     balls = [threat for threat in threats if threat is not None and threat.eps]
     # Without a gradient it is no white-box attack, and without a verdict it gives no figure.
-    if first.stuck is None or type(attack.task).is_broken is Task.is_broken or not balls:
+    if first.stuck is None or not gives_verdicts(attack.task) or not balls:
         return first
     results = _Results(probed, x, y, attack.task, first, None, attack.targeted)
     for threat in balls:
@@ -199,8 +215,9 @@ class _Results:
         first: Outcome,
         clean: Tensor | None,
         targeted: bool = False,
+        ends_at_an_error: bool = True,
     ) -> None:
-        self._probed, self._x, self._y = probed, x, y
+        self._probed, self._x, self._y, self._ends_at_an_error = probed, x, y, ends_at_an_error
         objective = Objective.reading(y, probed, task, targeted)
         if has_same_verdict(task, Classification()):  # the attacks that follow then take the loss that is known to work
             objective = replace(objective, task=Classification())
@@ -208,10 +225,8 @@ class _Results:
         self.best, outputs = BestSoFar(x, self._objective), self._outputs_of(first)
         self.best.offer(self.best.everyone, first.inputs, outputs)
         self._clean = self._clean_outputs(outputs) if clean is None else clean
-        if (
-            not isinstance(task, Classification)
-            and (objective.loss(self._clean).isnan() & ~is_invalid(self._clean)).any()
-        ):
+        is_own = not (isinstance(task, Classification) or objective.has_built_in_search)
+        if is_own and (objective.loss(self._clean).isnan() & ~is_invalid(self._clean)).any():
             raise ValueError(f"{type(task).__name__}.loss is NaN for some samples. Leave out those without a target.")
         self._took_gradients = first.stuck is not None
         nobody = torch.zeros_like(self.best.is_reached)
@@ -223,7 +238,7 @@ class _Results:
     @property
     def is_open(self) -> Tensor:
         """The samples that more attacks could still break."""
-        if self._probed.is_random:  # any of them may be right on the verdict's draw
+        if self._probed.is_random or not self._ends_at_an_error:  # any may be right on a random verdict's draw
             return torch.ones_like(self.best.is_reached)
         return ~self.best.is_reached & ~self._objective.is_reached(self._clean)
 
@@ -278,7 +293,7 @@ class _Results:
 
     def _clean_outputs(self, attacked: Tensor) -> Tensor:
         """An attack can turn a wrong answer into a right one, but the clean input is in the ball too."""
-        if not self._probed.divisible:
+        if not (self._probed.divisible and self._ends_at_an_error):
             return self._probed.logits(self._x)
         rows = (~self.best.is_reached).nonzero().squeeze(1)  # the others are broken either way
         return attacked.index_put((rows,), self._probed.logits(self._x[rows], rows)) if len(rows) else attacked
@@ -289,6 +304,8 @@ class _Results:
         if not self._probed.repeatable:
             return outcome.stuck
         clean, objective = self._clean[index], self._objective[index]
+        if objective.has_built_in_search:  # which keeps its best iterate, so a gradient that misleads gains nothing
+            return objective.without_void(outcome.stuck | (objective.merit(outputs) <= objective.merit(clean)))
         outputs_of_each = clean.nan_to_num(0, 0, 0).reshape(len(index), -1)
         if isinstance(objective.task, Classification):  # a masked class must not set the scale
             outputs_of_each = outputs_of_each.topk(2, dim=1).values

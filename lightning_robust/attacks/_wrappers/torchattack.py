@@ -21,12 +21,14 @@ from lightning_robust.core.errors import (
     check_number,
     import_extra,
 )
-from lightning_robust.core.labels import main_classes, read_labels
+from lightning_robust.core.labels import main_classes
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.feasible_set import FeasibleSet
 from lightning_robust.core.threat.norms import NORMS, norm_name
 from lightning_robust.core.threat.space import InputSpace, at_least_float32
 from lightning_robust.core.threat.threat_model import check_radius_fits, checked_space, refuse_short_steps
+from lightning_robust.tasks import Task
+from lightning_robust.tasks.internal import checked_task
 
 _RADIUS_NAMES = ("eps", "epsilon", "max_epsilon")
 _PEER_LIMITS = {"steps": MOST_STEPS, "n_restarts": MOST_RESTARTS, "n_queries": MOST_QUERIES}
@@ -46,6 +48,7 @@ class TorchAttack(Attack):
         norm: That of the budget. By default the attack's own, or `"linf"`.
         space: The input bounds and normalisation.
         seed: For the global generators during the attack, and for the attack's own `seed` if it has one.
+        task: For a function. The attacks of torchattacks need classes.
         settings: For the attack. `alpha`, a step size, is in pixel units. `n_classes` is filled in.
 
     Example:
@@ -62,6 +65,7 @@ class TorchAttack(Attack):
         norm: str | None = None,
         space: InputSpace | None = None,
         seed: int = 0,
+        task: Task | None = None,
         **settings: Any,
     ) -> None:
         # Through a copy, jsonargparse does not take the settings for those of the base class.
@@ -85,6 +89,13 @@ class TorchAttack(Attack):
             raise ValueError(f"{self.name} has no budget of its own, so say which norm eps is in, with norm=.")
         if self.eps is not None and self.norm == "linf":
             check_radius_fits("eps", self.eps, self.norm, self.space, dimensions=1)
+        if task is not None:
+            self.task = checked_task(task)
+            self._check_task()
+
+    @property
+    def _needs_classes(self) -> bool:  # type: ignore[override]
+        return self._is_peer
 
     @property
     def name(self) -> str:
@@ -156,7 +167,8 @@ class TorchAttack(Attack):
         check_radius_fits("eps", self.eps or 0, self.norm, self.space, x.shape[1:].numel())
 
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
-        objective = Objective(main_classes(read_labels(y, len(x), probed.num_classes)))
+        objective = Objective.reading(y, probed, self.task)
+        objective = Objective(main_classes(objective.y)) if objective.has_soft_labels else objective
         if self.eps == 0:
             return Outcome(x)
         run = partial(self._run, self._arguments(probed.num_classes))

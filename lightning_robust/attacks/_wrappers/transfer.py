@@ -22,7 +22,7 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import PROBE_SIZE
 from lightning_robust.core.sharding import is_sharded
 from lightning_robust.core.threat.space import InputSpace
-from lightning_robust.tasks import Classification
+from lightning_robust.tasks import Classification, Task
 
 _STANDARD_ERRORS = 3.7  # chance gets that far once in 10,000 batches
 
@@ -41,6 +41,7 @@ class Transfer(AttackWrapper):
         members: The dotted path of the surrogate's members, if it has several lists.
         space: Replaces that of `attack`.
         seed: Replaces that of `attack`.
+        task: Replaces that of `attack`.
 
     Example:
         >>> from lightning_robust.attacks import PGD
@@ -60,10 +61,11 @@ class Transfer(AttackWrapper):
         members: str | None = None,
         space: InputSpace | None = None,
         seed: int | None = None,
+        task: Task | None = None,
     ) -> None:
         if isinstance(surrogate, type | Attack) or not callable(surrogate):
             raise TypeError(f"surrogate must be a model, got {surrogate!r}. The arguments are (attack, surrogate).")
-        super().__init__(attack, space, seed)
+        super().__init__(attack, space, seed, task)
         self.attack = self.attack.without_early_stop()
         self.surrogate = surrogate if per_member else find_model(surrogate)
         self.per_member = per_member
@@ -97,8 +99,9 @@ class Transfer(AttackWrapper):
             for source in find_members(surrogate, x, self.members) if self.per_member else [surrogate]:
                 probed = probe_for(self, source, x, y, afresh=False)
                 if probed.num_classes != num_classes:
+                    unit = "classes" if isinstance(self.task, Classification) else "outputs"
                     raise ValueError(
-                        f"The surrogate has {probed.num_classes} classes and the model has {num_classes}. "
+                        f"The surrogate has {probed.num_classes} {unit} and the model has {num_classes}. "
                         "Train the surrogate on the same task."
                     )
                 clean = probed.logits(x)

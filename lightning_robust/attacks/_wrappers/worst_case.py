@@ -15,8 +15,10 @@ from lightning_robust.attacks._base import (
     Attack,
     AttackFunction,
     Outcome,
+    ends_at_an_error,
     guarded_call,
     inner_runner,
+    names_its_task,
     owes_options,
     probe_for,
     slabs_for,
@@ -36,7 +38,7 @@ from lightning_robust.core.rows import on_rows
 from lightning_robust.core.slabs import map_slabs
 from lightning_robust.core.threat.noise import derive_seed
 from lightning_robust.core.threat.space import InputSpace
-from lightning_robust.tasks import Task
+from lightning_robust.tasks import Classification, Task
 
 _CLEAN, _POSE_SEARCH = "clean", "Pose search"
 
@@ -115,7 +117,7 @@ class AttackSeries(Attack, ABC):
                 fell_back[index] |= by_black_box
 
         state.run_all([partial(run, attack) for attack in parts.values()])
-        is_stuck = tried & ~moved & ~state.best.is_reached
+        is_stuck = tried & ~moved & ~(state.best.is_reached & ends_at_an_error(self))
         return list(parts), state, Outcome(state.best.inputs, None, is_stuck, left_open, fell_back)
 
 
@@ -126,6 +128,7 @@ class WorstCase(AttackSeries):
         attacks: Attacks or functions `(model, x, y)`, in a list or by name. Their norms and radii may differ.
         space: Replaces that of each attack.
         seed: Any other than 0 gives every attack new random numbers.
+        task: Replaces that of each attack.
 
     Example:
         >>> from lightning_robust.attacks import FGSM, PGD
@@ -140,6 +143,7 @@ class WorstCase(AttackSeries):
         *,
         space: InputSpace | None = None,
         seed: int = 0,
+        task: Task | None = None,
     ) -> None:
         if not isinstance(attacks, Sequence | Mapping) or isinstance(attacks, str) or not attacks:
             raise TypeError(
@@ -148,27 +152,36 @@ class WorstCase(AttackSeries):
         named = attacks if isinstance(attacks, Mapping) else by_name(attacks)
         if _CLEAN in named:
             raise ValueError(f"The name {_CLEAN!r} stands for samples that need no attack. Choose another.")
-        self.attacks = {name: as_attack(attack, "WorstCase", space) for name, attack in named.items()}
+        self.attacks = {name: as_attack(attack, "WorstCase", space, task) for name, attack in named.items()}
         self.seed = check_count("seed", seed, at_least=0)
         aims = {bool(getattr(attack, "targeted", False)) for attack in named.values()}
         if len(aims) > 1:
             raise ValueError("Targeted and untargeted attacks read y differently. Give WorstCase only one kind.")
         self.targeted = aims.pop()
-        if not all(has_same_verdict(attack.task, self.task) for attack in self.attacks.values()):
-            raise ValueError("The attacks disagree on when a sample is broken. Give all of them the same task.")
+        self._check_task()
 
     @property
     def task(self) -> Task:  # type: ignore[override]
-        return self._inner()[0].task
+        attacks = list(self.attacks.values())
+        named = (attack.task for attack in attacks if names_its_task(attack))
+        return next((task for task in named if not isinstance(task, Classification)), None) or attacks[0].task
+
+    def _check_task(self) -> None:
+        if not all(has_same_verdict(attack.task, self.task) for attack in self._inner()):
+            raise ValueError("The attacks disagree on when a sample is broken. Give all of them the same task.")
 
     def _parts(self, probed: ProbedModel, x: Tensor) -> dict[str, Attack]:
-        parts = {name: copy.copy(attack) for name, attack in self.attacks.items()}
+        parts = dict(zip(self.attacks, map(copy.copy, self._inner()), strict=True))
         for attack in parts.values():
             attack.seed = derive_seed(self.seed, attack.seed) if self.seed else attack.seed
         return parts
 
     def _inner(self) -> list[Attack]:
-        return list(self.attacks.values())
+        """Those without a task take that of the others."""
+        attacks = list(self.attacks.values())
+        if not any(map(names_its_task, attacks)) or isinstance(task := self.task, Classification):
+            return attacks
+        return [attack if names_its_task(attack) else attack._replace(task=task) for attack in attacks]
 
     def _replace(self, strength: float = 1, **settings: Any) -> "WorstCase":
         series = copy.copy(self)

@@ -177,7 +177,7 @@ class RobustnessMonitor(RobustCallback):
             return
         for name, metric in metrics.items():
             is_ours = isinstance(metric, RobustnessMetric)
-            view.require(classes=isinstance(metric, RobustnessMetric) and metric._needs_classes)
+            view.require(classes=isinstance(metric, RobustnessMetric) and metric._needs_classes, user=repr(name))
             printer = self._progress_printer(trainer, f"{_key(trainer, name)}, batch {batch_idx + 1}")
             with (
                 listen_to_progress(printer),

@@ -37,7 +37,7 @@ class BatchReader:
 
     def with_inputs(self, batch: Any, inputs: Tensor) -> Any:
         """A new batch of the same type. The given one may belong to an in-memory data set, so it is not touched."""
-        return _with_item(batch, self.input_path(batch), inputs)
+        return with_item(batch, self.input_path(batch), inputs)
 
 
 def check_batch(x: Tensor, y: Tensor) -> None:
@@ -51,10 +51,10 @@ def item_at(batch: Any, path: Path) -> Any:
     return item_at(batch[path[0]], path[1:]) if path else batch
 
 
-def _with_item(batch: Any, path: Path, item: Tensor) -> Any:
+def with_item(batch: Any, path: Path, item: Any) -> Any:
     if not path:
         return item
-    key, value = path[0], _with_item(batch[path[0]], path[1:], item)
+    key, value = path[0], with_item(batch[path[0]], path[1:], item)
     if isinstance(batch, MutableMapping):
         changed = copy.copy(batch)
         changed[key] = value

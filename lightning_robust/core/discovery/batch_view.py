@@ -16,6 +16,7 @@ from lightning_robust.core.host_copies import indexed, on_host, true_rows
 from lightning_robust.core.logits import Model
 from lightning_robust.core.rows import rows_of_batch
 from lightning_robust.core.sharding import is_sharded
+from lightning_robust.core.step_task import StepTask, in_step_with
 from lightning_robust.core.threat.space import InputSpace
 
 Rows = Tensor | slice
@@ -31,9 +32,10 @@ class BatchView:
         model: From inputs to scores: the user's own if the step just calls that, and otherwise a `StepModel`.
         needs_rows: A pass reads more of each sample than its input.
         needs_whole_batch: The step cannot be run on a part of the batch.
-        not_a_classifier: If the step's targets are no classes, the error for whatever needs some.
         no_prediction: If only the step's members are known, the error for whatever needs their joint prediction.
         scores: Where the step itself makes what `model` gives, if it does.
+        task: What the step does, unless the model is called without it.
+        step: Its name.
     """
 
     model: Model
@@ -41,19 +43,29 @@ class BatchView:
     labels: Labels
     needs_rows: bool = False
     needs_whole_batch: bool = False
-    not_a_classifier: str | None = None
     no_prediction: str | None = None
     scores: Scores | None = None
+    task: StepTask | None = None
+    step: str = "The step"
 
     @property
     def picks_rows(self) -> bool:
         """Whether the step drops or reorders samples on the way to its scores."""
         return isinstance(self.model, StepModel) and self.model.replay.plan.prediction.scores.origin.rows is not None
 
-    def require(self, *, classes: bool = True, prediction: bool = True) -> None:
-        for is_needed, refusal in ((classes, self.not_a_classifier), (prediction, self.no_prediction)):
-            if is_needed and refusal is not None:
-                raise ValueError(refusal)
+    @property
+    def is_classifier(self) -> bool:
+        return self.task is None or self.task.kind == "classification"
+
+    def require(self, *, classes: bool = True, prediction: bool = True, user: str = "This") -> None:
+        if classes and self.task is not None and not self.is_classifier:
+            raise ValueError(
+                f"{user} needs classes, and {self.step} is no classifier with one label for each sample: its task is "
+                f"{self.task.kind}. Train it with AdversarialTraining(PGD(eps)), and measure it with "
+                "UnderAttack(metric, PGD(eps)) or UnderTransform(metric, group)."
+            )
+        if prediction and self.no_prediction is not None:
+            raise ValueError(self.no_prediction)
 
     def labelled_rows(self, start: int = 0, stop: int | None = None) -> Rows:
         if self.labels.labelled is None:
@@ -76,7 +88,7 @@ class BatchView:
 
     @contextmanager
     def samples(self, rows: Rows, user: object = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Inputs and labels, which `model` can be called on inside.
+        """Inputs and labels, which `model` can be called on inside. Attacks then take the step's task.
 
         If there is a `user`, such as an attack or a metric, whole-number inputs come as floats that it can move. Bytes
         are then pixels in [0, 1], unless it has an `InputSpace` that says otherwise.
@@ -90,7 +102,8 @@ class BatchView:
         if self.needs_rows or self.needs_whole_batch:
             with torch.inference_mode(False):  # autograd keeps them
                 numbers = torch.arange(len(self.inputs), device=x.device)[rows]
-        with rows_of_batch(numbers, len(self.inputs) if self.needs_whole_batch else None, may_repeat=False):
+        whole_batch_size = len(self.inputs) if self.needs_whole_batch else None
+        with rows_of_batch(numbers, whole_batch_size, may_repeat=False), in_step_with(self.task):
             yield x, indexed(self.labels.values, rows)
 
     def inputs_with(self, rows: Rows, changed: Tensor) -> Tensor:

@@ -15,17 +15,18 @@ from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.choice.chooser import Chooser
 from lightning_robust.core.discovery.choice.rival_uses import measures_plain_forward
 from lightning_robust.core.discovery.choice.step_labels import (
-    TORCH_IGNORE_INDEX,
     Labels,
     computed_labels,
     usual_label_path,
     without_ignored,
 )
+from lightning_robust.core.discovery.choice.task_reader import TaskReader
 from lightning_robust.core.discovery.model import find_model, submodule_at
 from lightning_robust.core.discovery.module_calls import on_fewer_rows
 from lightning_robust.core.discovery.replay.checks import check_replay
 from lightning_robust.core.discovery.replay.step_model import Replay, StepModel
 from lightning_robust.core.discovery.replay.step_plan import Findings, StepPlan
+from lightning_robust.core.discovery.sample_lists import lists_samples
 from lightning_robust.core.discovery.silence import Silencer, is_lightning_module
 from lightning_robust.core.discovery.step_runner import CannotFollowError, Step, StepRunner
 from lightning_robust.core.discovery.watch.start_hooks import attributes_from_start_hooks
@@ -38,6 +39,7 @@ from lightning_robust.core.logits import Model
 from lightning_robust.core.precision import without_tf32
 from lightning_robust.core.random_state import RandomState, forked_random_state
 from lightning_robust.core.sharding import is_sharded
+from lightning_robust.core.step_task import TORCH_IGNORE_INDEX
 
 _STEPS = {
     "validation_step": ("validation_step", "test_step", "training_step"),
@@ -94,6 +96,7 @@ class StepFollower:
                 Chooser(module, self._named, self._is_training),
             )
             self._runners = [StepRunner(module, *entry, self._silencer, self._is_training) for entry in steps.items()]
+            self._tasks = TaskReader(any(hasattr(metric, "num_labels") for metric in self._silencer.metrics))
 
     def survey_real_step(self, batch: Any, until: ExitStack) -> Any:
         """In evaluation, call this before the Trainer runs the step on a batch.
@@ -103,6 +106,7 @@ class StepFollower:
         is_due, self._survey_is_due = self._survey_is_due, False
         if not is_due or not self._runners or self._runners[0].kind != self._kind:
             return None
+        self._refuse_listed_samples(batch)
         inputs, is_settled = self.reader.inputs(batch), self._is_settled_on(batch)
         if not inputs.ndim:
             return None
@@ -116,6 +120,8 @@ class StepFollower:
         if self._of_pairs is not None:
             return self._of_pairs.follow(self.reader.read(batch), *indices)
         inputs, plan = self.reader.inputs(batch), self._plan
+        if plan is None:
+            self._refuse_listed_samples(batch)
         if plan is not None and plan.findings.is_direct and plan.label_path is not None and not plan.may_vary:
             return self._view(plan, batch, indices)
         if not self._runners or not inputs.ndim or not len(inputs):
@@ -141,6 +147,18 @@ class StepFollower:
                 ) from reason.__cause__
         self._runners, self._plan = [], None
         return self._direct_view(batch)
+
+    def with_inputs(self, batch: Any, inputs: Tensor) -> Any:
+        """A new batch, with these in the place of its view's `inputs`."""
+        return self.reader.with_inputs(batch, inputs)
+
+    def _refuse_listed_samples(self, batch: Any) -> None:
+        if lists_samples(batch, self.reader.input_path(batch)):
+            raise ValueError(
+                "The batch's inputs are a list with a tensor for each sample, as a detector's are. AdversarialTraining "
+                "and FastAdversarialTraining take those, and climb the step's own loss if they get no task= or model=. "
+                "For anything else, stack the samples into one tensor."
+            )
 
     def _follow_pairs(self, batch: Any, indices: tuple[int, ...]) -> BatchView:
         """A step that failed on this batch may have been written for another loader, which gives (inputs, labels)."""
@@ -233,23 +251,22 @@ class StepFollower:
                 return view
             check_replay(plan, view.model, self._is_training)
             view = self._view(plan, batch, indices)
-        if plan.first_call is not None:
-            plan.first_call.arguments = (), {}  # they are as large as the batch, and only served the checks above
+        plan.release()
         self._plan, self._findings[plan.path] = plan, plan.findings
         return view
 
     def _view(self, plan: StepPlan, batch: Any, indices: tuple[int, ...]) -> BatchView:
         inputs, use = self.reader.inputs(batch), plan.prediction.use
         if plan.label_path is None:
-            labels = computed_labels(plan.prediction, len(inputs))
+            labels = computed_labels(plan.prediction, len(inputs), self._tasks.is_multi_label)
         else:
             ignore_index = TORCH_IGNORE_INDEX if use is None else use.ignore_index
             labels = without_ignored(item_at(batch, plan.label_path), ignore_index)
         check_batch(inputs, labels.values)
-        refusals = plan.refusal_of_targets(labels.values), plan.refusal_of_prediction()
-        scores = plan.scores_of(self._named)
+        task = self._tasks.read(plan.runner.name, plan.prediction, labels.values, self._is_training)
+        of_step = plan.refusal_of_prediction(), plan.scores_of(self._named), task, plan.runner.name
         if plan.findings.is_direct:
-            return BatchView(self._direct_model(), inputs, labels, False, False, *refusals, scores)
+            return BatchView(self._direct_model(), inputs, labels, False, False, *of_step)
         everyone = torch.arange(len(inputs), device=inputs.device)
         batch = _copy_of(batch, inputs)  # since the real step may change its batch in place
         inputs, labels = self.reader.inputs(batch), labels._replace(values=cloned(labels.values))
@@ -261,7 +278,7 @@ class StepFollower:
             self._model = StepModel(replay, self._default_model())
         self._model.replay = replay
         needs_whole_batch = plan.findings.needs_whole_batch or random_state is not None
-        return BatchView(self._model, inputs, labels, plan.needs_rows, needs_whole_batch, *refusals, scores)
+        return BatchView(self._model, inputs, labels, plan.needs_rows, needs_whole_batch, *of_step)
 
     def _direct_view(self, batch: Any) -> BatchView:
         inputs, labels = self.reader.read(batch)

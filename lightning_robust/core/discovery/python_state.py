@@ -39,10 +39,18 @@ def state_restored(module: nn.Module, functions: Iterable[FunctionType] = ()) ->
         yield
 
 
-def unsaved_tensors(module: nn.Module) -> list[Tensor]:
-    """The attributes that `state_restored` does not copy, so that changes to them have to be left out."""
-    tensors = (value for value in attributes_of(module).values() if type(value) is Tensor)
-    return [tensor for tensor in tensors if tensor.layout is torch.strided and not _is_saved(tensor)]
+class WeightMemory:
+    """The weights, and the attributes that `state_restored` does not copy. Changes to them have to be left out."""
+
+    def __init__(self, module: nn.Module) -> None:
+        tensors = (value for value in attributes_of(module).values() if type(value) is Tensor)
+        weights: list[Tensor] = [weight for weight in module.parameters() if type(weight) is nn.Parameter]
+        weights += [tensor for tensor in tensors if tensor.layout is torch.strided and not _is_saved(tensor)]
+        self._addresses = {weight.untyped_storage().data_ptr() for weight in weights}
+
+    def holds(self, tensor: Tensor) -> bool:
+        is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.numel() > 0
+        return isinstance(tensor, nn.Parameter) or (is_dense and tensor.untyped_storage().data_ptr() in self._addresses)
 
 
 def _is_saved(tensor: Tensor) -> bool:

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_robust.core.discovery.model import has_parameters
 from lightning_robust.core.discovery.module_calls import around_calls
 from lightning_robust.core.discovery.silence import MetricListener, Silencer
+from lightning_robust.core.shadowing import shadowed
 from lightning_robust.core.sharding import is_shard_unit
 from lightning_robust.core.torch_calls import Function, is_in_place, tensors_in
 
@@ -60,6 +61,11 @@ class StepRun(TorchFunctionMode):
         self._calls_at: Counter[Site] = Counter()
         self.is_over = False
         self._open_shard_units = 0
+        self.losses: list[Any] = []
+        """What the step gave to its backward passes, or else what it returned."""
+
+    def note_backward(self, loss: Any, *_: Any, **__: Any) -> None:
+        self.losses.append(loss)
 
     def count_call(self, site: Site) -> int:
         self._calls_at[site] += 1
@@ -104,11 +110,13 @@ class StepRunner:
         with ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self.silencer.silenced(on_metric))
+            stack.enter_context(shadowed(self.module, "manual_backward", run.note_backward))
             stack.enter_context(self._training_modes())
             for unit in self._shard_units:
                 stack.enter_context(around_calls(unit, run.enter_shard_unit, run.leave_shard_unit))
             with suppress(_Stop), run:
-                _call(self.step, batch, *self._accepted(indices))
+                returned = _call(self.step, batch, *self._accepted(indices))
+                run.losses = run.losses or ([] if returned is None else [returned])
 
     def _accepted(self, indices: tuple[int, ...]) -> tuple[int, ...]:
         for candidate in (indices, (*indices, 0), indices[:1]):
@@ -133,8 +141,8 @@ class StepRunner:
             set_modes(False)
 
 
-def _call(step: Step, *args: Any) -> None:
-    step(*args)
+def _call(step: Step, *args: Any) -> Any:
+    return step(*args)
 
 
 def caller_frame(handler: FrameType) -> FrameType:

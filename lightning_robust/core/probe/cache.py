@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.logits import Model
+from lightning_robust.core.probe.output_kind import OutputForm
 from lightning_robust.core.probe.traits import ModelTraits, probe_model
 from lightning_robust.core.random_state import forked_random_state, generators_of
 from lightning_robust.core.rows import PROBE_SIZE, runs_whole_batch
@@ -46,11 +47,11 @@ class ProbeCache:
             return {}
 
 
-def traits_of(model: Model, x: Tensor, is_classifier: bool, forward_only: bool) -> ModelTraits:
+def traits_of(model: Model, x: Tensor, form: OutputForm, forward_only: bool) -> ModelTraits:
     """With a cache in use, each later batch costs one pass on a few samples, to see that the traits still hold."""
     if (cache := _current.get()) is None:
-        return probe_model(model, x, is_classifier, forward_only)
-    passes = (is_classifier, forward_only, runs_whole_batch(), torch.is_autocast_enabled(x.device.type))
+        return probe_model(model, x, form, forward_only)
+    passes = (form, forward_only, runs_whole_batch(), torch.is_autocast_enabled(x.device.type))
     key = (getattr(model, "__func__", None), x.shape[1:], x.dtype, x.device, *passes)
     entries, samples = cache.entries_of(model), x[:PROBE_SIZE].detach()
     known, seen = entries.get(key, (None, samples))
@@ -58,6 +59,6 @@ def traits_of(model: Model, x: Tensor, is_classifier: bool, forward_only: bool) 
     if known is None or is_sharded(model) or not torch.equal(samples, seen):
         # A batch gets the same draws however many passes this takes.
         with forked_random_state({x.device}, generators_of(model)), outside_speculation():
-            known = probe_model(model, x, is_classifier, forward_only, known)
+            known = probe_model(model, x, form, forward_only, known)
         entries[key] = known, samples.clone()
     return known

@@ -8,7 +8,7 @@ import enum
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from lightning_robust.core.speculation import expecting, outside_speculation
 from lightning_robust.core.torch_calls import COPIES, RESHAPES, Function, argument, is_metadata, name_of, tensors_in
 
 Range = tuple[float, float]
+OutputForm = Literal["classes", "maps", "labels", "values"]
+"""What a task reads: `(B, K)` logits, logits for each pixel, a logit for each label, or the outputs as they are."""
 
 _ANY: Range = (-math.inf, math.inf)
 _OWN_RANGES: dict[str, Range] = {
@@ -75,22 +77,26 @@ class ValueRanges(TorchFunctionMode):
                 self._ranges[tensor] = found
         return result
 
-    def kind_of(self, output: Tensor, model: Callable[[Tensor], Any], x: Tensor) -> OutputKind:
+    def kind_of(
+        self, output: Tensor, model: Callable[[Tensor], Any], x: Tensor, form: OutputForm = "classes"
+    ) -> OutputKind:
         """`output` is `model(x)`. If it was made out of sight, inputs far from the data show whether it is bounded."""
         rows = output.detach().reshape(len(x), -1)
-        if not rows.is_floating_point():
+        if form == "values" or not rows.is_floating_point():
             return OutputKind.LOGITS
         known, is_within = self._ranges.get(output), ((rows >= 0) & (rows <= 1)).all()
         is_never_negative = known is not None and known[0] >= 0
-        if rows.shape[1] > 1:
+        by_class = output.detach() if form == "maps" and output.ndim > 2 else rows
+        if by_class.shape[1] > 1 and form != "labels":
             tolerance = 4 * max(torch.finfo(rows.dtype).eps, 1e-6)
-            sums_to_one = ((rows.float().sum(dim=1) - 1).abs() <= tolerance).all()
+            sums_to_one = ((by_class.float().sum(dim=1) - 1).abs() <= tolerance).all()
             if expecting(is_never_negative and self._latest_squash in _SUM_TO_ONE, is_within & sums_to_one):
                 return OutputKind.DISTRIBUTIONS
         if known:
             is_probability = is_never_negative and expecting(True, is_within)
         else:
-            is_probability = rows.shape[1] == 1 and bool(is_within) and _stays_within_zero_and_one(model, x)
+            has_thresholds = form != "classes" or rows.shape[1] == 1
+            is_probability = has_thresholds and bool(is_within) and _stays_within_zero_and_one(model, x)
         return OutputKind.SEPARATE_PROBABILITIES if is_probability else OutputKind.LOGITS
 
     def _range_after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Range | None:

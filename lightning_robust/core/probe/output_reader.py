@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_robust.core.logits import Model, class_logits, find_logits, is_invalid, with_batch_axis
 from lightning_robust.core.probe.exact_logits import ExactLogits
-from lightning_robust.core.probe.output_kind import OutputKind
+from lightning_robust.core.probe.output_kind import OutputForm, OutputKind
 from lightning_robust.core.probe.straight_through import with_gradient_of
 from lightning_robust.core.probe.unsquashed import Unsquashed
 from lightning_robust.core.threat.space import at_least_float32
@@ -15,7 +15,7 @@ from lightning_robust.core.threat.space import at_least_float32
 
 @dataclass(frozen=True)
 class OutputReader:
-    is_classifier: bool
+    form: OutputForm
     takes_gradients: bool
     """Whether the model accepts inputs that require them."""
     kind: OutputKind = OutputKind.LOGITS
@@ -32,10 +32,14 @@ class OutputReader:
         own, exact = self.as_logits(self.shaped(output, len(x))), mode.behind(output, self.kind)
         if exact is None:
             return own
-        exact = class_logits(exact, len(x)).to(own)
+        exact = self.shaped(exact, len(x)).to(own)
         # Probabilities that round to the same number are a tie for the model, whatever their logits say.
-        same_answer = (exact.argmax(dim=1) == own.argmax(dim=1)) & ~is_invalid(exact) & ~is_invalid(own)
-        return torch.where(same_answer.unsqueeze(1), exact, with_gradient_of(own, exact))
+        if self.form == "classes" or (self.form == "maps" and self.kind is not OutputKind.SEPARATE_PROBABILITIES):
+            same_answer = exact.argmax(dim=1, keepdim=True) == own.argmax(dim=1, keepdim=True)
+        else:
+            same_answer = (exact > 0) == (own > 0)
+        is_valid = (~is_invalid(exact) & ~is_invalid(own)).view(-1, *[1] * (own.ndim - 1))
+        return torch.where(same_answer & is_valid, exact, with_gradient_of(own, exact))
 
     def own_outputs(self, model: Model, x: Tensor) -> Tensor:
         """The model's values as they are, with a row for each input."""
@@ -46,7 +50,7 @@ class OutputReader:
         return find_logits(model((x if self.takes_gradients else x.detach()).clone()))
 
     def shaped(self, output: Tensor, batch_size: int) -> Tensor:
-        if self.is_classifier:
+        if self.form == "classes":
             return class_logits(output, batch_size)
         output = with_batch_axis(output, batch_size)
         if output.shape[:1] != (batch_size,) or not output.is_floating_point():

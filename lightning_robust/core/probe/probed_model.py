@@ -17,7 +17,7 @@ from lightning_robust.core.probe.choices import ChoiceReader, Choices, Option
 from lightning_robust.core.probe.chunking import Chunking
 from lightning_robust.core.probe.gradient_transform import GradientTransform
 from lightning_robust.core.probe.output_items import refuse_if_another_item_fits
-from lightning_robust.core.probe.output_kind import OutputKind
+from lightning_robust.core.probe.output_kind import OutputForm, OutputKind
 from lightning_robust.core.probe.traits import probe_model
 from lightning_robust.core.probe.unsquashed import Unsquashed
 from lightning_robust.core.random_state import RandomState, forked_random_state, generators_of
@@ -38,12 +38,13 @@ class ProbedModel:
 
     Args:
         y: The true labels, with which it refuses a classifier whose first output is plainly not its logits.
-        is_classifier: Otherwise outputs stay as they are.
+        form: What the outputs are read as.
         forward_only: No gradients will be taken.
         afresh: Probe even if this pass has done so, since the model may have been changed.
 
     Attributes:
-        num_classes: 2 for a model with one logit.
+        output_shape: For one sample.
+        num_classes: Its number of entries, which is 2 for a classifier with one logit.
         dtype: Of the model's own outputs.
         is_random: Its outputs vary by chance. Gradients are then averaged over draws.
         repeatable: A sample's output depends on that sample alone, not on chance or on the rest of the batch.
@@ -60,14 +61,14 @@ class ProbedModel:
         x: Tensor,
         y: Tensor | None = None,
         *,
-        is_classifier: bool = True,
+        form: OutputForm = "classes",
         forward_only: bool = False,
         afresh: bool = False,
     ) -> None:
         self.model = model
-        self._traits = traits = (probe_model if afresh else traits_of)(model, x, is_classifier, forward_only)
+        self._traits = traits = (probe_model if afresh else traits_of)(model, x, form, forward_only)
         self._reader, self.output_kind = traits.reader, traits.reader.kind
-        self.num_classes, self.dtype = traits.outputs_per_sample, traits.dtype
+        self.output_shape, self.num_classes, self.dtype = traits.output_shape, traits.output_shape.numel(), traits.dtype
         self.is_random, self.is_partly_opaque = traits.is_random, traits.is_partly_opaque
         self.makes_choices = traits.makes_choices
         self.repeatable = not (traits.is_random or traits.depends_on_batch)
@@ -79,7 +80,7 @@ class ProbedModel:
         self.passing_gradients = nullcontext if traits.passage is None else traits.passage.open()
         self._generators = generators_of(model) if traits.draws or traits.is_random else []
         self._verdict_draws = self._reserved_draws(x) if self.is_random else None
-        if y is not None and is_classifier:
+        if y is not None and form == "classes":
             self.check_output_items(x, y)
 
     def check_output_items(self, x: Tensor, y: Tensor) -> None:

@@ -18,7 +18,7 @@ from lightning_robust.core.probe.choices import choose_best
 from lightning_robust.core.probe.exact_logits import ExactLogits, may_saturate
 from lightning_robust.core.probe.gradient_cuts import Cut, GradientCuts
 from lightning_robust.core.probe.output_items import has_unnamed_items
-from lightning_robust.core.probe.output_kind import OutputKind, ValueRanges
+from lightning_robust.core.probe.output_kind import OutputForm, ValueRanges
 from lightning_robust.core.probe.output_reader import OutputReader
 from lightning_robust.core.probe.passage import Passage, find_passage
 from lightning_robust.core.probe.unsquashed import SQUASHES
@@ -41,7 +41,8 @@ class ModelTraits:
     """What the first pass showed. Samples that take another branch of the model give another."""
     reader: OutputReader
     dtype: torch.dtype
-    outputs_per_sample: int
+    output_shape: torch.Size
+    """For one sample."""
     bytes_per_sample: int
     """Of the largest activation."""
     has_unnamed_items: bool
@@ -60,16 +61,16 @@ class ModelTraits:
 
 
 def probe_model(
-    model: Model, x: Tensor, is_classifier: bool, forward_only: bool, known: ModelTraits | None = None
+    model: Model, x: Tensor, form: OutputForm, forward_only: bool, known: ModelTraits | None = None
 ) -> ModelTraits:
     """Call it inside the guard. With `forward_only` it keeps no activations, so it cannot look for hidden gradients.
 
     If the first pass confirms the `known` traits of an earlier batch, it is the only one.
     """
-    return speculate(partial(_probe, model, x, is_classifier, forward_only, known), model, x, Speculation())
+    return speculate(partial(_probe, model, x, form, forward_only, known), model, x, Speculation())
 
 
-def _probe(model: Model, x: Tensor, is_classifier: bool, forward_only: bool, known: ModelTraits | None) -> ModelTraits:
+def _probe(model: Model, x: Tensor, form: OutputForm, forward_only: bool, known: ModelTraits | None) -> ModelTraits:
     sharded, trace, before = is_sharded(model), CallTrace(), RandomState({x.device}, generators_of(model))
     with first_rows(x) as probe:
         with (
@@ -80,16 +81,17 @@ def _probe(model: Model, x: Tensor, is_classifier: bool, forward_only: bool, kno
         ):
             first, takes_gradients = _first_call(model, probe)
             output = find_logits(first)
-        draws, reader = before.has_advanced(), OutputReader(is_classifier, takes_gradients)
+        draws, reader = before.has_advanced(), OutputReader(form, takes_gradients)
         reference = reader.shaped(output, len(probe)).detach()
-        kind = ranges.kind_of(output, model, probe) if is_classifier else OutputKind.LOGITS
+        kind = ranges.kind_of(output, model, probe, form)
         cut = cuts.before(output) if takes_gradients else Cut.PASSABLE | Cut.OPAQUE
         signature = frozenset(cuts.called), cut, draws, kind, rarely(is_invalid(reference))
         is_new = known is None or not known.hold_for(len(probe)) or known.signature != signature
         if not (on_any_rank(is_new) if sharded else is_new) and known is not None:
             return known
-        mode = ExactLogits if is_classifier and may_saturate(model, probe, kind, cuts.called) else None
-        reader = replace(reader, kind=kind, has_one_output=output.numel() == len(probe), mode=mode)
+        mode = ExactLogits if form != "values" and may_saturate(model, probe, kind, cuts.called) else None
+        has_one_output = form == "classes" and output.numel() == len(probe)
+        reader = replace(reader, kind=kind, has_one_output=has_one_output, mode=mode)
         passage, is_partly_opaque = find_passage(model, probe, Cut.NONE if forward_only else cut)
         with torch.no_grad():
             if draws:
@@ -105,10 +107,10 @@ def _probe(model: Model, x: Tensor, is_classifier: bool, forward_only: bool, kno
         signature=signature,
         reader=reader,
         dtype=reference.dtype,
-        outputs_per_sample=reference[0].numel(),
+        output_shape=reference.shape[1:],
         bytes_per_sample=max(trace.largest_activation(len(probe)), probe.nbytes, len(probe)) // len(probe),
         has_unnamed_items=has_unnamed_items(first),
-        may_be_squashed=is_classifier and not SQUASHES.isdisjoint(cuts.called),
+        may_be_squashed=form == "classes" and not SQUASHES.isdisjoint(cuts.called),
         makes_choices=choose_best.__name__ in cuts.called,
         passage=passage,
         is_partly_opaque=is_partly_opaque,

@@ -22,7 +22,7 @@ from lightning_robust.core.discovery.choice.unlabelled import without_labels
 from lightning_robust.core.discovery.model import has_forward
 from lightning_robust.core.discovery.step_runner import CannotFollowError
 from lightning_robust.core.discovery.watch.dataflow import MIXED
-from lightning_robust.core.discovery.watch.score_uses import Use
+from lightning_robust.core.discovery.watch.score_uses import RESIDUAL, Use
 from lightning_robust.core.discovery.watch.step_watch import Watch
 from lightning_robust.core.discovery.watch.survey import Survey
 from lightning_robust.core.ensemble import Ensemble
@@ -46,7 +46,7 @@ class Chooser:
         use = watch.uses[-1]
         if self._aim is not None:
             return use.identity == self._aim
-        if self._is_training and _is_only_for_logs(use):
+        if use.function == RESIDUAL or (self._is_training and _is_only_for_logs(use)):
             return False
         has_rival_labels = not _has_usual_labels(use, label_path)
         if self._named is not None:
@@ -73,19 +73,22 @@ class Chooser:
         if self._named is not None:
             return _of_named(watch, uses)
         if self._aim is not None and watch.ran_a_network:
-            return _ignoring_as_the_loss(self._aimed_at(watch, uses), uses)
+            prediction = _ignoring_as_the_loss(self._aimed_at(watch, uses), uses)
+            return _unflattened(watch, prediction) or prediction
         if uses:
             self._refuse_unfinished_members(watch)
             prediction = _ignoring_as_the_loss(self._among(watch, uses), uses)
+            if (unflattened := _unflattened(watch, prediction)) is not None:
+                return unflattened
             if prediction.scores.origin.rows is not None or has_rows(prediction.scores, watch.size):
                 return prediction
             if self._is_training and (views := _count_views(prediction, watch.size)):
                 return prediction._replace(scores=replace(prediction.scores, views=views))
-            # As in segmentation, where the step flattens its pixels for the loss.
+            # As where the step picks the pixels that count.
             dense = last_output(watch, self._module)
             if dense is None or dense.value.ndim <= 2:
                 raise CannotFollowError(f"gives its loss {len(prediction.scores.value)} rows for {watch.size} samples")
-            return Prediction(dense, replace(uses[-1], kind="regression"))
+            return Prediction(dense, uses[-1], is_partial=True)
         return without_labels(watch, self._module)
 
     def _aimed_at(self, watch: Watch, uses: list[Use]) -> Prediction:
@@ -141,6 +144,21 @@ def _ignoring_as_the_loss(prediction: Prediction, uses: list[Use]) -> Prediction
     return prediction._replace(use=replace(prediction.use, ignore_index=ignore_index))
 
 
+def _unflattened(watch: Watch, prediction: Prediction) -> Prediction | None:
+    """With a row for each sample again, if the step gives its loss one for each pixel or entry of its targets."""
+    scores, use = prediction.scores, prediction.use
+    if use is None or not scores.value.ndim or use.labels.shape[:1] != scores.value.shape[:1]:
+        return None
+    shapes = [shape for shape in watch.shapes_of(use.label_origin) if shape[:1] == (watch.size,)]
+    shape = next((shape for shape in shapes if shape.numel() == use.labels.numel() == len(scores.value)), None)
+    if shape is None or shape.numel() == watch.size or scores.value.shape[2:].numel() > 1:
+        return None
+    classes = scores.value.shape[1:].numel()
+    sizes = shape[2:] if classes > 1 and len(shape) > 2 and shape[1] == 1 else shape[1:]
+    labels = use.labels.reshape(watch.size, *sizes)
+    return prediction._replace(scores=replace(scores, unflattened=(*sizes, classes)), use=replace(use, labels=labels))
+
+
 def _count_views(prediction: Prediction, size: int) -> int | None:
     """If the step joins versions of its batch, each with the same labels."""
     if prediction.use is None or prediction.use.labels.shape[:1] != prediction.scores.value.shape[:1]:
@@ -173,6 +191,7 @@ def _has_usual_labels(use: Use, label_path: Path | None) -> bool:
 
 
 def _on_the_same_labels(uses: list[Use], label_path: Path | None) -> list[Use]:
+    uses = [use for use in uses if use.function != RESIDUAL] or uses
     uses = [use for use in uses if _has_usual_labels(use, label_path)] or uses
     uses = [use for use in uses if use.kind != "regression"] or uses
     uses = [use for use in uses if use.label_origin.items] or uses

@@ -18,6 +18,8 @@ class Prediction(NamedTuple):
     """Where the labels come from, if the step showed any."""
     is_one_of_several: bool = False
     """The step has several scores of equal rank, such as those of members that each have a loss."""
+    is_partial: bool = False
+    """Its loss gets only some entries of these scores, and of the targets."""
 
 
 def covers(watch: Watch, scores: Scores, sources: frozenset[Hashable]) -> bool:

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from lightning_robust.core.discovery.batch_reader import Path
 from lightning_robust.core.discovery.choice.prediction import feeds, logits_of
 from lightning_robust.core.discovery.choice.same_classes import class_count, decide_alike
-from lightning_robust.core.discovery.choice.step_labels import TORCH_IGNORE_INDEX
 from lightning_robust.core.discovery.watch.score_uses import Use
 from lightning_robust.core.discovery.watch.step_watch import ModuleCall, Watch
+from lightning_robust.core.step_task import TORCH_IGNORE_INDEX
 
 
 def overruling_accuracy(watch: Watch, uses: list[Use], first: Use) -> Use | None:

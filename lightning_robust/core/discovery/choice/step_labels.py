@@ -14,8 +14,6 @@ from lightning_robust.core.discovery.watch.step_watch import Watch
 from lightning_robust.core.host_copies import on_host, read_once, remember
 from lightning_robust.core.labels import are_distributions
 
-TORCH_IGNORE_INDEX = -100
-
 
 class Labels(NamedTuple):
     values: Tensor
@@ -38,7 +36,7 @@ def label_path_of(watch: Watch, prediction: Prediction, reader: BatchReader, bat
     if use is not None:
         if reader.target_key is not None and usual not in use.label_origin.items:
             return usual
-        if use.kind == "regression" and use.labels.shape[:1] != (watch.size,):
+        if prediction.is_partial or (use.kind == "regression" and use.labels.shape[:1] != (watch.size,)):
             return reader.target_path(batch)
         return None if isinstance(point := use.label_origin.point, Point) else point
     taken = prediction.scores.origin.items | {reader.input_path(batch)}
@@ -54,20 +52,21 @@ def label_path_of(watch: Watch, prediction: Prediction, reader: BatchReader, bat
     return path
 
 
-def computed_labels(prediction: Prediction, size: int) -> Labels:
+def computed_labels(prediction: Prediction, size: int, is_multi_label: bool) -> Labels:
     use = prediction.use
     assert use is not None
     values = torch.atleast_1d(use.labels)
     values = values[None] if size == 1 and values.ndim == 1 and len(values) > 1 else values
     values = values[:size] if prediction.scores.views > 1 else values
     rows = use.scores.origin.rows if use.label_origin.rows is None else use.label_origin.rows
-    if use.kind == "loss" and MIXED not in use.sources and values.ndim == 2:
+    is_flat = prediction.scores.sample_shape(size)[1:].numel() == 1
+    if use.kind == "loss" and is_flat and MIXED not in use.sources and values.ndim == 2 and not is_multi_label:
         seen = on_host(values := read_once(values))
         if _are_smoothed(seen):  # climbing a smoothed loss can make a confident model more confident
             values = remember(values.argmax(dim=1), seen.argmax(dim=1))
     if len(values) != (size if rows is None else len(rows)):
         raise CannotFollowError(f"gives its loss {len(values)} labels for {size} samples")
-    labels = without_ignored(values, use.ignore_index)
+    labels = without_ignored(values, None if use.kind == "regression" else use.ignore_index)
     if rows is None:
         return labels
     rows, labelled = rows.to(values.device), values.new_zeros(size, dtype=torch.bool)

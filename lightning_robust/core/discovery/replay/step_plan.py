@@ -15,7 +15,6 @@ from lightning_robust.core.discovery.module_calls import Arguments, arguments_of
 from lightning_robust.core.discovery.step_runner import StepRunner
 from lightning_robust.core.discovery.watch.dataflow import MIXED, Scores
 from lightning_robust.core.discovery.watch.step_watch import ModuleCall, Watch
-from lightning_robust.core.labels import are_real_targets
 from lightning_robust.core.logits import agree, find_logits
 from lightning_robust.core.probe.output_items import has_unnamed_items
 from lightning_robust.core.torch_calls import tensors_in
@@ -100,18 +99,13 @@ class StepPlan:
         is_anothers = named is not None and scores.point.site.callee is not named
         return None if is_anothers or self.prediction.is_one_of_several else scores
 
-    def refusal_of_targets(self, labels: Tensor) -> str | None:
-        use = self.prediction.use
-        if use is None or use.kind == "prediction":
-            is_regression = are_real_targets(labels)
-        else:
-            is_regression = use.kind == "regression"
-        if not is_regression:
-            return None
-        return (
-            f"{self.runner.name} is no classifier with one label for each sample: its targets are real numbers or "
-            "maps. For regression or segmentation, the monitor takes an attack with a task= of your own."
-        )
+    def release(self) -> None:
+        """Let go of what is as large as the batch or its scores, and only served the checks."""
+        if self.first_call is not None:
+            self.first_call.arguments, self.first_call.output, self.first_call.items = ((), {}), None, []
+        self.prediction.scores.release()
+        if self.prediction.use is not None:
+            self.prediction.use.scores.release()
 
     def refusal_of_prediction(self) -> str | None:
         if not self.prediction.is_one_of_several or self.findings.is_direct or self.findings.combiner is not None:

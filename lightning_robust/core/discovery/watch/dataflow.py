@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_robust.core.discovery.batch_reader import Path
 from lightning_robust.core.discovery.step_runner import Point
-from lightning_robust.core.logits import within_zero_and_one
+from lightning_robust.core.logits import with_batch_axis, within_zero_and_one
 from lightning_robust.core.probe.output_kind import OutputKind
 from lightning_robust.core.torch_calls import COPIES, RESHAPES, argument, tensors_in
 
@@ -38,18 +38,36 @@ class Scores:
     sign: int = 1
     views: int = 1
     """How many versions of the batch it holds, one after the other. The first one counts."""
+    unflattened: tuple[int, ...] = ()
+    """If the step flattened its samples into rows: their shape, with the classes last, or a 1 if there are none."""
 
     @property
     def are_logits(self) -> bool:
-        return (self.is_probability, self.threshold, self.sign, self.views) == (False, 0, 1, 1)
+        return (self.is_probability, self.threshold, self.sign, self.views, self.unflattened) == (False, 0, 1, 1, ())
+
+    def sample_shape(self, size: int) -> torch.Size:
+        """Of the logits, for a batch of this size."""
+        return with_batch_axis(self._arranged(self.value), size).shape[1:]
+
+    def release(self) -> None:
+        """Keeps only the shape of the values."""
+        vars(self)["value"] = self.value.new_empty(()).expand(self.value.shape)
+        if self.origin.behind is not None:
+            self.origin.behind.release()
+
+    def _arranged(self, value: Tensor) -> Tensor:
+        if self.unflattened:
+            value = value.reshape(-1, *self.unflattened)
+            return value.movedim(-1, 1) if self.unflattened[-1] > 1 else value.squeeze(-1)
+        return value[: len(value) // self.views] if self.views > 1 else value
 
     def to_logits(self, value: Any) -> Any:
         if self.are_logits:
             return value
-        value = value[: len(value) // self.views] if self.views > 1 else value
+        value = self._arranged(value)
         if self.is_probability:
             value = OutputKind.SEPARATE_PROBABILITIES.to_logits(value)
-        return self.sign * (value - self.threshold)
+        return value if (self.sign, self.threshold) == (1, 0) else self.sign * (value - self.threshold)
 
 
 @dataclass(frozen=True)
@@ -61,7 +79,8 @@ class Origin:
         point: Where its values were made, or their place in the batch. Copies and reshapes keep it.
         rows: If the step chose or reordered samples, the row of the batch for each of its own.
         behind: The scores that it was made from.
-        link: How: as their softmax or sigmoid, by a longer formula of that, or by deciding on a class.
+        link: How: as their softmax or sigmoid, by a longer formula of that, by deciding on a class, or by deciding
+            on each pixel or label.
         is_picked: It is one of a stack, as a member's logits may be.
     """
 
@@ -69,7 +88,7 @@ class Origin:
     point: Point | Path | None = None
     rows: Tensor | None = None
     behind: Scores | None = None
-    link: Literal["squash", "formula", "decision"] | None = None
+    link: Literal["squash", "formula", "decision", "map"] | None = None
     is_picked: bool = False
 
     @property
@@ -113,7 +132,13 @@ class Dataflow:
         return Scores(origin.point, tensor, origin)
 
     def note_call(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor], point: Point
+        self,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        results: list[Tensor],
+        point: Point,
+        in_network: bool,
     ) -> None:
         first = argument(args, kwargs, 0, "input")
         read = [first] if name in _READ_ONLY_THE_FIRST else list(tensors_in((args, kwargs)))
@@ -128,6 +153,8 @@ class Dataflow:
                 made.append(self[first])
             else:
                 behind, link = self._link(name, first, args, kwargs, read, result) if INPUT in sources else (None, None)
+                if link is None and INPUT in sources and not in_network:
+                    behind, link = self._map_link(name, first, args, kwargs, read, result)
                 is_picked = len(read) == 1 and (origins[0].is_picked or _picks(name, read[0], result))
                 own = sources | self[result].sources
                 made.append(Origin(own, point._replace(item=item), rows, behind, link, is_picked))
@@ -174,19 +201,38 @@ class Dataflow:
         parents = [tensor for tensor in read if self.is_from_input(tensor)]
         if not parents:
             return None, None
-        if parents[0] is first and first.is_floating_point() and self[first].link != "decision":
+        if parents[0] is first and first.is_floating_point() and self[first].link not in ("decision", "map"):
             axis = argument(args, kwargs, 2 if name == "topk" else 1, "dim", kwargs.get("axis"))
             is_across_classes = first.ndim == 2 and not isinstance(axis, Tensor) and axis in (1, -1, None)
-            if name in _SQUASHES | _LOGARITHMS and (is_across_classes or (first.ndim < 2 and "softmax" not in name)):
+            is_squashed = is_across_classes or "softmax" not in name or _is_across_maps(first, axis)
+            if name in _SQUASHES | _LOGARITHMS and is_squashed:
                 return self.scores_in(first, ()), "squash" if name in _SQUASHES else "formula"
             if (decided := self._decided(name, first, args, kwargs, is_across_classes and result.ndim > 0)) is not None:
                 return decided, "decision"
         behind, link = self[parents[0]].behind, self[parents[0]].link
-        if behind is None or any(self[parent].behind is not behind for parent in parents):
+        if behind is None or link == "map" or any(self[parent].behind is not behind for parent in parents):
             return None, None
         if link == "decision":
             return behind, link
         return (behind, "formula") if result.shape == behind.value.shape else (None, None)
+
+    def _map_link(
+        self, name: str, first: Any, args: tuple[Any, ...], kwargs: dict[str, Any], read: list[Tensor], result: Tensor
+    ) -> tuple[Scores | None, Any]:
+        """For the step's own code, after a module: inside or before a network, such calls are no predictions."""
+        if not self.is_from_input(first) or not any(isinstance(source, Point) for source in self[first].sources):
+            return None, None
+        if self[first].link == "map":
+            keeps_values = name in COPIES | RESHAPES | {"one_hot", "permute", "movedim"} or name == "getitem"
+            return (self[first].behind, "map") if keeps_values and result.numel() >= first.numel() else (None, None)
+        if (scores := self.scores_in(first, ("squash",))) is None or first.shape[1:].numel() == 1:
+            return None, None
+        if name in ("argmax", "max") and _is_across_maps(first, argument(args, kwargs, 1, "dim", kwargs.get("axis"))):
+            return (None, None) if result.is_floating_point() else (scores, "map")
+        threshold = 0.5 if name == "round" else argument(args, kwargs, 1, "other")
+        if (_THRESHOLDS.get(name) == 1 or name == "round") and isinstance(threshold, int | float):
+            return self.with_threshold(scores, first, threshold), "map"
+        return None, None
 
     def _decided(
         self, name: str, first: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], is_across_classes: bool
@@ -209,6 +255,10 @@ class Dataflow:
         if not (0 < threshold < 1 and within_zero_and_one(compared)):
             return replace(scores, threshold=threshold)
         return replace(scores, threshold=logit_of(threshold), is_probability=self[compared].link != "squash")
+
+
+def _is_across_maps(scores: Tensor, axis: Any) -> bool:
+    return scores.ndim > 2 and isinstance(axis, int) and axis % scores.ndim == 1
 
 
 def _is_lossless(original: Tensor, result: Tensor) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_robust.core.discovery.watch.dataflow import Origin
+from lightning_robust.core.discovery.watch.dataflow import MIXED, Origin
 from lightning_robust.core.discovery.watch.score_uses import Use
 from lightning_robust.core.logits import class_logits
 from lightning_robust.core.torch_calls import Function, tensors_in
@@ -20,6 +20,8 @@ class MixedLosses:
         self._weights: list[Tensor] = []
 
     def takes(self, use: Use) -> bool:
+        if MIXED not in use.sources:
+            return False
         is_hard = use.labels.numel() == len(use.scores.value)
         if is_hard and use.labels.is_floating_point():
             is_hard = bool((use.labels == use.labels.long()).all())

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_robust.core.discovery.step_runner import CannotFollowError
+from lightning_robust.core.discovery.step_runner import CannotFollowError, Point
 from lightning_robust.core.discovery.watch.dataflow import Dataflow, Origin, Scores, logit_of
 from lightning_robust.core.host_copies import on_host
 from lightning_robust.core.labels import are_distributions
@@ -15,9 +15,12 @@ from lightning_robust.core.logits import class_logits, within_zero_and_one
 from lightning_robust.core.torch_calls import argument
 
 _SHARE_OF_TIES = 0.1
-_CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
-_BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
-_REGRESSION_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "gaussian_nll_loss", "poisson_nll_loss")
+CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
+BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
+ABSOLUTE_LOSSES = ("l1_loss", "smooth_l1_loss", "huber_loss")
+_REGRESSION_LOSSES = ("mse_loss", *ABSOLUTE_LOSSES, "gaussian_nll_loss", "poisson_nll_loss")
+RESIDUAL = "sub"
+"""A regression loss by hand starts with a difference, which may be something else too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,8 @@ class Use:
     label_origin: Origin
     kind: Literal["loss", "prediction", "regression"]
     ignore_index: int | None = None
+    function: str | None = None
+    """The name of the loss, if it is one of torch's."""
 
     @property
     def identity(self) -> Hashable:
@@ -45,13 +50,17 @@ def use_in_call(
     flow: Dataflow, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], in_network: bool
 ) -> Use | None:
     first, second = argument(args, kwargs, 0, "input"), argument(args, kwargs, 1, "target")
-    if name in (*_CLASS_LOSSES, *_BINARY_LOSSES, "kl_div"):
+    if name in (*CLASS_LOSSES, *BINARY_LOSSES, "kl_div"):
         return _known_loss(flow, name, first, second, kwargs)
     if name in _REGRESSION_LOSSES:
-        return _regression(flow, *_scores_first(flow, first, second))
+        return _regression(flow, *_scores_first(flow, first, second), name)
     if name in ("eq", "ne"):
         predictions, labels = _scores_first(flow, first, second)
+        if flow[predictions].link == "map":
+            return _map(flow, predictions, labels, None)
         return _prediction(flow, predictions, labels, None) if flow[predictions].link == "decision" else None
+    if name == RESIDUAL and not in_network:
+        return _residual(flow, *_scores_first(flow, first, argument(args, kwargs, 1, "other")))
     return None if in_network else _written_out_loss(flow, name, args, kwargs)
 
 
@@ -63,6 +72,8 @@ def use_in_metric(flow: Dataflow, package: str, outputs: Any, labels: Any, setti
         return _regression(flow, outputs, labels)
     if flow[outputs].link == "decision":
         return _prediction(flow, outputs, labels, settings.get("ignore_index"))
+    if flow[outputs].link == "map":
+        return _map(flow, outputs, labels, settings.get("ignore_index"))
     if (scores := flow.scores_in(outputs)) is None:
         return None
     threshold = settings.get("threshold", 0.5)
@@ -89,10 +100,10 @@ def _known_loss(flow: Dataflow, name: str, outputs: Any, labels: Any, settings: 
         return None
     if name == "binary_cross_entropy" and flow[outputs].link != "squash":
         scores = replace(scores, is_probability=True)
-    return Use(scores, flow[outputs].sources, labels, flow[labels], "loss", settings.get("ignore_index"))
+    return Use(scores, flow[outputs].sources, labels, flow[labels], "loss", settings.get("ignore_index"), name)
 
 
-def _regression(flow: Dataflow, outputs: Any, targets: Any) -> Use | None:
+def _regression(flow: Dataflow, outputs: Any, targets: Any, function: str | None = None) -> Use | None:
     if not flow.meet(outputs, targets):
         return None
     # The Brier score is a squared error too: of probabilities, against one-hot rows or against zeros and ones.
@@ -101,9 +112,27 @@ def _regression(flow: Dataflow, outputs: Any, targets: Any) -> Use | None:
     is_binary = is_single and bool(((targets == 0) | (targets == 1)).all())
     if (scores := flow.scores_in(outputs, ("squash",) if is_one_hot or is_binary else ())) is None:
         return None
-    return Use(
-        scores, flow[outputs].sources, targets, flow[targets], "loss" if is_one_hot or is_binary else "regression"
-    )
+    if is_one_hot or is_binary:
+        return Use(scores, flow[outputs].sources, targets, flow[targets], "loss")
+    return Use(scores, flow[outputs].sources, targets, flow[targets], "regression", function=function)
+
+
+def _residual(flow: Dataflow, outputs: Any, targets: Any) -> Use | None:
+    if not (flow.meet(outputs, targets) and targets.is_floating_point()) or outputs.shape != targets.shape:
+        return None
+    sources, scores = flow[outputs].sources, flow.scores_in(outputs, ())
+    if scores is None or not any(isinstance(source, Point) for source in sources) or flow[targets].items <= sources:
+        return None
+    if len(on_host(targets).unique()) <= 2 and (targets == 0).any():  # labels, or a margin for each
+        return None
+    return Use(scores, sources, targets, flow[targets], "regression", function=RESIDUAL)
+
+
+def _map(flow: Dataflow, predictions: Tensor, labels: Any, ignore_index: int | None) -> Use | None:
+    scores = flow[predictions].behind
+    if scores is None or not flow.meet(predictions, labels) or labels.numel() != predictions.numel():
+        return None
+    return Use(scores, flow[predictions].sources, labels, flow[labels], "prediction", ignore_index)
 
 
 def _prediction(flow: Dataflow, predictions: Tensor, labels: Any, ignore_index: int | None) -> Use | None:

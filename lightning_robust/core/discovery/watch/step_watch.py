@@ -14,7 +14,7 @@ from lightning_robust.core.discovery.batch_items import items_of
 from lightning_robust.core.discovery.batch_reader import Path
 from lightning_robust.core.discovery.model import has_parameters
 from lightning_robust.core.discovery.module_calls import Arguments, around_calls
-from lightning_robust.core.discovery.python_state import unsaved_tensors
+from lightning_robust.core.discovery.python_state import WeightMemory
 from lightning_robust.core.discovery.silence import files_left_alone, is_torchmetric
 from lightning_robust.core.discovery.step_runner import (
     CannotFollowError,
@@ -28,7 +28,7 @@ from lightning_robust.core.discovery.step_runner import (
     site_of,
 )
 from lightning_robust.core.discovery.watch.clues import Clues
-from lightning_robust.core.discovery.watch.dataflow import INPUT, MIXED, Dataflow, Origin, Scores
+from lightning_robust.core.discovery.watch.dataflow import INPUT, Dataflow, Origin, Scores
 from lightning_robust.core.discovery.watch.mixed_labels import MixedLosses
 from lightning_robust.core.discovery.watch.score_uses import Use, use_in_call, use_in_metric
 from lightning_robust.core.random_state import RandomState
@@ -79,14 +79,13 @@ class Watch(StepRun):
         self._runner, self._named, self._is_enough = runner, named, is_enough
         self._open_calls: list[tuple[bool, bool]] = []
         self._is_busy, self._mixed = False, MixedLosses()
-        weights: list[Tensor] = [weight for weight in runner.module.parameters() if type(weight) is nn.Parameter]
-        weights += unsaved_tensors(runner.module)
-        self._weight_memory = {weight.untyped_storage().data_ptr() for weight in weights}
+        self._weights = WeightMemory(runner.module)
+        self._item_shapes: dict[Path, torch.Size] = {}
 
-    def run_step(self, batch: Any, input_path: Path, indices: tuple[int, ...]) -> None:
+    def run_step(self, batch: Any, input_path: Path, indices: tuple[int, ...], has_graph: bool = False) -> None:
         """The step gets `batch` itself, and may change it."""
         no_files = files_left_alone(lambda: bool(self.calls) and not self._in_network)
-        with self._watching(batch, input_path), no_files, torch.no_grad():
+        with self._watching(batch, input_path), no_files, torch.set_grad_enabled(has_graph):
             try:
                 self._runner.run(self, batch, indices, self._note_metric)
             except CannotFollowError:
@@ -95,6 +94,10 @@ class Watch(StepRun):
                 self.error = error
         self.uses_seen, self.uses = len(self.uses), self._mixed.merged(self.uses)
 
+    def shapes_of(self, origin: Origin) -> list[torch.Size]:
+        """Those of the batch's items that a tensor was made from."""
+        return [self._item_shapes[path] for path in origin.items]
+
     @contextmanager
     def _watching(self, batch: Any, input_path: Path) -> Iterator[None]:
         self._input_path, items = input_path, items_of(batch, self.size)
@@ -102,6 +105,7 @@ class Watch(StepRun):
         for path, item in items.items():
             if isinstance(item, Tensor):
                 self.flow[item] = Origin(frozenset({INPUT if path == input_path else path}), path)
+                self._item_shapes[path] = item.shape
         self._random_state = self._snapshot()
         with ExitStack() as stack:
             for module in _callable_parts(self._runner.module):
@@ -131,23 +135,22 @@ class Watch(StepRun):
             if in_torchmetrics
             else use_in_call(self.flow, name, args, kwargs, self._in_network)
         )
-        awaits_partner = use is not None and MIXED in use.sources and self._mixed.takes(use)
         if use is not None:
-            self._note_use(use, may_stop=not awaits_partner)
-        result = self._compute(func, args, kwargs, use if awaits_partner else None)
+            self._note_use(use, may_stop=not self._mixed.takes(use))
+        result = self._compute(func, args, kwargs, None if in_torchmetrics else use)
         if self._mixed.is_complete(result) and self._is_enough(self):
             self.stop()
         results = results_of(func, args, result)
         if not self._in_network and results:
             self._note_arguments(site, args, kwargs)
-        self.flow.note_call(name, args, kwargs, results, point)
+        self.flow.note_call(name, args, kwargs, results, point, self._in_network)
         if not self._in_network:
             self.clues.note_results(results)
             self.clues.note_loss(name, args, result, use)
         return result
 
     def _compute(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], use: Use | None) -> Any:
-        return self._mixed.compute(func, args, kwargs, use)
+        return self._mixed.compute(func, args, kwargs, use if use is not None and self._mixed.takes(use) else None)
 
     def _is_left_out(self, site: Site, name: str, args: tuple[Any, ...]) -> bool:
         if name in ("backward", "grad") and not is_metadata(site.callee):
@@ -160,16 +163,10 @@ class Watch(StepRun):
             self.sites.no_grads.add(site)
         if name in ("detach", "data") and self.flow.is_from_input(args[0]):
             self.sites.detaches.add(site)
-        if is_in_place(site.callee) and any(self._is_weight(tensor) for tensor in tensors_in(args[:1])):
+        if is_in_place(site.callee) and any(map(self._weights.holds, tensors_in(args[:1]))):
             self.sites.weight_changes.add(site)  # such as the update of an averaged copy
             return True
         return False
-
-    def _is_weight(self, tensor: Tensor) -> bool:
-        is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.numel() > 0
-        return isinstance(tensor, nn.Parameter) or (
-            is_dense and tensor.untyped_storage().data_ptr() in self._weight_memory
-        )
 
     def _note_arguments(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for tensor in filter(self.flow.is_from_input, tensors_in((args, kwargs))):

@@ -1,0 +1,47 @@
+"""The task of an attack that was given none."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from lightning_robust.core.step_task import StepTask, current_step_task
+from lightning_robust.tasks._base import Task
+from lightning_robust.tasks._classification import Classification
+from lightning_robust.tasks._multi_label import MultiLabel
+from lightning_robust.tasks._regression import Regression
+from lightning_robust.tasks._segmentation import Segmentation
+from lightning_robust.tasks._step_loss import StepLoss
+
+_CLASSIFICATION = Classification()  # a step's ignored samples never reach an attack
+
+_chosen: ContextVar[Task | None] = ContextVar("default_task", default=None)
+
+
+def default_task() -> Task:
+    """That of the step which is being followed, and otherwise classification."""
+    return _chosen.get() or task_for(current_step_task() or StepTask())
+
+
+@contextmanager
+def with_default_task(task: Task) -> Iterator[None]:
+    """Inside, it comes before that of the step."""
+    token = _chosen.set(task)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def task_for(step: StepTask) -> Task:
+    if step.doubt is not None:
+        raise ValueError(step.doubt)
+    match step.kind:
+        case "classification":
+            return _CLASSIFICATION
+        case "segmentation":
+            return Segmentation(step.ignore_index)
+        case "multi-label classification":
+            return MultiLabel()
+        case "regression":
+            return Regression(step.loss)
+    return StepLoss()
