@@ -166,6 +166,7 @@ def _take_steps(rule: StepRule, active: ActiveSamples, state: SearchState | None
             if state.stops_early and drops_now and not active.keep(state.is_active(active.index)):
                 return None
         evaluated = active.delta
+        del outputs  # a segmenter's are as large as all that the next pass needs
         rule.step(active, number)
         if active.delta is not evaluated or not is_candidate:
             active.outputs = None

@@ -3,7 +3,9 @@
 A chunk is what one pass takes. A slab goes through a whole check, attack or section of an audit.
 """
 
+import ctypes
 import math
+import sys
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TypeVar
@@ -46,4 +48,11 @@ def map_slabs(compute: Callable[[slice], _Result], slabs: Sequence[slice]) -> li
         with on_rows(slab), progress_of_part(part, len(slabs)):
             report_progress(0)
             results.append(compute(slab))
+    release_free_memory()
     return results
+
+
+def release_free_memory() -> None:
+    """glibc keeps what the slabs have freed, and maps new pages for the far larger tensors of a whole batch."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)

@@ -6,7 +6,6 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from lightning_robust.core.speculation import can_skip
 from lightning_robust.tasks._base import Task
 
 # Past this mean margin, most decisions have too small a share of the gradient to steer a step.
@@ -21,8 +20,8 @@ class ManyDecisions(Task):
         """Below 0 where a decision is wrong, and infinite where it does not count."""
 
     @abstractmethod
-    def _cross_entropies(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """0 where a decision does not count."""
+    def _cross_entropies(self, outputs: Tensor, y: Tensor, temperature: Tensor | float = 1) -> Tensor:
+        """0 where a decision does not count. A `temperature` is a column with one for each sample."""
 
     def _counted(self, y: Tensor) -> Tensor | None:
         """Which decisions count, or `None` for all."""
@@ -52,9 +51,7 @@ class ManyDecisions(Task):
         count = is_right.sum(dim=1, keepdim=True)
         mean_margin = margins.where(is_right, 0).sum(dim=1, keepdim=True) / count.clamp(min=1)
         temperature = (mean_margin / _LARGEST_MEAN_MARGIN).clamp(min=1)
-        if not can_skip(temperature > 1):
-            outputs = outputs / temperature.view(-1, *[1] * (outputs.ndim - 1))
-        return self._cross_entropies(outputs, y), is_right | (count == 0)
+        return self._cross_entropies(outputs, y, temperature), is_right | (count == 0)
 
 
 def binary_margins(outputs: Tensor, y: Tensor) -> Tensor:

@@ -31,8 +31,8 @@ class MultiLabel(ManyDecisions):
     def _margins(self, outputs: Tensor, y: Tensor) -> Tensor:
         return binary_margins(outputs, y)
 
-    def _cross_entropies(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return nn.functional.softplus(-self._margins(outputs, y))
+    def _cross_entropies(self, outputs: Tensor, y: Tensor, temperature: Tensor | float = 1) -> Tensor:
+        return nn.functional.softplus(-self._margins(outputs, y) / temperature)
 
     def _check_targets(self, y: Tensor, shape: torch.Size) -> None:
         if y.shape[1:].numel() != shape.numel():

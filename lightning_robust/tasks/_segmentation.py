@@ -1,6 +1,7 @@
 """One class for each pixel."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -60,13 +61,34 @@ class Segmentation(ManyDecisions):
             margins = logits.gather(1, classes).squeeze(1) - logits.scatter(1, classes, -math.inf).amax(dim=1)
         return margins.where(self._counted(y), math.inf)
 
-    def _cross_entropies(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _cross_entropies(self, outputs: Tensor, y: Tensor, temperature: Tensor | float = 1) -> Tensor:
         if _is_single_map(outputs.shape[1:], y):
-            losses = nn.functional.softplus(-binary_margins(outputs, y))
+            losses = nn.functional.softplus(-binary_margins(outputs, y) / temperature)
         else:
-            logits, classes = _by_pixel(outputs, y)
-            losses = nn.functional.cross_entropy(logits, classes.squeeze(1), reduction="none")
+            scale = 1 / temperature[..., None] if isinstance(temperature, Tensor) else 1 / temperature
+            losses = _CrossEntropy.apply(*_by_pixel(outputs, y), scale)
         return losses.where(self._counted(y), 0)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Of `scale * logits`. It needs one tensor of their size beside them, where torch's needs three."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, classes: Tensor, scale: Tensor | float) -> Tensor:
+        top = logits.amax(dim=1, keepdim=True)
+        log_total = (logits - top).mul_(scale).exp_().sum(dim=1, keepdim=True).log_()
+        ctx.save_for_backward(logits, classes, top, log_total)
+        ctx.scale = scale
+        return (log_total + (top - logits.gather(1, classes)) * scale).squeeze(1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        logits, classes, top, log_total = ctx.saved_tensors
+        others = (logits - top).mul_(ctx.scale).sub_(log_total).exp_().scatter_(1, classes, 0)
+        # On a confident pixel, the label's own `p - 1` would be all rounding.
+        slopes = others.scatter_(1, classes, -others.sum(dim=1, keepdim=True))
+        return slopes.mul_(gradient.unsqueeze(1) * ctx.scale), None, None
 
 
 def _is_single_map(shape: torch.Size, classes: Tensor) -> bool:

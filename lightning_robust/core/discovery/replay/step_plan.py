@@ -1,7 +1,7 @@
 """What a watched run says about how to treat a step's batches."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -104,8 +104,9 @@ class StepPlan:
         if self.first_call is not None:
             self.first_call.arguments, self.first_call.output, self.first_call.items = ((), {}), None, []
         self.prediction.scores.release()
-        if self.prediction.use is not None:
-            self.prediction.use.scores.release()
+        if (use := self.prediction.use) is not None:
+            use.scores.release()
+            self.prediction = self.prediction._replace(use=replace(use, labels=use.labels.new_empty(0)))
 
     def refusal_of_prediction(self) -> str | None:
         if not self.prediction.is_one_of_several or self.findings.is_direct or self.findings.combiner is not None:
