@@ -79,6 +79,8 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.autoattack_speed
 	$(BIN)/python -m benchmarks.attack_strength
 	$(BIN)/python -m benchmarks.masked_models
+	$(BIN)/python -m benchmarks.segmentation
+	$(BIN)/python -m benchmarks.segmentation_memory
 	$(BIN)/python -m benchmarks.recipes
 	$(BIN)/python -m benchmarks.recipe_speed
 	$(BIN)/python -m benchmarks.lotos_cost

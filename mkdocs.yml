@@ -65,6 +65,7 @@ nav:
       - how-to/train-an-ensemble.md
       - how-to/evaluate.md
       - how-to/run-an-audit.md
+      - how-to/attack-a-table.md
       - how-to/check-gradient-masking.md
       - how-to/validate-geometry.md
       - how-to/use-the-command-line.md
@@ -103,6 +104,8 @@ nav:
           - callbacks/EnsemblePenalty.md
           - reference/ensemble-defences.md
       - reference/your-module.md
+      - reference/tasks.md
+      - reference/any-metric.md
       - reference/triage.md
       - reference/attacks.md
       - reference/strong-attacks.md
