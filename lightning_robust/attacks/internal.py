@@ -21,7 +21,14 @@ from lightning_robust.attacks._checks import (
 )
 from lightning_robust.attacks._diagnostics.clever import CleverEstimator
 from lightning_robust.attacks._diagnostics.masking import direct_signs, member_attack, unbounded_radius, weaker_attacks
-from lightning_robust.attacks._diagnostics.overfitting import Accuracies, OverfittingRule, count_survivors
+from lightning_robust.attacks._diagnostics.overfitting import (
+    Accuracies,
+    Losses,
+    OverfittingRule,
+    compare_attacks,
+    count_survivors,
+    read_comparison,
+)
 from lightning_robust.attacks._divergence import DivergencePGD, kl_divergence
 from lightning_robust.attacks._ensemble.member_tap import is_ensemble
 from lightning_robust.attacks._function import run_attack

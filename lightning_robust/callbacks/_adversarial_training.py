@@ -82,8 +82,7 @@ class AdversarialTraining(TrainingCallback):
         rows, are_stand_ins = view.rows_to_run(start=clean)
         with view.samples(rows, attack) as (x, y):
             adversarial = speculate_on(attack, lambda: attack(view.model, x, y), view.model, x, self._speculation)
-        if view.is_classifier and (needs_classes(attack) or not names_its_task(attack)):
-            self._collapse.keep(step.batch, batch_idx, view)
+            self._collapse.keep(step.batch, batch_idx, view, attack.task)
         if (eps := getattr(attack, "eps", None)) is not None:
             self._log(pl_module, eps=eps)
         assert self._follower is not None
@@ -112,7 +111,7 @@ class AdversarialTraining(TrainingCallback):
         follower = self._follower
         super().on_train_epoch_end(trainer, pl_module)
         with trainer.precision_plugin.forward_context():
-            share = None if follower is None else self._collapse.run(follower)
+            share = None if follower is None else self._collapse.run(follower, self.attack)
         if share is not None:
             value = torch.tensor(share, device=trainer.strategy.root_device)  # an offloaded module's may be the CPU
             pl_module.log(self._log_key("top_class_share"), value, sync_dist=True)

@@ -10,6 +10,7 @@ from lightning_robust.attacks import Attack
 from lightning_robust.attacks.internal import check_inputs, speculate_on
 from lightning_robust.callbacks._hooks.training_step import TrainingStep
 from lightning_robust.callbacks._training import TrainingCallback, training_callbacks
+from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.members import find_members
 from lightning_robust.core.discovery.replay.step_model import StepModel
@@ -19,11 +20,13 @@ from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.host_copies import read_once
 from lightning_robust.core.labels import read_labels
 from lightning_robust.core.logits import class_logits
+from lightning_robust.core.probe.output_kind import OutputForm
 from lightning_robust.core.rows import first_rows
 from lightning_robust.core.speculation import Speculation
 from lightning_robust.core.threat.noise import derive_seed
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.ensembles.internal import check_twice_differentiable, stack_logits
+from lightning_robust.tasks.internal import task_for
 
 Term = Callable[[], tuple[Tensor, dict[str, Tensor]]]
 """Gives what is added to the loss, and parts of it to log."""
@@ -51,6 +54,7 @@ class EnsembleCallback(TrainingCallback):
         self._members_path = members
         self._model: nn.Module | None = None
         self._members: list[nn.Module] = []
+        self._form: OutputForm = "classes"
         self._speculation = Speculation()
 
     def _plan_term(self, pl_module: LightningModule, batch_idx: int, x: Tensor, y: Tensor) -> Term:
@@ -60,12 +64,20 @@ class EnsembleCallback(TrainingCallback):
     def _inspect_members(self, example: Tensor) -> None:
         """Runs at the first batch, even before `start_epoch`, so that wrong settings fail early."""
 
-    def _check_first_batch(self, x: Tensor, y: Tensor) -> None:
+    def _output_form(self, view: BatchView) -> OutputForm:
+        """What the members give. Where the task is in doubt, that is scores of any shape."""
+        if view.task is None:
+            return "classes"
+        return "maps" if view.task.doubt is not None else task_for(view.task)._output_form
+
+    def _check_first_batch(self, view: BatchView, x: Tensor, y: Tensor) -> None:
         """Before the module's own loss fails on it, with a message that says less."""
         if x.is_floating_point():
             InputSpace(bounds=None).check(x)
         if self.attack is not None:
             check_inputs(self.attack, x)
+        if self._form != "classes":
+            return
         with first_rows(x) as example, evaluation_guard(self._members[0], example) as (probe,), torch.no_grad():
             read_labels(y, len(x), class_logits(self._members[0](probe), len(probe)).shape[1])
 
@@ -103,12 +115,13 @@ class EnsembleCallback(TrainingCallback):
 
     def prepare_step(self, step: TrainingStep) -> Term | None:
         view, pl_module = step._view, step.pl_module
-        view.require(classes=self._needs_classes, prediction=False)
-        self._find_members(view.model if isinstance(view.model, StepModel) else pl_module, step.x, step.y)
+        view.require(classes=self._needs_classes, prediction=False, user=type(self).__name__)
+        self._find_members(pl_module, view, step.x, step.y)
         if not self._needs_loss(pl_module):
             return None
         step._task_weight = self.task_weight
-        return self._plan_term(pl_module, step.batch_idx, step.x, read_once(step.y) if self._needs_classes else step.y)
+        reads_labels = self._form == "classes" and (self._needs_classes or self.attack is not None)
+        return self._plan_term(pl_module, step.batch_idx, step.x, read_once(step.y) if reads_labels else step.y)
 
     def loss_term(self, step: TrainingStep) -> Tensor | None:
         if step.prepared is None:
@@ -128,18 +141,20 @@ class EnsembleCallback(TrainingCallback):
     def _make_follower(self, pl_module: LightningModule) -> StepFollower:
         return StepFollower(pl_module, "training_step", self._reader, may_give_up=self._members_path is not None)
 
-    def _find_members(self, model: nn.Module, x: Tensor, y: Tensor) -> None:
-        if model is self._model:
+    def _find_members(self, pl_module: LightningModule, view: BatchView, x: Tensor, y: Tensor) -> None:
+        model, form = view.model if isinstance(view.model, StepModel) else pl_module, self._output_form(view)
+        if model is self._model and form == self._form:
             return
         is_first, name = self._model is None, type(self).__name__
-        self._model, self._members = model, find_members(model, x, self._members_path, as_logits=True)
+        self._members = find_members(model, x, self._members_path, as_logits=True, form=form)
+        self._model, self._form = model, form
         if not is_first:
             return
         if len(self._members) == 1:
             warn(f"{name} found one member, so there is no diversity to reward.{self._advice_for_one_member}")
         if self._needs_second_derivative:
             check_twice_differentiable(nn.ModuleList(self._members), name)
-        self._check_first_batch(x, y)
+        self._check_first_batch(view, x, y)
         with first_rows(x) as example:
             self._inspect_members(example)
 

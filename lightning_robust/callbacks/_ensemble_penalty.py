@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_robust.callbacks._ensemble_callback import EnsembleCallback, Term
 from lightning_robust.callbacks._training import checked_term
+from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.errors import check_number
 
 
@@ -50,7 +51,7 @@ class EnsemblePenalty(EnsembleCallback):
         named = function.func if isinstance(function, partial) else function
         self.name = name or getattr(named, "__name__", type(named).__name__).strip("<>")
 
-    def _check_first_batch(self, x: Tensor, y: Tensor) -> None:
+    def _check_first_batch(self, view: BatchView, x: Tensor, y: Tensor) -> None:
         """The function may have a use for any labels."""
 
     def _plan_term(self, pl_module: LightningModule, batch_idx: int, x: Tensor, y: Tensor) -> Term:

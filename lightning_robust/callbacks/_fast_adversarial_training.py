@@ -1,13 +1,21 @@
 """Fast adversarial training with N-FGSM (de Jorge et al., 2022), and its watch for catastrophic overfitting."""
 
 from dataclasses import asdict
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
 
-from lightning_robust.attacks.internal import Accuracies, NoisyFGSM, OverfittingRule, count_survivors
+from lightning_robust.attacks.internal import (
+    Accuracies,
+    Losses,
+    NoisyFGSM,
+    OverfittingRule,
+    compare_attacks,
+    read_comparison,
+)
 from lightning_robust.callbacks._adversarial_training import AdversarialTraining
 from lightning_robust.callbacks._constraint import settle_constraints
 from lightning_robust.callbacks._hooks.fixed_batch import FixedBatch
@@ -17,13 +25,19 @@ from lightning_robust.callbacks._hooks.training_step import TrainingStep, seeded
 from lightning_robust.callbacks._rollback import Rollback
 from lightning_robust.core.collectives import summed_over_ranks
 from lightning_robust.core.errors import check_choice, check_count, warn
+from lightning_robust.core.logits import Model
 from lightning_robust.core.threat.space import InputSpace
+from lightning_robust.tasks import Task
+from lightning_robust.tasks.internal import checked_task
 
 _ADVICE = "Lower eps or the learning rate, raise noise=, or use AdversarialTraining(PGD(eps, steps=10))."
 
 
 class FastAdversarialTraining(AdversarialTraining):
     """Adversarial training with one gradient step from a noisy start, which stops if the model overfits to that step.
+
+    It watches the accuracy on samples, pixels or labels. In a task that has none, such as regression, it compares
+    losses, and only warns.
 
     Args:
         eps: The linf radius to become robust in, in pixel units. It is also the length of the step.
@@ -36,7 +50,8 @@ class FastAdversarialTraining(AdversarialTraining):
         warmup_steps: The same over this many optimiser steps, for data of unknown length.
         space: The input bounds and normalisation. By default, pixels in [0, 1].
         seed: For the noise.
-        model: The dotted path of the classifier, if it is not the one whose scores the step uses.
+        task: What the step attacks. By default the task of the module's step, or else the loss that it returns.
+        model: The dotted path of the network, if it is not the one whose scores the step uses.
         input_key: Where the inputs are in a batch.
         target_key: Where the labels are in a batch.
 
@@ -57,13 +72,14 @@ class FastAdversarialTraining(AdversarialTraining):
         warmup_steps: int = 0,
         space: InputSpace | None = None,
         seed: int = 0,
+        task: Task | None = None,
         model: str | None = None,
         input_key: str | int | None = None,
         target_key: str | int | None = None,
     ) -> None:
         attack = NoisyFGSM(eps, noise, space, seed)
         super().__init__(
-            attack,
+            attack if task is None else attack._replace(task=checked_task(task)),
             warmup_epochs=warmup_epochs,
             warmup_steps=warmup_steps,
             model=model,
@@ -79,6 +95,7 @@ class FastAdversarialTraining(AdversarialTraining):
         self._eps_now = self.eps
         self._rule: OverfittingRule | None = None
         self._rollback, self._checked_at = Rollback(), 0
+        self._watches_losses = False
 
     def state_dict(self) -> dict[str, Any]:
         rule, sound = self._rule and asdict(self._rule), self._rollback.state_dict(self.optimizer_steps)
@@ -98,6 +115,7 @@ class FastAdversarialTraining(AdversarialTraining):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._fixed_batch, self._latest, self.collapsed_at = FixedBatch(trainer), None, None
+        self._watches_losses = False
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fixed_batch is not None and self._fixed_batch.loader is not trainer.train_dataloader:
@@ -105,14 +123,15 @@ class FastAdversarialTraining(AdversarialTraining):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        if self.on_collapse == "stop" and self._rollback.weights is None:  # now that all callbacks have started
+        may_go_back = self.on_collapse == "stop" and not self._watches_losses
+        if may_go_back and self._rollback.weights is None:  # now that all callbacks have started
             self._rollback.keep(pl_module, self.optimizer_steps)
 
     def _begin_step(self, pl_module: LightningModule, batch: Any, batch_idx: int) -> TrainingStep:
         """Unlike `change_batch`, this also runs on a rank whose batch has no labels."""
         step = super()._begin_step(pl_module, batch, batch_idx)
         self._eps_now = self.eps * self._strength(pl_module.trainer, batch_idx)
-        if self._fixed_batch is not None and step._view.is_classifier:
+        if self._fixed_batch is not None:
             self._fixed_batch.offer(batch, batch_idx, step._view)
         return step
 
@@ -120,8 +139,8 @@ class FastAdversarialTraining(AdversarialTraining):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        if self._rule is None and (first := self._measure(trainer, pl_module)) is not None:
-            self._rule = OverfittingRule.starting_from(first, self._eps_now)
+        if not self._is_watching:
+            self._start_watch(self._measure(trainer, pl_module))
         is_overdue = self.optimizer_steps - self._checked_at >= self.check_every_n_steps
         if is_overdue or is_about_to_save(trainer):
             self._check(trainer, pl_module)
@@ -156,21 +175,52 @@ class FastAdversarialTraining(AdversarialTraining):
         super()._detach(pl_module)
         self._fixed_batch = None
 
+    @property
+    def _is_watching(self) -> bool:
+        return self._rule is not None or self._watches_losses
+
+    def _start_watch(self, first: Accuracies | Losses | None) -> None:
+        if isinstance(first, Accuracies):
+            self._rule = OverfittingRule.starting_from(first, self._eps_now)
+        elif first is not None:
+            self._watches_losses, self._rollback = True, Rollback()
+            rank_zero_info(
+                "FastAdversarialTraining compares the losses after one step and several, since this task has no "
+                "accuracy. It warns of catastrophic overfitting, and does not stop."
+            )
+
     def _check(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._rule is None or self._checked_at == self.optimizer_steps:
+        if not self._is_watching or self._checked_at == self.optimizer_steps:
             return
         self._checked_at = self.optimizer_steps
-        if (now := self._measure(trainer, pl_module)) is None:
-            return
+        if isinstance(now := self._measure(trainer, pl_module), Losses):
+            self._judge_losses(trainer, now)
+        elif now is not None and self._rule is not None:
+            self._judge_accuracies(trainer, pl_module, now, self._rule)
+
+    def _judge_losses(self, trainer: Trainer, now: Losses) -> None:
+        """A loss has no scale on which to call earlier weights sound, so there is no going back."""
+        self._report(trainer, clean_loss=now.clean, one_step_loss=now.one_step, multi_step_loss=now.multi_step)
+        if now.is_hollow and self.collapsed_at is None:
+            self.collapsed_at = self.optimizer_steps
+            warn(
+                f"Catastrophic overfitting at step {self.collapsed_at}: on {now.samples} training samples the loss is "
+                f"{now.clean:.3g}, {now.one_step:.3g} under FGSM and {now.multi_step:.3g} under PGD. Training goes on. "
+                f"{_ADVICE}"
+            )
+
+    def _judge_accuracies(
+        self, trainer: Trainer, pl_module: LightningModule, now: Accuracies, rule: OverfittingRule
+    ) -> None:
         self._latest = now
         self._report(trainer, one_step_accuracy=now.one_step, multi_step_accuracy=now.multi_step, gap=now.gap)
-        verdict = self._rule.judge(now, self._eps_now)
+        verdict = rule.judge(now, self._eps_now)
         if self.on_collapse == "stop" and verdict == "sound":
             self._rollback.keep(pl_module, self.optimizer_steps)
         elif self.on_collapse == "stop":
             self._rollback.distrust_later_files(trainer)
         if verdict == "collapsed" and self.collapsed_at is None:
-            self._act_on_collapse(trainer, pl_module, now, self._rule.best)
+            self._act_on_collapse(trainer, pl_module, now, rule.best)
 
     def _act_on_collapse(self, trainer: Trainer, pl_module: LightningModule, now: Accuracies, best: float) -> None:
         self.collapsed_at, outcome = self.optimizer_steps, "Training goes on."
@@ -182,16 +232,18 @@ class FastAdversarialTraining(AdversarialTraining):
             f"{best:.0%}. {outcome} {_ADVICE}"
         )
 
-    def _measure(self, trainer: Trainer, pl_module: LightningModule) -> Accuracies | None:
+    def _measure(self, trainer: Trainer, pl_module: LightningModule) -> Accuracies | Losses | None:
         """The same on every rank."""
         if self._follower is None or self._fixed_batch is None:  # no step has run in this epoch
             return None
-        count = partial(count_survivors, eps=self._eps_now, space=self.attack.space)
+
+        def compare(model: Model, x: Tensor, y: Tensor) -> Tensor:
+            return compare_attacks(model, x, y, self._eps_now, self.attack.space, self.attack.task)
+
         with seeded(self._measure, pl_module), trainer.precision_plugin.forward_context():
-            parts = self._fixed_batch.map(count, self._follower, self.attack)
-        counts = sum((part.cpu() for part in parts), torch.zeros(3, dtype=torch.long, device="cpu"))
-        samples, one_step, multi_step = (summed_over_ranks([counts])[0] if trainer.world_size > 1 else counts).tolist()
-        return Accuracies(samples, one_step / samples, multi_step / samples) if samples else None
+            parts = self._fixed_batch.map(compare, self._follower, self.attack)
+        sums = sum((part.cpu() for part in parts), torch.zeros(7, dtype=torch.float32, device="cpu"))
+        return read_comparison(summed_over_ranks([sums])[0] if trainer.world_size > 1 else sums)
 
     def _report(self, trainer: Trainer, **values: float) -> None:
         """`log` would drop the checks that fall between two of the Trainer's logging steps."""
@@ -202,4 +254,5 @@ class FastAdversarialTraining(AdversarialTraining):
 
 
 def _described(now: Accuracies) -> str:
-    return f"of {now.samples} training samples, {now.one_step:.0%} withstand FGSM and {now.multi_step:.0%} PGD"
+    accuracies = f"{now.one_step:.0%} under FGSM and {now.multi_step:.0%} under PGD"
+    return f"on {now.samples} training samples the accuracy is {accuracies}"

@@ -8,12 +8,14 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_robust.callbacks._base import callbacks_of
+from lightning_robust.callbacks._hooks.batch_inputs import BatchInputs
 from lightning_robust.callbacks._hooks.training_step import TrainingStep
-from lightning_robust.callbacks._spectral import SpectralCallback
+from lightning_robust.callbacks._spectral import SpectralCallback, form_of_members
 from lightning_robust.callbacks._spectral_clip import SpectralClip
 from lightning_robust.core.discovery.members import bare_member, find_members
 from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.errors import check_choice, check_count, check_number, warn
+from lightning_robust.core.step_task import StepTask
 from lightning_robust.ensembles import lotos_penalty, pair_layers
 from lightning_robust.ensembles.internal import REDUCTIONS, is_frozen, normalised_weights
 from lightning_robust.spectral import LayerOperator
@@ -28,6 +30,8 @@ from lightning_robust.spectral.internal import (
 
 _MOST_VECTORS = 100_000
 _VECTORS_OF_LINEAR_LAYERS = 16
+_FEWEST_TARGETS = 8
+_USUAL_LOSSES = (0.01, 100)
 
 
 class LOTOS(SpectralCallback):
@@ -37,7 +41,8 @@ class LOTOS(SpectralCallback):
 
     Args:
         weight: The factor on the penalty. By default the terms of each member have weights that add up to 2: for three
-            members, that is 0.5 with two layers each and 0.05 with twenty.
+            members, that is 0.5 with two layers each and 0.05 with twenty. That suits a loss of about 1, so a
+            regressor whose targets are on a far other scale has to give it.
         mal: The gain that a layer may have on another member's top vectors without a penalty. If it is given, it takes
             the place of `relative_mal`, and the penalty leaves batch norm out.
         k: The number of top singular vectors of each layer, up to 100,000. By default 1, or up to 16 if neither
@@ -106,7 +111,7 @@ class LOTOS(SpectralCallback):
         return 0.8 if self._has_paper_defaults and self.mal is None else self.mal
 
     def _find_layers(self, pl_module: LightningModule, step: StepModel | None, example: Tensor) -> None:
-        members = find_members(pl_module if step is None else step, example, self._members_path)
+        members = find_members(pl_module if step is None else step, example, self._members_path, form=form_of_members())
         if len(members) == 1:
             raise ValueError("LOTOS found one member, and needs two or more. For one network, use SpectralClip.")
         networks = [trace_layers(pl_module, bare_member(member), member, example) for member in members]
@@ -134,6 +139,24 @@ class LOTOS(SpectralCallback):
         if self.max_norm is not None:
             self._clip_layers(networks, self.clip_layers, "clip_layers")
             _warn_of_layers_before_members(pl_module, members, example)
+
+    def _find_layers_on_list(self, pl_module: LightningModule, inputs: BatchInputs) -> None:
+        raise ValueError(
+            "LOTOS needs members that take one tensor and return scores, and the batch's inputs are a list with a "
+            "tensor for each sample, as a detector's are. SpectralClip limits the layers of such a model."
+        )
+
+    def _check_real_targets(self, y: Tensor, task: StepTask) -> None:
+        """On another scale than a cross-entropy's, the default penalty would swamp the loss, or do nothing."""
+        if self.weight is not None or y.numel() < _FEWEST_TARGETS:
+            return
+        errors = y.float() - y.float().mean()
+        loss = float((errors.square() if task.loss == "squared" else errors.abs()).mean())
+        if 0 < loss < _USUAL_LOSSES[0] or loss > _USUAL_LOSSES[1]:
+            raise ValueError(
+                f"The default weight of LOTOS suits a loss of about 1, and on these targets a constant has one of "
+                f"{loss:.2g}. Standardise the targets, or give weight={loss * self._default_weight():.2g}."
+            )
 
     def _default_k(self, operators: list[LayerOperator], members: int) -> int:
         """One direction of a linear layer is little. All members' vectors together leave half of its inputs free."""

@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_robust.callbacks._constraint import ConstraintCallback, constraints_of
+from lightning_robust.callbacks._hooks.batch_inputs import BatchInputs
 from lightning_robust.callbacks._hooks.copies import copied_batch
 from lightning_robust.callbacks._training import parameters_of
 from lightning_robust.core.collectives import copy_from_first_rank, from_each_rank, objects_from_each_rank
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.errors import check_count, check_number, warn
+from lightning_robust.core.probe.output_kind import OutputForm
 from lightning_robust.core.rows import PROBE_SIZE, first_rows
 from lightning_robust.core.sharding import is_shard, is_sharded, reshard
+from lightning_robust.core.step_task import StepTask, current_step_task
 from lightning_robust.ensembles.internal import is_frozen
 from lightning_robust.spectral import (
     LayerOperator,
@@ -38,6 +41,7 @@ from lightning_robust.spectral.internal import (
     depths,
     layers_to_limit,
     refine_together,
+    without_heads,
 )
 
 _TOLERANCE = 0.005  # half of what a full clip promises, since the estimates come from below
@@ -101,24 +105,36 @@ class SpectralCallback(ConstraintCallback):
         """`step` runs the networks as the module's step does, unless its `forward` does that."""
         raise NotImplementedError
 
+    def _find_layers_on_list(self, pl_module: LightningModule, inputs: BatchInputs) -> None:
+        """For inputs with a tensor for each sample."""
+        raise NotImplementedError
+
+    def _check_real_targets(self, y: Tensor, task: StepTask) -> None:
+        """Gets those of a regressor's first batch."""
+
     def _find_layers_in_step(self, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         """A convolution's norm depends on the size of its input, which the step may change."""
-        view = None
+        view, inputs = None, BatchInputs.of(batch, self._reader)
+        if inputs.is_list:
+            self._find_layers_on_list(pl_module, inputs)
+            return
         with suppress(TypeError, ValueError):  # norms need neither labels nor gradients, so forward may still do
             view = StepFollower(pl_module, "training_step", self._reader, self._model_path).follow(batch, batch_idx)
-        if view is None or not isinstance(view.model, StepModel):
-            self._find_layers(pl_module, None, self._reader.inputs(batch)[:PROBE_SIZE])
+        if view is None:
+            self._find_layers(pl_module, None, inputs.stacked()[:PROBE_SIZE])
             return
         rows = view.labelled_rows()
-        with view.samples(rows if view.count(rows) else slice(None)) as (x, _), first_rows(x) as example:
-            self._find_layers(pl_module, view.model, example)
+        with view.samples(rows if view.count(rows) else slice(None)) as (x, y), first_rows(x) as example:
+            self._find_layers(pl_module, view.model if isinstance(view.model, StepModel) else None, example)
+            if self.optimizer_steps == 0 and (task := current_step_task()) is not None and task.kind == "regression":
+                self._check_real_targets(y, task)
 
     def _follow_input_size(self, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         # Ranks have to wait for each other to compare sizes, so they leave that until a full clip may be near.
         next_steps = (self.optimizer_steps + 1 + number for number in range(len(pl_module.trainer.optimizers)))
         is_midway = bool(self._operators) and batch_idx > 0 and not any(map(self._clips_in_full, next_steps))
         can_wait = is_midway and pl_module.trainer.world_size > 1
-        size = self._reader.inputs(batch).shape[1:].numel()
+        size = BatchInputs.of(batch, self._reader).sample_size
         largest = self._input_size if self._larger_batch is None else self._larger_batch.input_size
         if not self._operators or size > largest:
             self._larger_batch = _Batch(size, copied_batch(batch) if can_wait else batch, batch_idx)
@@ -177,6 +193,8 @@ class SpectralCallback(ConstraintCallback):
 
     def _clip_layers(self, networks: list[list[FoundLayer]], patterns: list[str | int] | None, keyword: str) -> None:
         self._depths, batch_norm = depths(networks), self.batch_norm
+        if not patterns and (task := current_step_task()) is not None and task.kind == "regression":
+            networks = [self._layers_of_regressor(network, keyword) for network in networks]
         if self._max_norm == "auto" and batch_norm is None:
             batch_norm = MERGED
             networks = networks if patterns else list(map(layers_to_limit, networks))
@@ -195,6 +213,23 @@ class SpectralCallback(ConstraintCallback):
             f"{type(self).__name__} clips {len(operators) - frozen} layers to {limit}"
             + (f", and leaves {frozen} frozen ones alone." if frozen else ".")
         )
+
+    def _layers_of_regressor(self, network: list[FoundLayer], keyword: str) -> list[FoundLayer]:
+        """Logits that are too small still give a class. Outputs that cannot reach their targets are just wrong."""
+        name, hidden = type(self).__name__, without_heads(network)
+        if self._max_norm != "auto":
+            warn(
+                f"{name}(max_norm={self._max_norm:g}) also limits the head of a regressor, whose outputs then cannot "
+                f'follow targets on a larger scale. Standardise the targets and confirm with {keyword}="*", choose '
+                f'the hidden layers with {keyword}=, or use max_norm="auto".'
+            )
+            return network
+        if not any(layer.position is not None for layer in hidden):
+            raise ValueError(
+                f"{name} found only the head of a regressor, and an automatic limit on that could keep it from "
+                f'reaching its targets. Give a max_norm that suits their scale, with {keyword}="*".'
+            )
+        return network if self.batch_norm is None else hidden
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -381,6 +416,12 @@ def check_max_norm(max_norm: float | Literal["auto"]) -> float | Literal["auto"]
     if max_norm != "auto":
         raise ValueError(f'max_norm must be a number or "auto", got {max_norm!r}.')
     return max_norm
+
+
+def form_of_members() -> OutputForm:
+    """Norms need no particular outputs, but a classifier's tell its members from other lists of layers."""
+    task = current_step_task()
+    return "classes" if task is not None and task.kind == "classification" else "values"
 
 
 def _is_larger(shape: torch.Size, operator: LayerOperator) -> bool:

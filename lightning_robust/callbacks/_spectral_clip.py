@@ -6,7 +6,8 @@ from typing import Literal, cast
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lightning_robust.callbacks._spectral import SpectralCallback, check_max_norm
+from lightning_robust.callbacks._hooks.batch_inputs import BatchInputs
+from lightning_robust.callbacks._spectral import SpectralCallback, check_max_norm, form_of_members
 from lightning_robust.core.discovery.members import bare_member, find_members
 from lightning_robust.core.discovery.model import find_model, has_forward
 from lightning_robust.core.discovery.replay.step_model import StepModel
@@ -24,7 +25,7 @@ class SpectralClip(SpectralCallback):
             net to nearly all in a deep one, and limits it together with the batch norm after it.
         layers: Dotted paths of layers or their containers, with `*` as a wildcard; class names such as `"Conv2d"`; or
             positions in the order of the calls, from 0. By default all if `max_norm` is a number or `batch_norm` is
-            given. Otherwise the convolutions, and the linear layers if those are more, but never the head.
+            given. Otherwise the convolutions, and the linear layers if those are more, but never a head.
         every_n_steps: The most optimiser steps between two full clips.
         batch_norm: `"alone"` also clips each batch norm. `"paired"` also clips it together with the layer before it.
         push_up: Also scale smaller layers up to the limit.
@@ -61,6 +62,11 @@ class SpectralClip(SpectralCallback):
             networks = _by_member(networks[0], runs[0][1], example)
         self._clip_layers(networks, self.layers, "layers")
 
+    def _find_layers_on_list(self, pl_module: LightningModule, inputs: BatchInputs) -> None:
+        network = cast(nn.Module, find_model(pl_module, self._model_path))
+        layers = trace_layers(pl_module, network, lambda x: network(inputs.unstacked(x)), inputs.stacked())
+        self._clip_layers([layers], self.layers, "layers")
+
     def _runs(self, pl_module: LightningModule, example: Tensor) -> list[nn.Module]:
         try:
             return [cast(nn.Module, find_model(pl_module, self._model_path))]
@@ -68,7 +74,7 @@ class SpectralClip(SpectralCallback):
             if self._model_path is not None or has_forward(pl_module):
                 raise
             try:  # an ensemble that only its training_step runs
-                return find_members(pl_module, example)
+                return find_members(pl_module, example, form=form_of_members())
             except ValueError:
                 raise error from None
 
@@ -76,7 +82,8 @@ class SpectralClip(SpectralCallback):
 def _by_member(layers: list[FoundLayer], run: nn.Module, example: Tensor) -> list[list[FoundLayer]]:
     """Each member of an ensemble has a depth and a head of its own. Layers outside the members count for each."""
     with suppress(ValueError):
-        members = [set(bare_member(member).modules()) for member in find_members(run, example)]
+        found = find_members(run, example, form=form_of_members())
+        members = [set(bare_member(member).modules()) for member in found]
         inside = set().union(*members)
         return [[layer for layer in layers if layer.module in own or layer.module not in inside] for own in members]
     return [layers]

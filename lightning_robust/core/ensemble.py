@@ -1,7 +1,7 @@
-"""Several classifiers that answer as one."""
+"""Several networks that answer as one."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,13 +22,14 @@ _output_kinds: WeakKeyDictionary[nn.Module, OutputKind] = WeakKeyDictionary()
 
 
 class Ensemble(nn.Module):
-    """Classifiers that take the same input. However they are combined, the output is logits.
+    """Networks that take the same input. However classifiers are combined, the output is logits.
 
     Args:
-        members: The classifiers, kept in `.members`.
-        combine: `"logits"` gives their mean. `"probabilities"` gives the logarithm of the mean softmax. `"vote"` gives
-            `log(votes + mean softmax / 2)`, normalised: the class with most votes wins, the mean softmax settles
-            ties, and attacks get a gradient.
+        members: The networks, kept in `.members`.
+        combine: `"logits"` gives the mean of their outputs, and serves any task. `"probabilities"` gives the logarithm
+            of the mean softmax. `"vote"` gives `log(votes + mean softmax / 2)`, normalised: the class with most votes
+            wins, the mean softmax settles ties, and attacks get a gradient. These two need classes on axis 1, for
+            each sample or each pixel.
 
     Example:
         >>> ensemble = Ensemble([nn.Linear(4, 3), nn.Linear(4, 3)], combine="vote")
@@ -60,6 +61,17 @@ class Ensemble(nn.Module):
         """The ensemble's logits, from the result of `member_logits`."""
         if self.combine == "logits":
             return outputs.mean(dim=0)
+        if outputs.shape[3:].numel() == 1:
+            return self._combine_classes(outputs)
+        if outputs.ndim == 4:
+            raise ValueError(
+                f"combine={self.combine!r} cannot tell which axis of the members' outputs, {tuple(outputs.shape[1:])}, "
+                'holds the classes. Use combine="logits", or return maps of shape (batch, classes, height, width).'
+            )
+        by_pixel = outputs.movedim(2, -1)
+        return self._combine_classes(by_pixel.flatten(1, -2)).reshape(by_pixel.shape[1:]).movedim(-1, 1)
+
+    def _combine_classes(self, outputs: Tensor) -> Tensor:
         logits = torch.stack([class_logits(output, output.shape[0]) for output in outputs])
         scores = log_mean_softmax(logits)
         if self.combine == "vote":
@@ -86,9 +98,19 @@ def _kind_of(member: nn.Module, output: Tensor, x: Tensor, args: tuple[Any, ...]
         kind = OutputKind.LOGITS
         if is_sharded(member) or within_zero_and_one(output):
             with evaluation_guard(member, x) as (x,):
-                kind = probe_output_kind(lambda x: member(x, *args, **kwargs), x)
+                kind = output_kind_of(lambda x: member(x, *args, **kwargs), x)
         _output_kinds[member] = kind
     return _output_kinds[member]
+
+
+def output_kind_of(member: Callable[[Tensor], Any], x: Tensor) -> OutputKind:
+    """Use it inside the guard. Of a map, the first pixel shows it."""
+
+    def scores(inputs: Tensor) -> Tensor:
+        output = find_logits(member(inputs))
+        return output.flatten(2)[:, :, 0] if output.ndim > 2 else output
+
+    return probe_output_kind(scores, x)
 
 
 def log_mean_softmax(logits: Tensor) -> Tensor:

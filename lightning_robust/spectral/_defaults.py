@@ -8,16 +8,21 @@ from torch import nn
 from lightning_robust.spectral._layers import FoundLayer
 
 
+def without_heads(network: Sequence[FoundLayer]) -> list[FoundLayer]:
+    """Without the layers that make the outputs. One that a batch norm follows gives features."""
+    last = next((layer for layer in reversed(network) if layer.position is not None and layer.runs), None)
+    return [layer for layer in network if not (layer.is_end or layer is last) or layer.follower is not None]
+
+
 def layers_to_limit(network: Sequence[FoundLayer]) -> list[FoundLayer]:
     """The convolutions, and the linear layers if those are more, as in a transformer.
 
-    A limit on the head keeps the logits too small to learn, so it gets one only if there is no other layer.
+    A limit on a head keeps the outputs too small to learn, so it gets one only if there is no other layer.
     """
     weighted = [layer for layer in network if layer.position is not None]
-    running = [layer for layer in weighted if layer.runs]
-    head = running[-1] if running and running[-1].follower is None else None
-    convolutions = [layer for layer in weighted if layer is not head and not isinstance(layer.module, nn.Linear)]
-    linear = [layer for layer in running if layer is not head and isinstance(layer.module, nn.Linear)]
+    hidden = without_heads(weighted)
+    convolutions = [layer for layer in hidden if not isinstance(layer.module, nn.Linear)]
+    linear = [layer for layer in hidden if layer.runs and isinstance(layer.module, nn.Linear)]
     return (convolutions + linear if len(linear) > len(convolutions) else convolutions) or weighted
 
 

@@ -15,8 +15,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lightning_robust.core.discovery.model import module_paths
 from lightning_robust.core.errors import check_choice, warn
 from lightning_robust.core.guard import evaluation_guard
+from lightning_robust.core.logits import Model
 from lightning_robust.core.shadowing import shadowed
 from lightning_robust.nets import GroupConv
+from lightning_robust.spectral._last_layers import LastLayers
 from lightning_robust.spectral._operator import WEIGHTED_LAYERS, LayerOperator
 
 LayerChoice = str | int | Sequence[str | int]
@@ -36,6 +38,8 @@ class FoundLayer:
     """Among the linear layers and convolutions, in the order of their first calls."""
     follower: "FoundLayer | None" = None
     """The batch norm that gets this layer's output."""
+    is_end: bool = False
+    """Its output leaves the network, or is detached, without passing another linear layer or convolution."""
 
     @property
     def can_merge(self) -> bool:
@@ -92,13 +96,14 @@ def check_batch_norm(batch_norm: str | None) -> str | None:
     return None if batch_norm is None else check_choice("batch_norm", batch_norm, ("alone", "paired"))
 
 
-def trace_layers(root: nn.Module, network: nn.Module, run: nn.Module, example: Tensor) -> list[FoundLayer]:
+def trace_layers(root: nn.Module, network: nn.Module, run: Model, example: Tensor) -> list[FoundLayer]:
     """The layers of `network`, which is part of `root`, in the order in which `run(example)` calls them."""
     names, paths = module_paths(network), module_paths(root)
     kinds = (*WEIGHTED_LAYERS, _BatchNorm)
     found = {module: FoundLayer(module, names[module], paths[module]) for module in names if isinstance(module, kinds)}
     called: dict[nn.Module, FoundLayer] = {}
     outputs: list[tuple[Tensor, int, FoundLayer]] = []
+    last = LastLayers()
 
     def record_call(layer: FoundLayer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         x = (*args, *kwargs.values())[0]
@@ -110,6 +115,7 @@ def trace_layers(root: nn.Module, network: nn.Module, run: nn.Module, example: T
                     source.follower = layer
             return forward(*args, **kwargs)
         output = forward(*args, **kwargs)
+        last.note_call(layer.module, x, output)
         if not isinstance(layer.module, nn.Linear):
             shape = x.shape[-1 - len(layer.module.kernel_size) :]  # type: ignore[arg-type]
             if layer.input_shape is None or shape.numel() > math.prod(layer.input_shape):
@@ -124,7 +130,10 @@ def trace_layers(root: nn.Module, network: nn.Module, run: nn.Module, example: T
         torch.backends.mha.set_fastpath_enabled(False)
         for module, layer in found.items():
             stack.enter_context(shadowed(module, "forward", partial(record_call, layer, module.forward)))
-        run(x)
+        with last:
+            result = run(x)
+    for module in last.behind(result):
+        found[module].is_end = True
     layers = list((called | found).values())
     for position, layer in enumerate(layer for layer in layers if not isinstance(layer.module, _BatchNorm)):
         layer.position = position

@@ -37,7 +37,7 @@ def test_it_stops_and_leaves_the_sound_weights_everywhere():
     saver = ModelCheckpoint("files", monitor="score", mode="max", save_last=True)
     trainer, (message,) = fit(module, callback, EMAWeightAveraging(decay=0.5), saver, min_epochs=4, min_steps=30)
     assert callback.collapsed_at == trainer.global_step == 16
-    assert "at step 16: of 128 training samples" in message
+    assert "at step 16: on 128 training samples" in message
     assert "weights of step 8. Lower eps" in message
     assert (trainer.min_epochs, trainer.min_steps) == (4, 30)
     files = [saved(path)["state_dict"] for path in (saver.best_model_path, saver.last_model_path)]
@@ -230,7 +230,7 @@ def test_two_ranks_stop_together_on_what_one_has_seen(ranks, setting, tmp_path):
     first, second = ranks(collapsing.on_two_ranks, setting, str(tmp_path))
     assert first["step"] == second["step"] == 24
     assert first["gap"] == second["gap"] > 0.2
-    assert "of 240 training samples" in first["messages"][0]
+    assert "on 240 training samples" in first["messages"][0]
     assert Path(first["best"]).name == Path(second["best"]).name == "epoch=2-step=24.ckpt"
     for found in (first, second):
         assert_same(found["weights"], first["sound"])

@@ -5,19 +5,59 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_robust.attacks._fgsm import FGSM
+from lightning_robust.attacks._noisy_fgsm import NoisyFGSM
+from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._pgd import PGD
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.labels import main_classes, read_labels
 from lightning_robust.core.logits import Model, class_logits, is_invalid
+from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.space import InputSpace
+from lightning_robust.tasks import Classification, Task
+from lightning_robust.tasks.internal import ManyDecisions
 
 _PGD_STEPS = 5
 _WIDE = 0.2
 _NEAR_BEST = 0.05
 _CHECKS_TO_BE_SURE = 4
+_LEAST_SHARE_OF_RISE = 0.25
+
+
+def compare_attacks(model: Model, x: Tensor, y: Tensor, eps: float, space: InputSpace, task: Task) -> Tensor:
+    """Sums over the samples for `read_comparison`: three of accuracies and four of losses, of which one kind is 0."""
+    if isinstance(task, Classification):
+        return nn.functional.pad(count_survivors(model, x, y, eps, space).float(), (0, 4))
+    # The first is the step that training takes.
+    attacks = NoisyFGSM(eps, 0, space)._replace(task=task), PGD(eps, _PGD_STEPS, space=space, task=task)
+    moved = [attack.for_training(0, 0)(model, x, y) for attack in attacks]
+    with evaluation_guard(model, x, y, *moved) as (x, y, *moved), torch.no_grad():
+        probed = ProbedModel(model, x, form=task._output_form, forward_only=True, afresh=True)
+        if isinstance(task, ManyDecisions):
+            y = task._read_targets(y, probed.output_shape)
+            one_step, multi_step = (_share_right(task, probed.logits(inputs), y) for inputs in moved)
+            void = task._lacks_targets(y)
+            sums = [torch.ones_like(one_step) if void is None else ~void, one_step, one_step.minimum(multi_step)]
+            return nn.functional.pad(torch.stack(sums).float().sum(dim=1), (0, 4))
+        objective = Objective.reading(y, probed, task)
+        clean, one_step, multi_step = (objective.loss(probed.logits(inputs)) for inputs in (x, *moved))
+        sums = [torch.ones_like(clean), clean, one_step, one_step.maximum(multi_step)]
+        return nn.functional.pad(torch.stack(sums).float().sum(dim=1), (3, 0))
+
+
+def read_comparison(sums: Tensor) -> "Accuracies | Losses | None":
+    """`None` if there were no samples."""
+    for kind, (samples, *values) in ((Accuracies, sums[:3].tolist()), (Losses, sums[3:].tolist())):
+        if samples:
+            return kind(round(samples), *(value / samples for value in values))
+    return None
+
+
+def _share_right(task: ManyDecisions, outputs: Tensor, y: Tensor) -> Tensor:
+    is_right, counted = task._margins(outputs, y) > 0, task._counted(y)
+    return task._mean((is_right if counted is None else is_right & counted).float(), y)
 
 
 def count_survivors(model: Model, x: Tensor, y: Tensor, eps: float, space: InputSpace) -> Tensor:
@@ -36,12 +76,29 @@ def count_survivors(model: Model, x: Tensor, y: Tensor, eps: float, space: Input
     # Both attacks get hard labels, since one that follows soft labels is weaker for that reason alone.
     are_classes = y.ndim == 1 and y.dtype == torch.long
     classes = (y if are_classes else main_classes(read_labels(y, len(x), logits_at(x).shape[1]))).to(x.device)
-    one_step = withstands(FGSM(eps, space=space))
-    multi_step = one_step & withstands(PGD(eps, _PGD_STEPS, space=space))
+    one_step = withstands(FGSM(eps, space=space, task=Classification()))
+    multi_step = one_step & withstands(PGD(eps, _PGD_STEPS, space=space, task=Classification()))
     return torch.stack([torch.ones_like(one_step), one_step, multi_step]).sum(dim=1)
 
 
+class Losses(NamedTuple):
+    """Means, for a task without accuracies."""
+
+    samples: int
+    clean: float
+    one_step: float
+    multi_step: float
+
+    @property
+    def is_hollow(self) -> bool:
+        """Whether one step finds little of the rise that several find, and these add half to its loss."""
+        is_missed = self.one_step - self.clean < _LEAST_SHARE_OF_RISE * (self.multi_step - self.clean)
+        return is_missed and self.multi_step - self.one_step > abs(self.one_step) / 2
+
+
 class Accuracies(NamedTuple):
+    """Of the samples, or the mean of that of each one's pixels or labels."""
+
     samples: int
     one_step: float
     multi_step: float

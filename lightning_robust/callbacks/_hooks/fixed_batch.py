@@ -8,12 +8,14 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_robust.attacks import Attack
 from lightning_robust.core.discovery.batch_items import take_rows
 from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.logits import Model
 from lightning_robust.core.sharding import is_sharded
+from lightning_robust.tasks import Classification
 
 _SAMPLES = 256
 _FEWEST_SAMPLES = 128
@@ -46,9 +48,9 @@ class FixedBatch:
             self._size += view.count(rows)
 
     def map(
-        self, count: Callable[[Model, Tensor, Tensor], Tensor], follower: StepFollower, user: object
+        self, count: Callable[[Model, Tensor, Tensor], Tensor], follower: StepFollower, attack: Attack
     ) -> list[Tensor]:
-        """`count(model, x, y)` for parts that cover the labelled samples. `user` holds their `InputSpace`."""
+        """`count(model, x, y)` for parts that cover the labelled samples. `attack` holds their `InputSpace`."""
         counts: list[Tensor] = []
         joined: dict[Any, list[tuple[Tensor, Tensor]]] = {}
         for batch, batch_idx in self._parts:
@@ -56,8 +58,10 @@ class FixedBatch:
             rows, are_stand_ins = view.rows_to_run()
             if not view.count(rows):
                 continue
-            with view.samples(rows, user) as (x, y):
-                if isinstance(view.model, StepModel) or is_sharded(view.model):
+            with view.samples(rows, attack) as (x, y):
+                # Other tasks come from the step, and their joined batches could outgrow the device.
+                is_plain = isinstance(attack.task, Classification) and not isinstance(view.model, StepModel)
+                if not is_plain or is_sharded(view.model):
                     counts.append(count(view.model, x, y) * (not are_stand_ins))
                 else:  # each call of an attack has a fixed cost
                     joined.setdefault((view.model, x.shape[1:], y.shape[1:]), []).append((x, y))

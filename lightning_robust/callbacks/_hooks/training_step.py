@@ -1,12 +1,13 @@
 """One training step as one callback sees it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from lightning_robust.callbacks._hooks.batch_inputs import BatchInputs
 from lightning_robust.callbacks._hooks.copies import copied_buffers
 from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.follower import StepFollower
@@ -43,6 +44,7 @@ class TrainingStep:
         self._own_scores: Tensor | None = None
         self._draws_of_step: RandomState | None = None
         self._found: BatchView | Exception | None = None
+        self._inputs: BatchInputs | None = None  # of a step that shows no prediction
         self._is_skipped = self._is_stand_in = False
         if follower is None:
             return
@@ -50,6 +52,9 @@ class TrainingStep:
             self._found = follower.follow(batch, batch_idx)
         except (TypeError, ValueError) as error:  # a callback that reads only weights serves any step
             self._found = error
+            with suppress(TypeError, ValueError):
+                self._inputs = BatchInputs.of(batch, follower.reader)
+                self._samples = [self._inputs.stacked().clone()]
             return
         self._rows, self._is_stand_in = self._view.rows_to_run()
         self._is_skipped = not self._view.count(self._rows)
@@ -64,12 +69,12 @@ class TrainingStep:
 
     @property
     def x(self) -> Tensor:
-        """A copy of the clean inputs, without the samples whose label the step ignores."""
-        return self._sample(0)
+        """A copy of the clean inputs, without the samples whose label the step ignores. A list comes padded."""
+        return self._sample(0) if self._inputs is None else self._samples[0]
 
     @property
     def y(self) -> Tensor:
-        """Their labels, as the step's loss gets them."""
+        """Their labels, masks or real targets, as the step's loss gets them."""
         return self._sample(1)
 
     def with_inputs(self, x: Tensor) -> Any:
@@ -77,6 +82,8 @@ class TrainingStep:
         if not isinstance(x, Tensor) or x.shape != self.x.shape:
             got = tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__
             raise ValueError(f"with_inputs takes a tensor of the shape of step.x, {tuple(self.x.shape)}; got {got}.")
+        if self._inputs is not None:
+            return self._inputs.replaced(self.batch, x)
         assert self._follower is not None
         return self._follower.reader.with_inputs(self.batch, self._view.inputs_with(self._rows, x))
 
@@ -136,6 +143,10 @@ class TrainingStep:
     @property
     def _view(self) -> BatchView:
         if isinstance(self._found, Exception):
+            if self._inputs is not None and self._inputs.is_list:
+                raise ValueError(
+                    f"{type(self._callback).__name__} needs scores and labels as one tensor each. {self._found}"
+                )
             raise self._found
         assert self._found is not None
         return self._found

@@ -1,5 +1,6 @@
 """Finding the members of an ensemble in a user's module."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -13,32 +14,36 @@ from lightning_robust.core.discovery.item_reads import ItemReads
 from lightning_robust.core.discovery.model import has_forward, has_parameters, refuse_call_into_shard, submodule_at
 from lightning_robust.core.discovery.module_calls import Arguments, arguments_of, around_calls
 from lightning_robust.core.discovery.replay.step_model import StepModel
-from lightning_robust.core.ensemble import Ensemble
+from lightning_robust.core.ensemble import Ensemble, output_kind_of
 from lightning_robust.core.guard import evaluation_guard
-from lightning_robust.core.logits import class_logits, find_logits
-from lightning_robust.core.probe.output_kind import OutputKind, probe_output_kind
+from lightning_robust.core.logits import class_logits, find_logits, with_batch_axis
+from lightning_robust.core.probe.output_kind import OutputForm, OutputKind
 from lightning_robust.core.rows import first_rows, in_passes_of_distinct_rows, own_rows, runs_whole_batch
 from lightning_robust.core.torch_calls import tensors_in
 
 # What layers that are no classifiers raise when they get the inputs.
 _FAILURES_OF_LAYERS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_OVER_CLASSES = ("probabilities", "vote")
 
 
 class NoEnsembleError(ValueError):
     """For callers to whom an ensemble is optional."""
 
 
-def find_members(module: nn.Module, x: Tensor, path: str | None = None, *, as_logits: bool = False) -> list[nn.Module]:
-    """The members at `path`; else those of the only `Ensemble`; else those of the only `ModuleList` of classifiers.
+def find_members(
+    module: nn.Module, x: Tensor, path: str | None = None, *, as_logits: bool = False, form: OutputForm = "classes"
+) -> list[nn.Module]:
+    """The members at `path`; else those of the only `Ensemble`; else those of the only `ModuleList` of such networks.
 
-    Each returned module maps a batch's inputs to logits. If the module's `forward` or step prepares the inputs before
+    Each returned module maps a batch's inputs to scores. If the module's `forward` or step prepares the inputs before
     its members see them, gives them further ones, or takes one item of what they return, the returned modules do too.
 
     Args:
         module: The user's module, or a `StepModel` of it.
-        x: Inputs, of which a few tell classifiers from lists of layers.
+        x: Inputs, of which a few tell networks from lists of layers.
         path: The dotted path of an `Ensemble`, `ModuleList` or `ModuleDict`.
-        as_logits: Undo a member's final softmax or sigmoid.
+        as_logits: Undo a member's final softmax or sigmoid, unless it gives plain values.
+        form: What the members give.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"Members can only be found in an nn.Module, got {module!r}. Pass the module itself.")
@@ -48,18 +53,24 @@ def find_members(module: nn.Module, x: Tensor, path: str | None = None, *, as_lo
     for name, container in candidates.items():
         try:
             with first_rows(x) as example:
-                accepted[name] = _as_classifiers(module, container, example, path is not None, as_logits)
+                accepted[name] = _as_members(module, container, example, path is not None, as_logits, form)
         except _FAILURES_OF_LAYERS as error:
             rejected += f" {name!r} does not qualify: {error}"
     if len(accepted) > 1:
         raise ValueError(f"Found several ensembles, {list(accepted)}. Choose one with members=.")
     if not accepted:
         raise NoEnsembleError(
-            f"Found no ensemble in {type(_scope_of(module)).__name__}. Keep its classifiers in a "
+            f"Found no ensemble in {type(_scope_of(module)).__name__}. Keep its members in a "
             "lightning_robust.Ensemble or an nn.ModuleList, and if need be name that with "
             f'members="dotted.path".{rejected}'
         )
-    return next(iter(accepted.values()))
+    ((name, members),) = accepted.items()
+    if as_logits and form in ("labels", "values") and getattr(candidates[name], "combine", None) in _OVER_CLASSES:
+        raise ValueError(
+            f"The Ensemble has combine={candidates[name].combine!r}, which takes a softmax over classes, and its "
+            'members give real numbers or a logit for each label. Use combine="logits", which takes their mean.'
+        )
+    return members
 
 
 def bare_member(member: nn.Module) -> nn.Module:
@@ -92,8 +103,8 @@ def member_containers(
     return {}
 
 
-def _as_classifiers(
-    module: nn.Module, container: nn.Module, example: Tensor, named: bool, as_logits: bool
+def _as_members(
+    module: nn.Module, container: nn.Module, example: Tensor, named: bool, as_logits: bool, form: OutputForm
 ) -> list[nn.Module]:
     container = getattr(container, "_orig_mod", container)  # behind torch.compile
     if not isinstance(container, Ensemble | nn.ModuleList | nn.ModuleDict):
@@ -108,7 +119,7 @@ def _as_classifiers(
         caller = _caller(module, holder)
         calls, output, items = ([], None, {}) if caller is None else _watch_members(caller, members, x)
         if isinstance(caller, StepModel) and not calls:  # the step leaves them out, so their inputs are the batch's
-            return _as_classifiers(caller.users_module, container, example, named, as_logits)
+            return _as_members(caller.users_module, container, example, named, as_logits, form)
         # A step that needs the whole batch may draw its augmentation, and have left the inputs alone by chance.
         if calls and _are_inputs_alone(calls[0][1], x) and not runs_whole_batch():
             caller = None
@@ -116,17 +127,26 @@ def _as_classifiers(
         prepared = [
             _PreparedMember(None if first is None else caller, first, member, items.get(member)) for member in members
         ]
-        widths = {class_logits(member(x.clone()), len(x)).shape[1] for member in prepared}
-        if len(widths) != 1:
-            raise ValueError(f"its entries return different numbers of logits, {sorted(widths)}.")
-        classes = None
+        shapes = {_sample_shape(member(x.clone()), len(x), form) for member in prepared}
+        if len(shapes) != 1:
+            raise ValueError(f"its entries return different numbers of logits, {sorted(map(math.prod, shapes))}.")
+        own = joint = shapes.pop()
         with suppress(TypeError, ValueError):  # forward may return something else, such as all members' logits
-            classes = class_logits(output, len(x)).shape[1]
-        if not named and classes is not None and classes not in widths:
-            raise ValueError(f"its entries return {min(widths)} features, where the model has {classes} classes.")
-        for member in prepared if as_logits else ():
-            member.output_kind = probe_output_kind(member, x)
+            joint = _sample_shape(output, len(x), form)
+        # The model may reshape or upsample what its members return.
+        if not named and own[0] != joint[0] and math.prod(own) != math.prod(joint):
+            what = "classes" if form == "classes" else "outputs"
+            raise ValueError(f"its entries return {own[0]} features, where the model has {joint[0]} {what}.")
+        for member in prepared if as_logits and form != "values" else ():
+            member.output_kind = output_kind_of(member, x)
     return [member if member.changes_anything else member.member for member in prepared]
+
+
+def _sample_shape(output: Any, size: int, form: OutputForm) -> tuple[int, ...]:
+    scores = class_logits(output, size) if form == "classes" else with_batch_axis(find_logits(output), size)
+    if scores.shape[:1] != (size,):
+        raise ValueError(f"its entries return the shape {tuple(scores.shape)} for {size} inputs.")
+    return tuple(scores.shape[1:]) or (1,)
 
 
 def _caller(module: nn.Module, holder: nn.Module) -> nn.Module | None:
@@ -157,7 +177,7 @@ def _watch_members(
     inputs = [list(tensors_in(arguments)) for _, arguments in calls]
     if not all(len(others) == len(inputs[0]) and all(map(torch.equal, others, inputs[0])) for others in inputs):
         raise ValueError(
-            "its entries do not all get one and the same input. If they are classifiers, move what differs between "
+            "its entries do not all get one and the same input. If they are members, move what differs between "
             "them into each one."
         )
     return calls, output, reads.items_like(output)
