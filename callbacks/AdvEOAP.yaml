@@ -7,6 +7,6 @@ trainer:
           init_args:
             eps: 0.031372549 # 8/255
             steps: 10
-        logdet_weight: 0.5
-        entropy_weight: 10
+        logdet_weight: null # 0.5 for classifiers; other tasks have no diversity terms
+        entropy_weight: null # 10 for classifiers
         task_weight: 1 # 0 for the paper's objective
