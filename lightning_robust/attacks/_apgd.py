@@ -17,6 +17,7 @@ from lightning_robust.core.errors import MOST_STEPS, check_choice, check_count, 
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.feasible_set import FeasibleSet
 from lightning_robust.core.threat.noise import derive_seed
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.tasks import Classification, Task
 
@@ -31,7 +32,7 @@ class APGD(BallAttack):
     from the rest count.
 
     Args:
-        eps: The radius of the ball, in pixel units.
+        eps: The radius of the ball, in pixel units. In linf, each feature may have its own.
         steps: Steps in each run.
         norm: `"linf"`, `"l2"` or `"l1"`.
         loss: `"ce"` (cross-entropy, or the task's own loss), `"dlr"` or `"margin"`.
@@ -55,7 +56,7 @@ class APGD(BallAttack):
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         steps: int = 100,
         norm: str = "linf",
         *,
@@ -123,7 +124,7 @@ def take_apgd_step(active: ActiveSamples, ball: FeasibleSet, number: int, steps:
 
 
 def _track_loss(active: ActiveSamples, ball: FeasibleSet, is_first: bool) -> None:
-    loss, gradient = active.objective.progress(active.outputs).unsqueeze(1), active.gradient.reshape(active.delta.shape)
+    loss, gradient = active.objective.progress(active.outputs).unsqueeze(1), ball.free.of(active.gradient)
     if is_first:
         active.length = torch.full_like(active.delta[:, :1], 2 * ball.eps)
         active.gains, active.was_halved = torch.zeros_like(loss), torch.ones_like(loss, dtype=torch.bool)

@@ -29,7 +29,7 @@ class L1APGDRule(AscentRule):
     def start(self, active: ActiveSamples) -> None:
         assert self.seed is not None
         feasible, active.objective = active.feasible, self.objective[active.index]
-        entries = feasible.x.shape[1:].numel()
+        entries = feasible.free.size
         normal = normal_from_uniform(uniform_per_sample(feasible.x, entries, self.seed))
         pixel_range = (feasible.upper - feasible.lower).nan_to_num_(posinf=1)
         _begin_phase(active, pixel_range.mul_(normal), _phase(0, self.steps)[0])

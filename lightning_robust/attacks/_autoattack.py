@@ -10,11 +10,12 @@ from lightning_robust.attacks._fab import FAB
 from lightning_robust.attacks._losses import CLASSES_FOR_DLR
 from lightning_robust.attacks._square import SquareOfAutoAttack
 from lightning_robust.attacks._wrappers.worst_case import AttackSeries
-from lightning_robust.core.errors import MOST_QUERIES, MOST_STEPS, check_count, check_number, warn
+from lightning_robust.core.errors import MOST_QUERIES, MOST_STEPS, check_count, warn
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.norms import norm_name
+from lightning_robust.core.threat.per_feature import Radius, Values
 from lightning_robust.core.threat.space import InputSpace
-from lightning_robust.core.threat.threat_model import checked_space
+from lightning_robust.core.threat.threat_model import checked_eps, checked_space
 
 _TARGETS, _L1_APGD_TARGETS, _L1_RESTARTS = 9, 5, 5
 
@@ -27,7 +28,7 @@ class AutoAttack(AttackSeries):
     a part does not apply as published, a warning names those that run.
 
     Args:
-        eps: The radius of the ball, in pixel units.
+        eps: The radius of the ball, in pixel units. In linf, each feature may have its own.
         norm: `"linf"`, `"l2"` or `"l1"`.
         steps: Of each run of APGD and FAB.
         targets: How many wrong classes the targeted parts try. By default 9, but 5 for APGD in l1, where the
@@ -37,12 +38,12 @@ class AutoAttack(AttackSeries):
     The other arguments are those of `PGD`.
     """
 
-    eps: float
+    eps: Radius
     _needs_classes = True
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         norm: str = "linf",
         *,
         steps: int = 100,
@@ -52,7 +53,7 @@ class AutoAttack(AttackSeries):
         seed: int = 0,
         tuned: bool = True,
     ) -> None:
-        self.eps = check_number("eps", eps)
+        self.eps = checked_eps(eps, norm)
         self.norm = norm_name(norm)
         self.steps = check_count("steps", steps, at_most=MOST_STEPS)
         self.targets = None if targets is None else check_count("targets", targets)

@@ -13,14 +13,16 @@ from lightning_robust.attacks._loop import StepRule, search
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import DeadGradients, GradientOracle
 from lightning_robust.attacks._search_state import SearchState
-from lightning_robust.core.errors import check_choice, check_number
+from lightning_robust.core.errors import check_choice
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.repeated_passes import speculate
 from lightning_robust.core.rows import PROBE_SIZE, on_rows
 from lightning_robust.core.threat.feasible_set import FeasibleSet
 from lightning_robust.core.threat.noise import sample_keys
 from lightning_robust.core.threat.norms import NORMS
+from lightning_robust.core.threat.per_feature import Radius, Values
 from lightning_robust.core.threat.space import InputSpace
+from lightning_robust.core.threat.threat_model import checked_eps
 from lightning_robust.tasks import Task
 from lightning_robust.tasks.internal import StepLoss
 
@@ -32,7 +34,7 @@ _DTYPE_NAMES = {"float32": "float32", "fp32": "float32", "bfloat16": "bfloat16",
 
 
 class BallAttack(Attack):
-    eps: float
+    eps: Radius
     _uses_oracle = True
     _norms: tuple[str, ...] = ("linf", "l2")
     _blurs = False
@@ -40,7 +42,7 @@ class BallAttack(Attack):
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         norm: str,
         targeted: bool,
         space: InputSpace | None,
@@ -49,7 +51,7 @@ class BallAttack(Attack):
         precision: str,
         task: Task | None = None,
     ) -> None:
-        super().__init__(check_number("eps", eps), norm, targeted=targeted, space=space, seed=seed, task=task)
+        super().__init__(checked_eps(eps, norm), norm, targeted=targeted, space=space, seed=seed, task=task)
         if self.norm not in self._norms:
             raise ValueError(
                 f"{type(self).__name__} works in {' and '.join(self._norms)}. For {self.norm}, use Triage."
@@ -58,7 +60,7 @@ class BallAttack(Attack):
         self.precision = _DTYPE_NAMES[check_choice("precision", str(precision).removeprefix("torch."), _DTYPE_NAMES)]
 
     @property
-    def _radius(self) -> float:
+    def _radius(self) -> Radius:
         """Of the ball that its results are in."""
         return self.eps
 
@@ -76,7 +78,8 @@ class BallAttack(Attack):
         return speculate(partial(self._search_once, probed, x, objective, plan), probed.model, x, type(self))
 
     def _search_once(self, probed: ProbedModel, x: Tensor, objective: Objective, plan: Plan) -> Outcome:
-        feasible, oracle = FeasibleSet.around(x, self._radius, NORMS[self.norm], self.space), GradientOracle(probed)
+        feasible = FeasibleSet.around(x, self._radius, NORMS[self.norm], self.space)
+        oracle = GradientOracle(probed, feasible.free)
         if self._blurs:
             oracle.allow_blur(x)
         aims = aims_of(objective, oracle, feasible, self._purpose, uses_gradients=self._needs_follow_up)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -27,10 +28,12 @@ from lightning_robust.core.rows import on_rows
 from lightning_robust.core.slabs import map_slabs, slabs_of
 from lightning_robust.core.speculation import Speculation, warn_if
 from lightning_robust.core.threat.feasible_set import FeasibleSet
+from lightning_robust.core.threat.free_entries import free_entries
 from lightning_robust.core.threat.noise import derive_seed, sample_keys
 from lightning_robust.core.threat.norms import NORMS, norm_name
+from lightning_robust.core.threat.per_feature import Radius, Values
 from lightning_robust.core.threat.space import InputSpace
-from lightning_robust.core.threat.threat_model import ThreatModel, check_radius_fits, checked_space
+from lightning_robust.core.threat.threat_model import ThreatModel, check_radius_fits, checked_eps, checked_space
 from lightning_robust.tasks import Classification, Task
 from lightning_robust.tasks.internal import checked_task, default_task
 
@@ -71,10 +74,11 @@ class Attack:
     against the budget, and it works in every metric, callback and audit.
 
     Args:
-        eps: The radius of the ball, in pixel units, or `None` for an attack that keeps to no ball.
+        eps: The radius of the ball, in pixel units, or `None` for an attack that keeps to no ball. In linf, each
+            feature may have its own, and `self.eps` then acts as a tensor beside one.
         norm: `"linf"`, `"l2"` or `"l1"`.
         targeted: `y` holds the wanted classes.
-        space: The input bounds and normalisation. By default, pixels in [0, 1].
+        space: The input bounds, mask and normalisation. By default, pixels in [0, 1].
         seed: For the attack's random numbers.
         task: What the loss is and when a sample is broken. By default that of the step, or `Classification()`.
 
@@ -86,7 +90,7 @@ class Attack:
         tensor([[0.7500, 0.0000]])
     """
 
-    eps: float | None = None
+    eps: Radius | None = None
     norm = "linf"
     targeted = False
     space = InputSpace()
@@ -107,7 +111,7 @@ class Attack:
 
     def __init__(
         self,
-        eps: float | None = None,
+        eps: Values | None = None,
         norm: str = "linf",
         *,
         targeted: bool = False,
@@ -115,7 +119,7 @@ class Attack:
         seed: int = 0,
         task: Task | None = None,
     ) -> None:
-        self.eps = None if eps is None else check_number("eps", eps)
+        self.eps = None if eps is None else checked_eps(eps, norm)
         self.norm = norm_name(norm)
         self.targeted = targeted
         self.space = checked_space(space)
@@ -123,7 +127,8 @@ class Attack:
         if task is not None:
             self.task = checked_task(task)
             Attack._check_task(self)
-        if self.eps is not None and self.norm == "linf":
+        # Radii for each feature are checked with the inputs, since a wrapper may yet bring their space.
+        if isinstance(self.eps, float) and self.norm == "linf":
             check_radius_fits("eps", self.eps, self.norm, self.space, dimensions=1)
 
     def perturb(self, model: Model, x: Tensor, y: Tensor) -> Tensor:
@@ -135,7 +140,7 @@ class Attack:
         Args:
             model: A module that gives `(B, K)` logits, whatever the user's model returns, with gradients that pass
                 through rounding. For segmentation and several labels it gives logits in the model's shape, and for
-                other tasks the model's own outputs.
+                other tasks the model's own outputs. Its gradient is 0 at the entries that may not change.
             x: A copy of the inputs, never empty. `self.space.to_pixels(x)` is in the units of `eps`.
             y: Class numbers or soft labels, masks of class numbers, or else the targets as they were given.
         """
@@ -200,9 +205,9 @@ class Attack:
         objective, name = Objective.reading(y, probed, self.task), type(self).__name__
         if self.eps == 0:
             return Outcome(x)
-        seed, has_budget = derive_seed(self.seed, int(sample_keys(x).sum())), threat_model_of(self) is not None
+        seed, threat = derive_seed(self.seed, int(sample_keys(x).sum())), threat_model_of(self)
         with early_stop_inside(self.early_stop):
-            inputs, stuck = run_on_attacked_model(self.perturb, name, probed, x, objective, seed, has_budget)
+            inputs, stuck = run_on_attacked_model(self.perturb, name, probed, x, objective, seed, threat)
         return Outcome(held_to_budget(self, x, inputs), stuck=stuck)
 
     def _inner(self) -> "list[Attack]":
@@ -217,6 +222,8 @@ class Attack:
             return self._replace(**settings, eps=self.eps * strength)
         if "space" in settings and self.eps is None and "space" not in vars(self):
             raise TypeError(f"space must be an InputSpace, for an attack that has one; {self!r} has none.")
+        if settings.get("eps") is not None:
+            settings["eps"] = checked_eps(settings["eps"], self.norm)
         attack = copy.copy(self)
         for name, value in settings.items():
             setattr(attack, name, value)
@@ -238,7 +245,8 @@ class Attack:
         """Raise if the attack cannot work on this batch. Runs before the model sees it."""
         if self.eps is not None:
             self.space.check(x)
-            check_radius_fits("eps", self.eps, self.norm, self.space, x.shape[1:].numel())
+            check_radius_fits("eps", self.eps, self.norm, self.space, x.shape[1:])
+            free_entries(self.eps, self.space, x)  # checks the shapes
 
     def _check_reach(self, dimensions: float) -> None:
         """Raise if its steps cannot get as far as eps, in inputs with this many entries."""
@@ -375,7 +383,9 @@ def _joined(masks: Sequence[Tensor | None], slabs: list[slice], x: Tensor) -> Te
 def held_to_budget(attack: Attack, x: Tensor, inputs: Tensor) -> Tensor:
     """Refuses a result of a user's code that leaves the attack's ball, and takes back its rounding errors."""
     if (threat := threat_model_of(attack)) is None:
-        return inputs
+        if not attack.space._is_per_feature:
+            return inputs
+        threat = ThreatModel(math.inf, "linf", attack.space)
     if (fault := threat.overstep(x, inputs)) is not None:
         raise ValueError(
             f"{type(attack).__name__} {fault}, so a result would mean nothing. Keep its results within its budget, in "

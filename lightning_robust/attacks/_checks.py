@@ -7,6 +7,8 @@ from torch import Tensor
 from lightning_robust.attacks._base import Attack, AttackFunction, check_inputs, nested_attacks, threat_models_of
 from lightning_robust.attacks._function import as_attack
 from lightning_robust.core.speculation import Speculation, rarely
+from lightning_robust.core.threat.free_entries import free_entries
+from lightning_robust.core.threat.per_feature import PerFeature, largest
 from lightning_robust.core.threat.space import are_whole
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.tasks import Classification, Task
@@ -69,7 +71,7 @@ def check_for_evaluation(attack: Attack, x: Tensor) -> None:
     def check() -> None:
         check_inputs(attack, x)
         for part in nested_attacks(attack):
-            part._check_reach(x.shape[1:].numel())
+            part._check_reach(free_entries(part.eps, part.space, x).size)
         for threat in threat_models_of(attack):
             if threat is not None:
                 threat.refuse_if_lost_in_rounding(x)
@@ -80,9 +82,11 @@ def check_for_evaluation(attack: Attack, x: Tensor) -> None:
 
 def refuse_radius_within_one_level(threat: ThreatModel, x: Tensor, name: str = "eps") -> None:
     """As for `eps=8 / 255` on pixels from 0 to 255. Other whole numbers may well be moved by less than 1."""
-    if not 0 < threat.eps < (0.5 if threat.norm == "linf" else 1):
+    if not 0 < largest(threat.eps) < (0.5 if threat.norm == "linf" else 1):
         return
-    bounds = threat.space.bounds
+    if threat.space._has_bounds_per_feature or (x.ndim < 3 and isinstance(threat.eps, PerFeature)):  # a table
+        return
+    bounds = threat.space.bounds and threat.space._limits
     if x.ndim < 3 if bounds is None else bounds[0] != 0 or bounds[1] not in _WHITES:
         return
     white, (darkest, brightest) = 255 if bounds is None else bounds[1], threat.space._span(x)

@@ -13,6 +13,7 @@ from lightning_robust.attacks._pgd import PGD, PGDRule
 from lightning_robust.core.probe.output_reader import OutputReader
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.noise import normal_from_uniform, uniform_per_sample
+from lightning_robust.core.threat.per_feature import largest
 from lightning_robust.core.threat.space import at_least_float32
 from lightning_robust.tasks import Task
 
@@ -46,7 +47,7 @@ class DivergencePGD(PGD):
         return self._search_ball(probed, x, y, plan)
 
     def _step_length(self, number: int) -> float:
-        return 2 * self.eps / self.steps if self.norm == "l2" else super()._step_length(number)
+        return 2 * largest(self.eps) / self.steps if self.norm == "l2" else super()._step_length(number)
 
 
 def _rounds_small_changes_away(probed: ProbedModel, x: Tensor) -> bool:

@@ -15,6 +15,7 @@ from lightning_robust.attacks._search_state import outputs_to_choose_by
 from lightning_robust.core.errors import MOST_STEPS, check_count
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.feasible_set import FeasibleSet
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 
 _OVERSHOOT = 1.05
@@ -29,7 +30,7 @@ class FAB(BallAttack):
     It draws no random numbers, so `seed` has no effect.
 
     Args:
-        eps: The radius of the ball, in pixel units.
+        eps: The radius of the ball, in pixel units. In linf, each feature may have its own.
         steps: Steps in each run. Each costs two forward passes and a backward pass.
         norm: `"linf"`, `"l2"` or `"l1"`.
         targets: There is a run towards each of this many likeliest wrong classes. `y` holds the true labels.
@@ -47,7 +48,7 @@ class FAB(BallAttack):
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         steps: int = 100,
         norm: str = "linf",
         *,

@@ -6,6 +6,7 @@ from lightning_robust.attacks._ball_attack import BallAttack
 from lightning_robust.attacks._base import Outcome
 from lightning_robust.attacks._loop import ActiveSamples, AscentRule
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.tasks import Task
 
@@ -27,7 +28,7 @@ class FGSM(BallAttack):
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         norm: str = "linf",
         *,
         targeted: bool = False,

@@ -12,6 +12,7 @@ from lightning_robust.attacks._oracle import GradientOracle
 from lightning_robust.core.errors import check_number
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.noise import uniform_per_sample
+from lightning_robust.core.threat.per_feature import Radius, Values, largest
 from lightning_robust.core.threat.space import InputSpace
 
 
@@ -24,17 +25,17 @@ class NoisyFGSM(BallAttack):
     early_stop = False
     _purpose = "one run"
 
-    def __init__(self, eps: float, noise: float, space: InputSpace | None = None, seed: int = 0) -> None:
+    def __init__(self, eps: Values, noise: float, space: InputSpace | None = None, seed: int = 0) -> None:
         super().__init__(eps, "linf", targeted=False, space=space, seed=seed, tuned=True, precision="float32")
         self.noise = check_number("noise", noise)
 
     @property
-    def _radius(self) -> float:
+    def _radius(self) -> Radius:
         return (1 + self.noise) * self.eps
 
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
         def plan(oracle: GradientOracle, objective: Objective) -> list[_NoisyRule]:
-            return [_NoisyRule(oracle, objective, 1, self.seed, self.eps, self.noise)]
+            return [_NoisyRule(oracle, objective, 1, self.seed, largest(self.eps), self.noise)]
 
         return self._search_ball(probed, x, y, plan)
 

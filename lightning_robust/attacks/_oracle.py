@@ -21,6 +21,7 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import on_rows
 from lightning_robust.core.sharding import owning_module
 from lightning_robust.core.speculation import can_skip, rarely
+from lightning_robust.core.threat.free_entries import FreeEntries
 from lightning_robust.core.threat.space import at_least_float32
 from lightning_robust.fastpath.rewrites import NoFastPath, Rewrites
 from lightning_robust.fastpath.stand_ins import PlainStandIns
@@ -61,11 +62,12 @@ class DeadGradients:
 class GradientOracle:
     """Starts on the plain path: the user's model as it is, with gradients for the input only.
 
-    Where inputs stand for only some of the samples, `rows` says which.
+    Where inputs stand for only some of the samples, `rows` says which. Gradients are 0 outside the `free` entries,
+    so one that is dead on all of those counts as dead.
     """
 
-    def __init__(self, probed: ProbedModel) -> None:
-        self.probed = probed
+    def __init__(self, probed: ProbedModel, free: FreeEntries | None = None) -> None:
+        self.probed, self._free = probed, free
         self._rewrites: Rewrites | None = None
         self._stand_ins = PlainStandIns(None)
         self._bfloat16 = False
@@ -226,7 +228,7 @@ class GradientOracle:
         if not loss.requires_grad:
             return logits.detach(), loss, torch.zeros_like(x)
         (gradient,) = torch.autograd.grad(loss.sum(), x, materialize_grads=True)
-        return logits.detach(), loss.detach(), gradient.detach()
+        return logits.detach(), loss.detach(), gradient.detach() if self._free is None else self._free.only(gradient)
 
     def _loss(self, logits: Tensor, objective: Objective, draw: int) -> Tensor:
         scores = self.probed.gradient_transform.scores

@@ -13,10 +13,12 @@ from lightning_robust.attacks._losses import margin
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import GradientOracle
 from lightning_robust.attacks._row_updates import update_rows
-from lightning_robust.attacks._windows import AddedWindows, L1Windows, L2Windows, LinfWindows, Windows
+from lightning_robust.attacks._windows import AddedWindows, L1Windows, L2Windows, LinfWindows, Windows, free_image
 from lightning_robust.core.errors import MOST_QUERIES, check_count, check_number, check_restarts
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.threat.free_entries import free_entries
 from lightning_robust.core.threat.noise import derive_seed, sample_keys
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.tasks import Classification, Task
@@ -34,13 +36,13 @@ class Square(BallAttack):
     It reads only the model's outputs, so masked gradients do not mislead it.
 
     Args:
-        eps: The radius of the ball, in pixel units.
+        eps: The radius of the ball, in pixel units. In linf, each feature may have its own.
         queries: Forward passes for each sample in a run, up to ten million.
         norm: `"linf"`, `"l2"` or `"l1"`.
         first_area: The share of the image that the first windows cover.
 
     The other arguments are those of `APGD`. The last two axes of the inputs are the image. In a flat vector, a window
-    is a run of neighbouring features.
+    is a run of neighbouring features. With a mask, windows cover only what may change.
 
     Example:
         >>> x, y = torch.tensor([[0.75, 0.25]]), torch.tensor([0])
@@ -54,7 +56,7 @@ class Square(BallAttack):
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         queries: int = 5000,
         norm: str = "linf",
         *,
@@ -76,7 +78,9 @@ class Square(BallAttack):
     def _search(self, probed: ProbedModel, x: Tensor, y: Tensor) -> Outcome:
         def plan(oracle: GradientOracle, objective: Objective) -> list[StepRule]:
             aim = objective.with_surrogate(margin) if type(self.task).loss is Classification.loss else objective
-            windows, seeds = self._windows(x.shape), (derive_seed(self.seed, run) for run in range(self.restarts))
+            shape, order = free_image(x.shape, free_entries(self.eps, self.space, x))
+            windows = self._windows(shape)(shape, order)
+            seeds = (derive_seed(self.seed, run) for run in range(self.restarts))
             steps, rescales = self.queries - 1, self._rescales_schedule  # the loop makes the last query itself
             return [
                 _SquareRule(oracle, aim, steps, seed, windows, self.first_area, rescales=rescales) for seed in seeds
@@ -84,8 +88,8 @@ class Square(BallAttack):
 
         return self._search_ball(probed, x, y, plan)
 
-    def _windows(self, shape: torch.Size) -> Windows:
-        return _PUBLISHED_WINDOWS[self.norm](shape)
+    def _windows(self, shape: tuple[int, int, int]) -> type[Windows]:
+        return _PUBLISHED_WINDOWS[self.norm]
 
 
 class SquareOfAutoAttack(Square):
@@ -127,12 +131,13 @@ class _SquareRule(StepRule):
 class _SquareInAnyNorm(Square):
     """The published windows suit only whole images in l2, and find fewer errors than added ones in l1."""
 
-    def _windows(self, shape: torch.Size) -> Windows:
-        is_published = self.norm == "linf" or (self.norm == "l2" and min((1, *shape[1:])[-2:]) >= _SMALLEST_IMAGE)
-        return super()._windows(shape) if is_published else AddedWindows(shape)
+    def _windows(self, shape: tuple[int, int, int]) -> type[Windows]:
+        is_published = self.norm == "linf" or (self.norm == "l2" and min(shape[1:]) >= _SMALLEST_IMAGE)
+        return super()._windows(shape) if is_published else AddedWindows
 
 
 def black_box_search(threat: ThreatModel, x: Tensor, seed: int, early_stop: bool) -> Square:
     """For samples that have no gradient. Inputs with few entries need fewer queries than images."""
-    queries = min(max(_QUERIES_FOR_AN_ENTRY * x.shape[1:].numel(), _FEWEST_QUERIES), _PUBLISHED_QUERIES)
+    entries = free_entries(threat.eps, threat.space, x).size
+    queries = min(max(_QUERIES_FOR_AN_ENTRY * entries, _FEWEST_QUERIES), _PUBLISHED_QUERIES)
     return _SquareInAnyNorm(threat.eps, queries, threat.norm, early_stop=early_stop, space=threat.space, seed=seed)

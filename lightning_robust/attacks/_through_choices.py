@@ -20,6 +20,7 @@ from lightning_robust.core.logits import other_logits
 from lightning_robust.core.probe.choices import Option
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import on_rows
+from lightning_robust.core.threat.per_feature import Radius
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.tasks import Task
 
@@ -35,7 +36,7 @@ _MARGIN, _LEAD = 0, 1
 class ThroughChoice(Attack):
     """Looks for errors by way of one `option`. The model itself has to judge what it returns."""
 
-    eps: float
+    eps: Radius
 
     def __init__(self, threat: ThreatModel, option: Option, seed: int, targeted: bool) -> None:
         super().__init__(threat.eps, threat.norm, targeted=targeted, space=threat.space, seed=seed)

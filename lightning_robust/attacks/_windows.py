@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust.core.threat.feasible_set import FeasibleSet
+from lightning_robust.core.threat.free_entries import FreeEntries
 from lightning_robust.core.threat.noise import uniform_from_keys
+from lightning_robust.core.threat.per_feature import PerFeature
 
 _TILES_ALONG_A_SIDE = 5
 _L1_OVERSPENDING = 3
@@ -20,9 +22,29 @@ def image_shape(batch_shape: torch.Size) -> tuple[int, int, int]:
     return math.prod(leading), height, width
 
 
+def free_image(batch_shape: torch.Size, free: FreeEntries) -> tuple[tuple[int, int, int], PerFeature | None]:
+    """The free entries as an image of their own, and for those that are no rectangle the order to take them in.
+
+    They then become one row along a Z-curve, where a run of neighbours is a compact piece of the real image.
+    """
+    if free.places is None:
+        return image_shape(batch_shape), None
+    axes = torch.unravel_index(free.places.tensor.long(), image_shape(batch_shape))
+    channels, height, width = (len(axis.unique()) for axis in axes)
+    if channels * height * width == free.size:
+        return (channels, height, width), None
+    bits = max(image_shape(batch_shape)[1:]).bit_length()
+    digits = [(2 * (axes[1] >> bit & 1) + (axes[2] >> bit & 1)) << 2 * bit for bit in range(bits)]
+    curve = torch.stack(digits).sum(dim=0)
+    along = curve.argsort(stable=True)
+    order = PerFeature(along[axes[0][along].argsort(stable=True)])
+    is_same_in_all_channels = channels * len(curve.unique()) == free.size
+    return (channels, 1, free.size // channels) if is_same_in_all_channels else (1, 1, free.size), order
+
+
 class Windows(ABC):
-    def __init__(self, batch_shape: torch.Size) -> None:
-        self.channels, self.height, self.width = image_shape(batch_shape)
+    def __init__(self, shape: tuple[int, int, int], order: PerFeature | None = None) -> None:
+        (self.channels, self.height, self.width), self._curve = shape, order
 
     @abstractmethod
     def start(self, feasible: FeasibleSet, keys: Tensor, seed: int) -> Tensor: ...
@@ -43,7 +65,8 @@ class Windows(ABC):
         """`(B, channels * pixels)` positions in a flat perturbation, from two uniform numbers for each sample."""
         top = (uniform[:, :1] * (self.height - sides[0] + 1)).long()
         left = (uniform[:, 1:2] * (self.width - sides[1] + 1)).long()
-        return top * self.width + left + _corner_window(self.channels, self.height, self.width, sides, uniform.device)
+        places = top * self.width + left + _corner_window(self.channels, self.height, self.width, sides, uniform.device)
+        return places if self._curve is None else self._curve.like(places, torch.long)[places]
 
 
 class LinfWindows(Windows):

@@ -20,7 +20,13 @@ from lightning_robust.attacks._checks import (
     untargeted_attack,
 )
 from lightning_robust.attacks._diagnostics.clever import CleverEstimator
-from lightning_robust.attacks._diagnostics.masking import direct_signs, member_attack, unbounded_radius, weaker_attacks
+from lightning_robust.attacks._diagnostics.masking import (
+    direct_signs,
+    member_attack,
+    unbounded_radius,
+    weaker_attacks,
+    without_limit,
+)
 from lightning_robust.attacks._diagnostics.overfitting import Accuracies, OverfittingRule, count_survivors
 from lightning_robust.attacks._divergence import DivergencePGD, kl_divergence
 from lightning_robust.attacks._ensemble.member_tap import is_ensemble

@@ -62,6 +62,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 def check_number(name: str, value: float, *, at_most: float = math.inf, positive: bool = False) -> float:
     """Return `value` as a finite float that is not negative."""
+    if math.prod(getattr(value, "shape", ())) != 1 or isinstance(value, list | tuple):
+        raise TypeError(f"{name} must be a number, got {value!r:.200}. Here it cannot have a value for each feature.")
     if isinstance(value, bool) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, got {value!r}.")
     number = float(value)

@@ -43,6 +43,7 @@ def corrupt(x: Tensor, kind: str, severity: int, *, space: InputSpace | None = N
     """
     kind, space = check_choice("kind", kind, STRENGTHS), checked_space(space)
     strength = STRENGTHS[kind][check_severity(severity) - 1]
+    space._refuse_per_feature("A corruption")
     space.check(x)
     if kind != "noise" and x.ndim < 3:
         raise ValueError(f'{kind} needs images, and the inputs have shape {tuple(x.shape)}. Use only "noise".')

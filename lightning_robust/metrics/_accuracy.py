@@ -22,6 +22,7 @@ from lightning_robust.core.labels import hard_classes
 from lightning_robust.core.logits import Model, is_correct
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import on_rows
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.metrics._base import RobustnessMetric
@@ -62,9 +63,9 @@ class AdversarialAccuracy(_Accuracy):
     Args:
         attack: An untargeted attack, or any function `(model, x, y) -> inputs`. If it has a `task`, that says which
             samples count as correct.
-        eps: In place of `attack`: the radius of `Triage`, in pixel units.
+        eps: In place of `attack`: the radius of `Triage`, in pixel units. In linf, each feature may have its own.
         norm: With `eps`: `"linf"`, the default, `"l2"` or `"l1"`.
-        space: With `eps`: the input bounds and normalisation. By default, pixels in [0, 1].
+        space: With `eps`: the input bounds, mask and normalisation. By default, pixels in [0, 1].
         kwargs: For `torchmetrics.Metric`.
 
     Example:
@@ -78,7 +79,7 @@ class AdversarialAccuracy(_Accuracy):
         self,
         attack: Attack | AttackFunction | None = None,
         *,
-        eps: float | None = None,
+        eps: Values | None = None,
         norm: str | None = None,
         space: InputSpace | None = None,
         **kwargs: Any,
@@ -99,7 +100,7 @@ class AdversarialAccuracy(_Accuracy):
 
 def _attack_or_triage(user: str, attack: Attack | AttackFunction | None, **ball: Any) -> Attack | AttackFunction:
     given = {name: value for name, value in ball.items() if value is not None}
-    if isinstance(attack, Real):
+    if isinstance(attack, Real | list | tuple) or hasattr(attack, "__array__"):
         raise TypeError(f"The first argument of {user} is an attack. For a radius, write {user}(eps={attack}).")
     if attack is None and "eps" not in given:
         raise TypeError(f"{user} needs a radius or an attack, as in {user}(eps=8 / 255) or {user}(PGD(eps=8 / 255)).")

@@ -79,6 +79,7 @@ class CorruptionAccuracy(RobustnessMetric):
         self.severities = sorted(map(check_severity, _distinct("severities", severities)))
         self.space, self.seed = checked_space(space), check_count("seed", seed, at_least=0)
         self._files = None if root is None else PublishedCorruptions(root, names, clean)
+        self.space._refuse_per_feature(type(self).__name__)
         low, high = self.space._limits
         if root is not None and high - low == torch.inf:
             raise ValueError("The published images are bytes. Give space= the bounds that 0 and 255 stand for.")

@@ -17,6 +17,7 @@ from lightning_robust.attacks.internal import (
 from lightning_robust.core.errors import check_count, check_number, import_extra
 from lightning_robust.core.logits import Model
 from lightning_robust.core.progress import progress_of_part
+from lightning_robust.core.threat.per_feature import PerFeature
 from lightning_robust.core.threat.threat_model import check_radius_fits
 from lightning_robust.metrics._accuracy import budget_of, probed_for_task, survivors_among
 from lightning_robust.metrics._base import RobustnessMetric
@@ -32,7 +33,8 @@ class AccuracyCurve(RobustnessMetric):
 
     Args:
         attack: Its `eps` is replaced by each radius, and a step size follows in proportion.
-        radii: Up to 1,000, in pixel units. 0 gives the clean accuracy.
+        radii: Up to 1,000, in pixel units. 0 gives the clean accuracy. If the attack has a radius for each feature,
+            they are multiples of that, and the keys are such as `"eps_x0.5"`.
         kwargs: For `torchmetrics.Metric`.
 
     Example:
@@ -56,16 +58,18 @@ class AccuracyCurve(RobustnessMetric):
         self.attack = evaluation_attack(attack, type(self).__name__)
         self._needs_classes = needs_classes(self.attack)
         self._threat = budget_of(self.attack, type(self).__name__)
+        self._are_multiples = isinstance(self._threat.eps, PerFeature)
+        self._unit, key = (self._threat.eps, "eps_x") if self._are_multiples else (1.0, "eps_")
         if self._threat.norm == "linf":
-            check_radius_fits("radius", ascending[-1], "linf", self._threat.space, dimensions=1)
-        self._attacks = {f"eps_{radius:g}": self.attack._replace(eps=radius) for radius in ascending}
+            check_radius_fits("radius", ascending[-1] * self._unit, "linf", self._threat.space, dimensions=1)
+        self._attacks = {f"{key}{radius:g}": self.attack._replace(eps=radius * self._unit) for radius in ascending}
         if len(self._attacks) < len(ascending):
             raise ValueError(f"Some of the radii {ascending} agree to six digits. Leave the repeats out.")
 
     def measure(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         require_verdicts(self.attack, type(self).__name__)
         check_for_evaluation([*self._attacks.values()][-1], x)
-        self._threat._replace(eps=next(filter(None, self.radii), 0)).refuse_if_lost_in_rounding(x)
+        self._threat._replace(eps=next(filter(None, self.radii), 0) * self._unit).refuse_if_lost_in_rounding(x)
         probed, y = probed_for_task(self.attack.task, model, x, y)
         clean = probed.logits(x)
         survives, columns = ~Objective(y, self.attack.task).is_reached(clean), []
@@ -87,5 +91,6 @@ class AccuracyCurve(RobustnessMetric):
             ax.plot(self.radii, [float(curve[key]) for key in self._attacks], marker="o", label=f"Step {step}")
         if isinstance(result, Sequence):
             ax.legend()
-        ax.set(xlabel=f"eps ({self._threat.norm})", ylabel="Accuracy under attack", ylim=(-0.02, 1.02))
+        name = "Multiple of eps" if self._are_multiples else "eps"
+        ax.set(xlabel=f"{name} ({self._threat.norm})", ylabel="Accuracy under attack", ylim=(-0.02, 1.02))
         return ax.figure, ax

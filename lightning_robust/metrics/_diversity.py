@@ -1,7 +1,6 @@
 """Why an ensemble's adversarial loss is lower than its members'."""
 
 import dataclasses
-import math
 from typing import Any, cast
 
 import torch
@@ -61,7 +60,8 @@ class DiversityDecomposition(RobustnessMetric):
     ) -> None:
         parts = Decomposition._fields + (() if pgd_steps is None else ("pgd_loss",))
         super().__init__(parts, **kwargs)
-        checked_space(space)
+        if checked_space(space).mask is not None:
+            raise ValueError("The decomposition holds for a whole ball, and not for a mask. Leave out mask=.")
         self.eps = check_number("eps", eps)
         self.norm = f"l{norm_order(norm):.15g}"
         self.loss = check_choice("loss", loss, LOSSES)
@@ -102,7 +102,7 @@ class DiversityDecomposition(RobustnessMetric):
     def _check_inputs(self, x: Tensor) -> None:
         (self.space or InputSpace(None)).check(x)
         looks_like_pixels = self.space is None and x.min() >= 0 and x.max() <= 1
-        low, high = (0, 1) if looks_like_pixels else (self.space and self.space.bounds) or (0, math.inf)
+        low, high = (0, 1) if looks_like_pixels else (self.space or InputSpace(None))._limits
         if self.eps > (high - low) * x[0].numel() ** (1 / norm_order(self.norm)):
             raise ValueError(
                 f"eps={self.eps:g} exceeds the {self.norm} distance between any two inputs in [{low:g}, {high:g}]. "

@@ -14,9 +14,9 @@ from lightning_robust.attacks.internal import (
     is_ensemble,
     member_attack,
     require_misclassification,
-    unbounded_radius,
     untargeted_attack,
     weaker_attacks,
+    without_limit,
 )
 from lightning_robust.core.errors import check_number, warn
 from lightning_robust.core.labels import hard_classes
@@ -54,7 +54,8 @@ class MaskingChecks(RobustnessMetric):
 
     Every value but `flags`, the number of findings, is a share of all samples:
 
-    - `clean`, `white_box`, `one_step`, `black_box`, `transfer`, `members`, `unbounded`: accuracies.
+    - `clean`, `white_box`, `one_step`, `black_box`, `transfer`, `members`, `unbounded`: accuracies. The last
+      leaves out the mask too.
     - `only_one_step`, `only_black_box`, `only_transfer`, `only_members`: broken by that attack and not by `attack`.
     - `zero_gradients`, `saturated`, `random_outputs`: showing that sign at the clean input.
 
@@ -109,7 +110,7 @@ class MaskingChecks(RobustnessMetric):
     def _check(self, probed: ProbedModel, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         classes = hard_classes(y, len(x), probed.num_classes)
         masks = {"clean": is_correct(probed.logits(x), classes), **direct_signs(probed, x, classes)}
-        unbounded = self.attack._replace(eps=unbounded_radius(self._threat, x))
+        unbounded = without_limit(self.attack, self._threat, x)
         attacks = {"white_box": self.attack, **self._weaker, "unbounded": unbounded}
         if self._members_path is None and not is_ensemble(probed, x):
             del attacks["members"]

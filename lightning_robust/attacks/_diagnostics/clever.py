@@ -75,7 +75,7 @@ class CleverEstimator:
     def __call__(self, model: Model, x: Tensor, y: Tensor | None) -> Tensor:
         """Runs inside the guard, on a batch that is not empty."""
         self.space.check(x)
-        check_radius_fits("radius", self.radius, self.norm, self.space, x.shape[1:].numel())
+        check_radius_fits("radius", self.radius, self.norm, self.space, x.shape[1:])
         threat = ThreatModel(self.radius, self.norm, self.space)
         refuse_radius_within_one_level(threat, x, "radius")
         probed = ProbedModel(model, x, y)

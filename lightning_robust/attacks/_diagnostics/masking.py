@@ -1,6 +1,7 @@
 """What the masking checks measure: other attacks in the same ball, and direct signs in gradients and outputs."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +15,9 @@ from lightning_robust.attacks._square import Square
 from lightning_robust.attacks._wrappers.transfer import Transfer
 from lightning_robust.core.logits import is_invalid, log_odds_against, rounding_tolerance
 from lightning_robust.core.probe.probed_model import ProbedModel
-from lightning_robust.core.threat.norms import NORMS
+from lightning_robust.core.threat.per_feature import PerFeature, Values, largest
 from lightning_robust.core.threat.space import at_least_float32
-from lightning_robust.core.threat.threat_model import ThreatModel
+from lightning_robust.core.threat.threat_model import ThreatModel, diameter
 
 _UNBOUNDED_FACTOR = 1000
 _L1_STEPS = 100  # each moves few entries
@@ -43,9 +44,17 @@ def member_attack(threat: ThreatModel, members: str | None, seed: int) -> Attack
 
 def unbounded_radius(threat: ThreatModel, x: Tensor) -> float:
     """The distance at which any input can become any other, or a far larger one than eps if there are no bounds."""
-    low, high = threat.space._limits
-    diameter = (high - low) * x.shape[1:].numel() ** (1 / NORMS[threat.norm].order)
-    return diameter if math.isfinite(diameter) else _UNBOUNDED_FACTOR * threat.eps
+    radius = diameter(threat.norm, threat.space, x.shape[1:])
+    return radius if math.isfinite(radius) else _UNBOUNDED_FACTOR * largest(threat.eps)
+
+
+def without_limit(attack: Attack, threat: ThreatModel, x: Tensor) -> Attack:
+    """At an unbounded radius, and with no mask, under which an error need not exist."""
+    (low, high), space = threat.space._bounds, replace(threat.space, mask=None)
+    radius: Values = unbounded_radius(threat, x)
+    if threat.norm == "linf" and isinstance(widths := high - low, PerFeature):  # steps then suit each feature's scale
+        radius = widths.tensor.nan_to_num(posinf=unbounded_radius(threat, x))
+    return attack._replace(eps=radius) if space == threat.space else attack._replace(eps=radius, space=space)
 
 
 def direct_signs(probed: ProbedModel, x: Tensor, classes: Tensor) -> dict[str, Tensor]:

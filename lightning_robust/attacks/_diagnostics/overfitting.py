@@ -12,6 +12,7 @@ from lightning_robust.attacks._pgd import PGD
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.labels import main_classes, read_labels
 from lightning_robust.core.logits import Model, class_logits, is_invalid
+from lightning_robust.core.threat.per_feature import Radius, largest
 from lightning_robust.core.threat.space import InputSpace
 
 _PGD_STEPS = 5
@@ -20,7 +21,7 @@ _NEAR_BEST = 0.05
 _CHECKS_TO_BE_SURE = 4
 
 
-def count_survivors(model: Model, x: Tensor, y: Tensor, eps: float, space: InputSpace) -> Tensor:
+def count_survivors(model: Model, x: Tensor, y: Tensor, eps: Radius, space: InputSpace) -> Tensor:
     """Three numbers: the samples, those that withstand FGSM, and those that withstand PGD too."""
 
     def logits_at(inputs: Tensor) -> Tensor:
@@ -78,13 +79,13 @@ class OverfittingRule:
     low_checks: int = 0
 
     @classmethod
-    def starting_from(cls, first: Accuracies, eps: float) -> "OverfittingRule":
+    def starting_from(cls, first: Accuracies, eps: Radius) -> "OverfittingRule":
         """The first look is at few samples, so both of its values get the benefit of the doubt."""
         error = math.sqrt(first.gap * (1 - first.gap) / first.samples)
-        return cls(max(first.multi_step - first.margin, 0.0), first.gap + 2 * error, eps)
+        return cls(max(first.multi_step - first.margin, 0.0), first.gap + 2 * error, largest(eps))
 
-    def judge(self, now: Accuracies, eps: float) -> Literal["sound", "doubtful", "collapsed"]:
-        widening, fall, is_comparable = now.gap - self.least_gap, self.best - now.multi_step, eps == self.eps
+    def judge(self, now: Accuracies, eps: Radius) -> Literal["sound", "doubtful", "collapsed"]:
+        widening, fall, is_comparable = now.gap - self.least_gap, self.best - now.multi_step, largest(eps) == self.eps
         self.least_gap = min(self.least_gap, now.gap)
         is_wide, is_narrow = widening >= now.margin, widening < _WIDE / 2
         is_suspect = is_wide and now.is_hollow and fall > -_NEAR_BEST
@@ -96,7 +97,7 @@ class OverfittingRule:
             return "collapsed" if is_plain or self.hollow_checks >= _CHECKS_TO_BE_SURE else "doubtful"
         # A best may be out of reach for good, as that of always predicting the most common class is.
         if not is_comparable or self.low_checks >= _CHECKS_TO_BE_SURE:
-            self.best, self.eps, self.low_checks = now.multi_step, eps, 0
+            self.best, self.eps, self.low_checks = now.multi_step, largest(eps), 0
             return "sound"
         if fall <= _NEAR_BEST:
             self.best = max(self.best, now.multi_step)

@@ -20,6 +20,7 @@ from lightning_robust.core.labels import main_classes
 from lightning_robust.core.logits import log_odds_against
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.noise import derive_seed
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 
 _MEMBER_SHARES = (0.5, 0.0, 0.25, 0.75, 1.0)
@@ -34,7 +35,7 @@ class MORA(BallAttack):
     run towards each of the likeliest wrong classes. The model's own output gives every verdict.
 
     Args:
-        eps: The radius of the ball, in pixel units.
+        eps: The radius of the ball, in pixel units. In linf, each feature may have its own.
         steps: Steps in each run.
         norm: `"linf"` or `"l2"`.
         targets: The number of runs towards a wrong class.
@@ -55,7 +56,7 @@ class MORA(BallAttack):
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         steps: int = 100,
         norm: str = "linf",
         *,

@@ -140,7 +140,7 @@ class MinimumNorm(Attack):
         self, nearest: NearestErrors, seen_as: ProbedModel, surrogate: Surrogate, scores: Tensor, is_wanted: Tensor
     ) -> GradientOracle:
         """Returns the oracle that steered it."""
-        feasible, oracle = nearest.feasible, GradientOracle(seen_as)
+        feasible, oracle = nearest.feasible, GradientOracle(seen_as, nearest.feasible.free)
         objective = nearest.objective.with_surrogate(surrogate, (nearest.objective.y + 1) % scores.shape[1])
         oracle.allow_blur(feasible.x)
         is_worth_it = feasible.x.numel() * most_gradients(self.steps, feasible.norm) >= _FAST_PATH_THRESHOLD

@@ -127,7 +127,7 @@ class _Descent(StepRule):
         if number == stage.steps:
             self._leads.note(active.index, active.column, active.best_margin, active.best_delta)
             return
-        unit = unit_length(active.gradient.reshape(active.delta.shape).to(active.delta), 2)
+        unit = unit_length(active.feasible.free.of(active.gradient).to(active.delta), 2)
         active.direction = unit if active.direction is None else unit.add_(active.direction, alpha=stage.momentum)
         length = stage.length * active.feasible.eps * _cosine(self._progress)
         active.delta = active.feasible.step(active.delta, active.direction, length * active.moves)

@@ -16,9 +16,9 @@ class Leads:
         classes: `(B, L)`, the likeliest first. Margins and points start with the same two axes.
     """
 
-    def __init__(self, classes: Tensor, x: Tensor) -> None:
+    def __init__(self, classes: Tensor, x: Tensor, entries: int) -> None:
         self.classes = classes
-        self.points = at_least_float32(x[:0]).new_zeros(*classes.shape, x.shape[1:].numel())
+        self.points = at_least_float32(x[:0]).new_zeros(*classes.shape, entries)
         self.clean_margins = self.points.new_full(classes.shape, math.inf)
         self.passes_left = classes.new_zeros(len(classes))
         self.margins = self.clean_margins.clone()

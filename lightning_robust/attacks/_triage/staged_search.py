@@ -26,6 +26,7 @@ from lightning_robust.attacks._triage.descent import Deepening, StageRuns
 from lightning_robust.attacks._triage.leads import Leads
 from lightning_robust.attacks._triage.schedule import CLASSES, PASSES_IN_A_ROUND, stages_of_round
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.threat.free_entries import free_entries
 from lightning_robust.core.threat.noise import derive_seed
 
 _DEEPENING_STEPS = 20
@@ -55,6 +56,7 @@ class StagedSearch(BallAttack):
         if is_decided_by_majority(probed, x):  # the gradient of a vote says little, so its members get the passes
             budget = _PASSES_ON_A_VOTE if self.members is None else _PASSES_ON_ITS_MEMBERS
             is_checked &= self.members is not None
+        entries = free_entries(self.eps, self.space, x).size
         suspects = torch.empty(len(x), dtype=torch.bool, device=x.device)
 
         def plan(oracle: GradientOracle, objective: Objective) -> list[StepRule]:
@@ -63,7 +65,7 @@ class StagedSearch(BallAttack):
             surrogates = [margin] if tap is None else margins_of_majorities(tap)
             has_ratio = probed.num_classes >= CLASSES_FOR_DLR
             detour = (logit_ratio if has_ratio else None) if tap is None else margin_against_label(tap)
-            aims = [(objective.with_surrogate(surrogate), Leads(classes, x)) for surrogate in surrogates]
+            aims = [(objective.with_surrogate(surrogate), Leads(classes, x, entries)) for surrogate in surrogates]
             first, *later = (
                 [rule for aim in aims for rule in self._round(number, oracle, detour, *aim, budget)]
                 for number in range(self.effort)

@@ -8,6 +8,7 @@ from lightning_robust.attacks._triage.staged_search import StagedSearch
 from lightning_robust.attacks._wrappers.follow_up import FollowedUp
 from lightning_robust.core.errors import check_count
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 
 _MOST_EFFORT = 1000
@@ -21,7 +22,7 @@ class Triage(BallAttack):
     attacked through its members, and a sample whose gradient misleads gets `Square`. The model's own outputs decide.
 
     Args:
-        eps: The radius of the ball, in pixel units.
+        eps: The radius of the ball, in pixel units. In linf, each feature may have its own.
         norm: `"linf"`, `"l2"` or `"l1"`.
         effort: A whole number up to 1,000. Each unit above 1 adds a round of restarts, and loses no error.
         early_stop: Give each sample its first misclassified input. Otherwise it gets the strongest of all steps.
@@ -41,7 +42,7 @@ class Triage(BallAttack):
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         norm: str = "linf",
         effort: int = 1,
         *,

@@ -8,14 +8,23 @@ from torch import Tensor
 
 from lightning_robust.core.precision import in_float64
 from lightning_robust.core.speculation import rarely
+from lightning_robust.core.threat.free_entries import FreeEntries, free_entries
 from lightning_robust.core.threat.noise import uniform_per_sample
 from lightning_robust.core.threat.norms import Norm, unit_length
+from lightning_robust.core.threat.per_feature import Radius, largest
 from lightning_robust.core.threat.space import InputSpace, along_channels, at_least_float32
 
 
 @dataclass(frozen=True)
 class FeasibleSet:
-    """Converts between the model's inputs and perturbations: `(B, D)`, in pixel units, float32 or wider."""
+    """Converts between the model's inputs and perturbations: `(B, D)`, in pixel units, float32 or wider.
+
+    Perturbations hold only the `free` entries. With a radius for each feature, `eps` is the largest, and the units of
+    the others are shrunk to fit it. So a search always sees a plain ball.
+
+    Attributes:
+        std: The size of a unit of the inputs in a perturbation, for each of its entries.
+    """
 
     x: Tensor
     eps: float
@@ -23,18 +32,20 @@ class FeasibleSet:
     lower: Tensor
     upper: Tensor
     std: Tensor | None
+    free: FreeEntries
 
     @classmethod
-    def around(cls, x: Tensor, eps: float, norm: Norm, space: InputSpace) -> "FeasibleSet":
-        wide = at_least_float32(x)
-        pixels = space.to_pixels(wide).reshape(len(x), -1)
-        low, high = space._limits
+    def around(cls, x: Tensor, eps: Radius, norm: Norm, space: InputSpace) -> "FeasibleSet":
+        wide, free = at_least_float32(x), free_entries(eps, space, x)
+        pixels, (low, high), std = space.to_pixels(wide), space._bounds, None
         # An input that rounding has put just outside the bounds may stay where it is.
-        lower, upper = (low - pixels).clamp_(max=0), (high - pixels).clamp_(min=0)
-        if space.std is None:
-            return cls(x, eps, norm, lower, upper, None)
-        std = along_channels(space.std, wide, space.channel_axis).expand(x.shape[1:]).flatten()
-        return cls(x, eps, norm, lower, upper, std)
+        lower, upper = free.of(low - pixels).clamp_(max=0), free.of(high - pixels).clamp_(min=0)
+        if space.std is not None:
+            std = free.of(along_channels(space.std, wide, space.channel_axis).expand(1, *x.shape[1:]))[0]
+        if free.shares is not None:
+            shares = free.shares.like(wide)
+            lower, upper, std = lower / shares, upper / shares, (1 if std is None else std) / shares
+        return cls(x, largest(eps), norm, lower, upper, std, free)
 
     def __getitem__(self, index: Tensor) -> "FeasibleSet":
         return replace(self, x=self.x[index], lower=self.lower[index], upper=self.upper[index])
@@ -107,7 +118,7 @@ class FeasibleSet:
         return torch.where(too_far, torch.nextafter(moved, self.x), moved)
 
     def offset_of(self, inputs: Tensor) -> Tensor:
-        delta = (at_least_float32(inputs) - self.x).reshape(self.lower.shape)
+        delta = self.free.of(at_least_float32(inputs) - self.x)
         return delta if self.std is None else delta * self.std
 
     def check(self, inputs: Tensor) -> None:
@@ -118,11 +129,11 @@ class FeasibleSet:
             raise RuntimeError("An attack left its eps-ball or the input bounds. This is a bug: please report it.")
 
     def per_pixel(self, gradient: Tensor) -> Tensor:
-        gradient = gradient.reshape(self.lower.shape).to(self.lower.dtype)
+        gradient = self.free.of(gradient).to(self.lower.dtype)
         return gradient if self.std is None else gradient / self.std
 
     def project(self, delta: Tensor) -> Tensor:
         return self.norm.project(delta, self.eps, self.lower, self.upper)
 
     def _in_input_units(self, delta: Tensor) -> Tensor:
-        return (delta if self.std is None else delta / self.std).view(self.x.shape)
+        return self.free.spread(delta if self.std is None else delta / self.std, self.x.shape)

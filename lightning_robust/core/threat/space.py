@@ -1,15 +1,17 @@
-"""Where inputs live: their range in pixel units, and how batches were normalised."""
+"""Where inputs live: their range in pixel units, which entries may change, and how batches were normalised."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import lru_cache, partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from lightning_robust.core.slabs import split_into_slabs
 from lightning_robust.core.speculation import Speculation, can_skip, rarely
+from lightning_robust.core.threat.per_feature import PerFeature, Values, for_one_sample, largest, read_values
 
 PerChannel = float | Sequence[float]
 
@@ -20,34 +22,38 @@ _ROUNDING_OF_A_LEVEL = 0.01  # by a normalisation and its inverse
 
 @dataclass(frozen=True)
 class InputSpace:
-    """The range of valid inputs, and the normalisation that batches arrive with.
+    """The range of valid inputs, the entries that may change, and the normalisation that batches arrive with.
 
-    `bounds` and an attack's `eps` are always in pixel units. With `mean` and `std`, a batch holds
-    `(pixels - mean) / std`.
+    `bounds` and an attack's `eps` are always in pixel units, which for a table are its columns' own. With `mean` and
+    `std`, a batch holds `(pixels - mean) / std`.
 
     Args:
-        bounds: The lowest and highest pixel value, or `None` for unbounded inputs.
-        mean: One number, or one for each channel.
+        bounds: `(low, high)`, or `None` for unbounded inputs. Each is a number, or a list, array or tensor that
+            broadcasts against one sample. They may be infinite, and a feature whose bounds are equal is fixed.
+        mean: One number, or one for each channel. The channels of a table are its columns.
         std: One number, or one for each channel.
         channel_axis: The axis of a batch that holds the channels, such as 2 for videos with time first, or -1.
+        mask: True where an attack may change an entry. It broadcasts against one sample, so `(H, W)` gives a patch.
 
     Example:
         >>> space = InputSpace(mean=0.5, std=0.25)
         >>> space.to_pixels(torch.tensor([[-2.0, 2.0]]))
         tensor([[0., 1.]])
+        >>> InputSpace(bounds=([18, 0], [99, math.inf]), mask=[False, True]).mask
+        [False, True]
     """
 
-    bounds: tuple[float, float] | None = (0.0, 1.0)
+    bounds: tuple[Values, Values] | None = (0.0, 1.0)
     mean: PerChannel | None = None
     std: PerChannel | None = None
     channel_axis: int = 1
+    mask: Values | None = None
 
     def __post_init__(self) -> None:
         if self.bounds is not None:
-            bounds = tuple(torch.as_tensor(self.bounds, dtype=torch.float64, device="cpu").flatten().tolist())
-            if len(bounds) != 2 or not bounds[0] < bounds[1]:
-                raise ValueError(f"bounds must be (lowest, highest) with lowest < highest, or None; got {self.bounds}.")
-            object.__setattr__(self, "bounds", bounds)
+            object.__setattr__(self, "bounds", _checked_bounds(self.bounds))
+        if self.mask is not None:
+            object.__setattr__(self, "mask", _checked_mask(self.mask))
         if type(self.channel_axis) is not int or self.channel_axis == 0:
             raise ValueError(
                 f"channel_axis must be an axis after the batch's, such as 1, 2 or -1; got {self.channel_axis!r}."
@@ -56,10 +62,40 @@ class InputSpace:
         object.__setattr__(self, "mean", mean)
         object.__setattr__(self, "std", std)
 
+    def __repr__(self) -> str:
+        names = (field.name for field in fields(self) if field.name != "mask" or self.mask is not None)
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    @property
+    def _bounds(self) -> tuple[float | PerFeature, float | PerFeature]:
+        """Infinite if there are none."""
+        return cast(tuple[float, float], self.bounds or (-math.inf, math.inf))
+
     @property
     def _limits(self) -> tuple[float, float]:
-        """The bounds, which are infinite if there are none."""
-        return self.bounds or (-math.inf, math.inf)
+        """The lowest and the highest of all bounds."""
+        low, high = self._bounds
+        return -largest(-low), largest(high)
+
+    @property
+    def _has_bounds_per_feature(self) -> bool:
+        return isinstance(self._bounds[0], PerFeature)
+
+    @property
+    def _is_per_feature(self) -> bool:
+        return self.mask is not None or self._has_bounds_per_feature
+
+    def _may_change(self, shape: Sequence[int]) -> Tensor:
+        """For each entry of a sample."""
+        low, high = (for_one_sample("bounds", bound, shape) for bound in self._bounds)
+        return (low < high) & for_one_sample("mask", self.mask or True, shape).bool()
+
+    def _refuse_per_feature(self, user: str) -> None:
+        """For what changes a whole image at once."""
+        if self.mask is not None:
+            raise ValueError(f"{user} changes every entry, and cannot keep to a mask. Give it a space without mask=.")
+        if self._has_bounds_per_feature:
+            raise ValueError(f"{user} needs one range for all entries. Give it a space with two numbers as bounds=.")
 
     def to_pixels(self, x: Tensor) -> Tensor:
         """Undo the normalisation of a batch."""
@@ -97,6 +133,8 @@ class InputSpace:
         """Raise unless `x` is a batch of finite floats that lies within the bounds, up to rounding."""
         if not x.is_floating_point():
             raise TypeError(f"Inputs must be floating point, got {x.dtype}. For 8-bit images, use x.float() / 255.")
+        if self._is_per_feature:
+            self._may_change(x.shape[1:])  # checks the shapes
         if x.numel():
             Speculation().run(partial(self._check_values, x.detach(), holder))
 
@@ -104,28 +142,48 @@ class InputSpace:
         lowest, highest = self._span(x)
         if rarely(~torch.maximum(-lowest, highest).isfinite()):
             raise ValueError("The inputs contain NaN or infinity. Replace or drop those samples.")
+        if self._has_bounds_per_feature:
+            return self._check_each_feature(x)
         self._refuse_plain_pixels(x, holder)
         if self.bounds is None:
             return
-        low, high = self.bounds
-        scale = max((abs(bound) for bound in self.bounds if math.isfinite(bound)), default=0.0) or 1.0
-        slack = scale * max(1e-5, torch.finfo(x.dtype).eps)
+        low, high = self._limits
+        scale = max((abs(bound) for bound in self._limits if math.isfinite(bound)), default=0.0) or 1.0
+        slack = max(scale, *map(abs, cast(tuple[float], self.mean or (0.0,)))) * _rounding_of(x)
         if rarely((lowest < low - slack) | (highest > high + slack)):
             raise ValueError(
                 f"Inputs span [{lowest:.4g}, {highest:.4g}] in pixel units, outside the bounds [{low:g}, {high:g}]. "
                 f"If batches arrive normalised, give the {holder} space=InputSpace(mean=..., std=...) with the values "
                 "that the data loader uses. For another range, give it space=InputSpace(bounds=...), where None "
-                "means unbounded."
+                "means unbounded. For a table, bounds=(low, high) takes a value for each feature."
             )
+
+    def _check_each_feature(self, x: Tensor) -> None:
+        for pixels in self._pixels_by_slab(x):
+            low, high = (cast(PerFeature, bound).like(pixels) for bound in self._bounds)
+            origin = self.to_pixels(torch.zeros_like(pixels[:1]))  # the mean, which a normalisation is rounded with
+            sizes = [values.abs().nan_to_num(posinf=0) for values in (low, high, origin)]
+            slack = sizes[0].maximum(sizes[1]).maximum(sizes[2]) * _rounding_of(x)
+            if rarely(is_outside := (pixels < low - slack) | (pixels > high + slack)):
+                first = tuple(is_outside.nonzero()[0].tolist())
+                value, least, most = (values.expand_as(pixels)[first].item() for values in (pixels, low, high))
+                raise ValueError(
+                    f"Feature {', '.join(map(str, first[1:]))} has the value {value:.6g}, outside the bounds "
+                    f"[{least:.6g}, {most:.6g}]. Bounds have to hold for all data, and not only for the training set: "
+                    "widen them, or clip the data. If batches arrive standardised, give InputSpace that mean and std."
+                )
 
     def _normalised_black(self) -> float:
         """In the channel where it is lowest."""
         mean, std = (torch.as_tensor(values, device="cpu") for values in (self.mean, self.std))
-        return float((((self.bounds or (0.0,))[0] - mean) / std).min())
+        return float((((self._limits[0] if self.bounds else 0.0) - mean) / std).min())
 
     def _refuse_plain_pixels(self, x: Tensor, holder: str) -> None:
         """Normalised pixels can lie in [0, 1] too, but not on the levels of a byte, nor with many at exactly 0."""
         if self.std is None or x.numel() < _FEWEST_VALUES_TO_JUDGE or self._normalised_black() > -0.1:
+            return
+        # A table that is scaled to [0, 1] column by column would look the same.
+        if x.ndim == 2 and max(len(cast(tuple[float], values)) for values in (self.mean, self.std)) > 1:
             return
         least, most = torch.aminmax(x)
         if can_skip(is_in_range := (least >= 0) & (most > 0) & (most <= 1)):
@@ -144,6 +202,45 @@ class InputSpace:
             )
 
 
+def _checked_bounds(bounds: Any) -> tuple[float, float] | tuple[PerFeature, PerFeature]:
+    """If one has a value for each feature, both do."""
+    wanted = "bounds must be (lowest, highest) with lowest < highest, or None"
+    if not hasattr(bounds, "__len__") or len(bounds) != 2:
+        raise ValueError(f"{wanted}; got {bounds!r:.200}. For a table, give all the lowest values and all the highest.")
+    low, high = (read_values("Each of the bounds", bound) for bound in bounds)
+    if low.numel() == high.numel() == 1:
+        if not low.item() < high.item():
+            raise ValueError(f"{wanted}; got {bounds}.")
+        return low.item(), high.item()
+    try:
+        low, high = torch.broadcast_tensors(low, high)
+    except RuntimeError:
+        shapes = f"{tuple(low.shape)} and {tuple(high.shape)}"
+        raise ValueError(f"The two bounds have the shapes {shapes}, which do not broadcast together.") from None
+    if not low.numel():
+        raise ValueError(f"{wanted}; got {bounds}.")
+    if (is_wrong := ~(low <= high) | low.isposinf() | high.isneginf()).any():
+        first = tuple(is_wrong.nonzero()[0].tolist())
+        raise ValueError(
+            f"bounds must have low <= high, and feature {', '.join(map(str, first))} has [{low[first]:g}, "
+            f"{high[first]:g}]. Give -inf or inf where there is no bound."
+        )
+    return PerFeature(low), PerFeature(high)
+
+
+def _checked_mask(mask: Any) -> PerFeature:
+    values = read_values("mask", mask)
+    if not ((values == 0) | (values == 1)).all():
+        raise ValueError("mask must hold True or False for each entry, and neither weights nor the numbers of columns.")
+    if not values.any():
+        raise ValueError("mask is False everywhere, so nothing could change. It is True where an entry may change.")
+    return PerFeature(values.bool())
+
+
+def _rounding_of(x: Tensor) -> float:
+    return max(1e-5, torch.finfo(x.dtype).eps)
+
+
 def are_whole(values: Tensor, rounding: float = _ROUNDING_OF_A_LEVEL) -> Tensor:
     return ((values - values.round()).abs() < rounding).all()
 
@@ -160,9 +257,9 @@ def check_statistics(
         return None, None
     if mean is None or std is None:
         raise ValueError("Give both mean and std, or neither. Use mean=0 or std=1 for the one that does nothing.")
-    means, stds = (tuple(torch.as_tensor(v, dtype=torch.float64, device="cpu").flatten().tolist()) for v in (mean, std))
+    means, stds = (tuple(read_values(*given).flatten().tolist()) for given in (("mean", mean), ("std", std)))
     if not means or not stds or not all(map(math.isfinite, means + stds)) or min(stds) <= 0:
-        raise ValueError(f"mean must be finite and std above 0, got mean={mean} and std={std}.")
+        raise ValueError(f"mean must be finite and std above 0, and 1 for a constant; got mean={mean} and std={std}.")
     if len(means) != len(stds) and 1 not in (len(means), len(stds)):
         raise ValueError(f"mean has {len(means)} values and std has {len(stds)}. Give one for each channel.")
     return means, stds

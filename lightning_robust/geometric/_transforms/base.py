@@ -38,7 +38,7 @@ class Transform(ABC):
     """
 
     def __init__(self, space: InputSpace | None) -> None:
-        self.space = checked_space(space)
+        self.space = _checked_space(space)
 
     @property
     @abstractmethod
@@ -140,6 +140,11 @@ class Transform(ABC):
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
+def _checked_space(space: InputSpace | None) -> InputSpace:
+    (checked := checked_space(space))._refuse_per_feature("A transform")
+    return checked
+
+
 def checked_transform(transform: Transform, space: InputSpace | None) -> Transform:
     """A copy in `space`, if one is given."""
     if not isinstance(transform, Transform):
@@ -149,7 +154,7 @@ def checked_transform(transform: Transform, space: InputSpace | None) -> Transfo
         )
     if space is not None:
         transform = copy.copy(transform)
-        transform.space = checked_space(space)
+        transform.space = _checked_space(space)
     return transform
 
 
