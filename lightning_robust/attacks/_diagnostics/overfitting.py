@@ -15,6 +15,7 @@ from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.labels import main_classes, read_labels
 from lightning_robust.core.logits import Model, class_logits, is_invalid
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.threat.per_feature import Radius, largest
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.tasks import Classification, Task
 from lightning_robust.tasks.internal import ManyDecisions
@@ -26,7 +27,7 @@ _CHECKS_TO_BE_SURE = 4
 _LEAST_SHARE_OF_RISE = 0.25
 
 
-def compare_attacks(model: Model, x: Tensor, y: Tensor, eps: float, space: InputSpace, task: Task) -> Tensor:
+def compare_attacks(model: Model, x: Tensor, y: Tensor, eps: Radius, space: InputSpace, task: Task) -> Tensor:
     """Sums over the samples for `read_comparison`: three of accuracies and four of losses, of which one kind is 0."""
     if isinstance(task, Classification):
         return nn.functional.pad(count_survivors(model, x, y, eps, space).float(), (0, 4))
@@ -60,7 +61,7 @@ def _share_right(task: ManyDecisions, outputs: Tensor, y: Tensor) -> Tensor:
     return task._mean((is_right if counted is None else is_right & counted).float(), y)
 
 
-def count_survivors(model: Model, x: Tensor, y: Tensor, eps: float, space: InputSpace) -> Tensor:
+def count_survivors(model: Model, x: Tensor, y: Tensor, eps: Radius, space: InputSpace) -> Tensor:
     """Three numbers: the samples, those that withstand FGSM, and those that withstand PGD too."""
 
     def logits_at(inputs: Tensor) -> Tensor:
@@ -135,13 +136,13 @@ class OverfittingRule:
     low_checks: int = 0
 
     @classmethod
-    def starting_from(cls, first: Accuracies, eps: float) -> "OverfittingRule":
+    def starting_from(cls, first: Accuracies, eps: Radius) -> "OverfittingRule":
         """The first look is at few samples, so both of its values get the benefit of the doubt."""
         error = math.sqrt(first.gap * (1 - first.gap) / first.samples)
-        return cls(max(first.multi_step - first.margin, 0.0), first.gap + 2 * error, eps)
+        return cls(max(first.multi_step - first.margin, 0.0), first.gap + 2 * error, largest(eps))
 
-    def judge(self, now: Accuracies, eps: float) -> Literal["sound", "doubtful", "collapsed"]:
-        widening, fall, is_comparable = now.gap - self.least_gap, self.best - now.multi_step, eps == self.eps
+    def judge(self, now: Accuracies, eps: Radius) -> Literal["sound", "doubtful", "collapsed"]:
+        widening, fall, is_comparable = now.gap - self.least_gap, self.best - now.multi_step, largest(eps) == self.eps
         self.least_gap = min(self.least_gap, now.gap)
         is_wide, is_narrow = widening >= now.margin, widening < _WIDE / 2
         is_suspect = is_wide and now.is_hollow and fall > -_NEAR_BEST
@@ -153,7 +154,7 @@ class OverfittingRule:
             return "collapsed" if is_plain or self.hollow_checks >= _CHECKS_TO_BE_SURE else "doubtful"
         # A best may be out of reach for good, as that of always predicting the most common class is.
         if not is_comparable or self.low_checks >= _CHECKS_TO_BE_SURE:
-            self.best, self.eps, self.low_checks = now.multi_step, eps, 0
+            self.best, self.eps, self.low_checks = now.multi_step, largest(eps), 0
             return "sound"
         if fall <= _NEAR_BEST:
             self.best = max(self.best, now.multi_step)
