@@ -23,6 +23,7 @@ from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.own_loss.follower import LossFollower
 from lightning_robust.core.errors import check_count, check_number
 from lightning_robust.core.speculation import Speculation
+from lightning_robust.core.threat.per_feature import largest
 
 
 class AdversarialTraining(TrainingCallback):
@@ -84,7 +85,7 @@ class AdversarialTraining(TrainingCallback):
             adversarial = speculate_on(attack, lambda: attack(view.model, x, y), view.model, x, self._speculation)
             self._collapse.keep(step.batch, batch_idx, view, attack.task)
         if (eps := getattr(attack, "eps", None)) is not None:
-            self._log(pl_module, eps=eps)
+            self._log(pl_module, eps=largest(eps))
         assert self._follower is not None
         return self._follower.with_inputs(step.batch, view.inputs_with(rows, x if are_stand_ins else adversarial))
 

@@ -14,6 +14,7 @@ from lightning_robust.core.errors import MOST_STEPS, check_count, check_number
 from lightning_robust.core.repeated_passes import speculate
 from lightning_robust.core.speculation import Speculation
 from lightning_robust.core.threat.noise import derive_seed
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.ensembles import dverge_inputs, dverge_layers, dverge_loss
 from lightning_robust.ensembles.internal import checked_radius, distil, read_logits, summed_cross_entropy
@@ -23,12 +24,13 @@ class DVERGE(EnsembleCallback):
     """Makes `dverge_inputs` for each member, with other samples of the batch as targets, and adds `dverge_loss`.
 
     Args:
-        eps: The linf radius of those inputs, in pixel units. Take 2 to 3 times that of the attacks to resist.
+        eps: The linf radius of those inputs, in pixel units. Take 2 to 3 times that of the attacks to resist. Each
+            feature may have its own.
         steps: Of the search for them, up to 1,000,000.
-        step_size: By default `eps / steps`.
+        step_size: That of the feature with the largest radius. By default `eps / steps`.
         layers: Dotted paths within a member, of which each epoch draws one. By default `dverge_layers`.
         attack: Also adds each member's cross-entropy under its own attack.
-        space: The input bounds and normalisation, for the search. The attack has its own.
+        space: The input bounds, mask and normalisation, for the search. The attack has its own.
         seed: Of the draws of layers and targets.
         task_weight: A factor on the module's own loss. 0 gives the paper's objective, for trained members.
         start_epoch: Before this epoch, counted from 0, the module trains as it would alone.
@@ -41,7 +43,7 @@ class DVERGE(EnsembleCallback):
 
     def __init__(
         self,
-        eps: float = 0.07,
+        eps: Values = 0.07,
         steps: int = 10,
         step_size: float | None = None,
         *,

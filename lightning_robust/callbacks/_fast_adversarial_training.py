@@ -26,6 +26,7 @@ from lightning_robust.callbacks._rollback import Rollback
 from lightning_robust.core.collectives import summed_over_ranks
 from lightning_robust.core.errors import check_choice, check_count, warn
 from lightning_robust.core.logits import Model
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.tasks import Task
 from lightning_robust.tasks.internal import checked_task
@@ -40,7 +41,7 @@ class FastAdversarialTraining(AdversarialTraining):
     losses, and only warns.
 
     Args:
-        eps: The linf radius to become robust in, in pixel units. It is also the length of the step.
+        eps: The linf radius to become robust in, in pixel units, and the step's length. Each feature may have its own.
         noise: The size of the uniform noise, as a multiple of `eps`. At 0 this is plain FGSM training.
         on_collapse: What catastrophic overfitting leads to. `"stop"` ends the run with the last sound weights, and
             `"warn"` lets it go on.
@@ -48,7 +49,7 @@ class FastAdversarialTraining(AdversarialTraining):
             before each validation and each save of a `ModelCheckpoint`.
         warmup_epochs: eps rises linearly, batch by batch, to its full value over this many epochs.
         warmup_steps: The same over this many optimiser steps, for data of unknown length.
-        space: The input bounds and normalisation. By default, pixels in [0, 1].
+        space: The input bounds, mask and normalisation. By default, pixels in [0, 1].
         seed: For the noise.
         task: What the step attacks. By default the task of the module's step, or else the loss that it returns.
         model: The dotted path of the network, if it is not the one whose scores the step uses.
@@ -63,7 +64,7 @@ class FastAdversarialTraining(AdversarialTraining):
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         *,
         noise: float = 2.0,
         on_collapse: Literal["stop", "warn"] = "stop",

@@ -11,6 +11,7 @@ from lightning_robust.callbacks._training import TrainingCallback
 from lightning_robust.core.errors import check_number
 from lightning_robust.core.logits import class_logits
 from lightning_robust.core.speculation import Speculation
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 
 
@@ -18,11 +19,11 @@ class TRADES(TrainingCallback):
     """Adds `beta * KL(p || p')` to the module's loss, for the predictions at each clean input and at the worst nearby.
 
     Args:
-        eps: The radius of the ball, in pixel units.
+        eps: The radius of the ball, in pixel units. In linf, each feature may have its own.
         beta: The weight of the divergence, a mean over samples. More gives up clean accuracy for robust accuracy.
         steps: Steps of the search for the input with the largest divergence.
         norm: `"linf"`, `"l2"` or `"l1"`.
-        space: The input bounds and normalisation. By default, pixels in [0, 1].
+        space: The input bounds, mask and normalisation. By default, pixels in [0, 1].
         seed: With the position in the run and a sample's own bytes, it fixes that sample's random start.
         model: The dotted path of the classifier, if it is not the one whose scores the step uses.
         input_key: Where the inputs are in a batch.
@@ -34,7 +35,7 @@ class TRADES(TrainingCallback):
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         beta: float = 6.0,
         steps: int = 10,
         *,

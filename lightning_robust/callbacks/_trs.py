@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_robust.callbacks._ensemble_callback import EnsembleCallback, Term
 from lightning_robust.core.errors import MOST_STEPS, check_count, check_number
+from lightning_robust.core.threat.per_feature import Values, read_values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.ensembles import trs_inputs, trs_terms
 from lightning_robust.ensembles.internal import checked_radius, linf_feasible_set
@@ -16,11 +17,12 @@ class TRS(EnsembleCallback):
     Args:
         similarity_weight: On the absolute cosine between the members' input gradients. The paper's is 10.
         smoothness_weight: On their squared length. The paper's is 0.0012, at a batch of 128.
-        eps: Above 0, the smoothness of half of each batch is taken where it is worst within this linf radius.
+        eps: Above 0, the smoothness of half of each batch is taken where it is worst within this linf radius. Each
+            feature may have its own.
         steps: Of the search for those inputs, up to 1,000,000.
         start_eps: With `warmup_epochs`, the radius at `start_epoch`.
         warmup_epochs: The radius rises linearly to `eps` over this many epochs.
-        space: The input bounds and normalisation, for that search.
+        space: The input bounds, mask and normalisation, for that search.
         seed: Of its random start.
         task_weight: A factor on the module's own loss.
         start_epoch: Before this epoch, counted from 0, the module trains as it would alone.
@@ -36,10 +38,10 @@ class TRS(EnsembleCallback):
         self,
         similarity_weight: float = 2.0,
         smoothness_weight: float = 0.3,
-        eps: float = 0.0,
+        eps: Values = 0.0,
         *,
         steps: int = 6,
-        start_eps: float = 0.0,
+        start_eps: Values = 0.0,
         warmup_epochs: int = 0,
         space: InputSpace | None = None,
         seed: int = 0,
@@ -53,12 +55,17 @@ class TRS(EnsembleCallback):
         self.similarity_weight = check_number("similarity_weight", similarity_weight)
         self.smoothness_weight = check_number("smoothness_weight", smoothness_weight)
         self.eps, self.space = checked_radius("eps", eps, space), space
-        self.start_eps = check_number("start_eps", start_eps, at_most=self.eps)
+        self.start_eps = checked_radius("start_eps", start_eps, space)
+        start, end = read_values("start_eps", self.start_eps), read_values("eps", self.eps)
+        if start.shape not in ((), end.shape) or (start > end).any():
+            raise ValueError(
+                f"start_eps must be at most {self.eps:g}, as one number or in eps's shape; got {self.start_eps:g}."
+            )
         self.warmup_epochs = check_count("warmup_epochs", warmup_epochs, at_least=0)
         self.steps = check_count("steps", steps, at_most=MOST_STEPS)
         self.seed = check_count("seed", seed, at_least=0)
         check_number("task_weight", task_weight, positive=True)
-        if (start_eps and not warmup_epochs) or (warmup_epochs and not eps):
+        if (self.start_eps and not warmup_epochs) or (warmup_epochs and not self.eps):
             raise ValueError("The radius rises from start_eps to eps over warmup_epochs. Give both of the last two.")
 
     def _inspect_members(self, example: Tensor) -> None:

@@ -64,6 +64,8 @@ def diversity_decomposition(
         True
     """
     space = space or InputSpace()
+    if space.mask is not None:
+        raise ValueError("The decomposition holds for a whole ball, and not for a mask. Leave out mask=.")
     std = along_channels(space.std or 1.0, in_float64(x[:0]), space.channel_axis)
     ball = LpBall(check_number("eps", eps), norm_order(norm), 1 / std)
     loss = check_choice("loss", loss, LOSSES)

@@ -14,6 +14,7 @@ from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.logits import find_logits
 from lightning_robust.core.rows import on_rows
 from lightning_robust.core.sharding import is_sharded
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace, at_least_float32
 from lightning_robust.ensembles._inner_layers import intercepted, layer_at, weighted_layers
 from lightning_robust.ensembles._linf import linf_feasible_set
@@ -41,7 +42,7 @@ def dverge_inputs(
     x: Tensor,
     targets: Tensor,
     layer: str,
-    eps: float = 0.07,
+    eps: Values = 0.07,
     steps: int = 10,
     step_size: float | None = None,
     *,
@@ -56,10 +57,10 @@ def dverge_inputs(
         x: The inputs, whose labels the results keep.
         targets: As many other inputs.
         layer: The dotted path of the layer whose outputs are matched.
-        eps: In pixel units.
+        eps: In pixel units. Each feature may have its own.
         steps: Up to 1,000,000 sign steps, with a momentum of 1.
-        step_size: By default `eps / steps`.
-        space: The input bounds and normalisation.
+        step_size: That of the feature with the largest radius. By default `eps / steps`.
+        space: The input bounds, mask and normalisation.
     """
     if targets.shape != x.shape:
         raise ValueError(f"targets must have the shape of x, {tuple(x.shape)}; got {tuple(targets.shape)}.")
@@ -73,7 +74,7 @@ def distil(
     targets: Tensor,
     target_rows: Tensor | None,
     layer: str,
-    eps: float,
+    eps: Values,
     steps: int,
     step_size: float | None,
     space: InputSpace | None,

@@ -11,6 +11,7 @@ from lightning_robust.attacks.internal import ActiveSamples, StepRule, last_iter
 from lightning_robust.core.errors import MOST_STEPS, check_count
 from lightning_robust.core.guard import evaluation_guard
 from lightning_robust.core.rows import on_rows
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.ensembles._input_gradients import input_gradients, pair_cosines
 from lightning_robust.ensembles._linf import linf_feasible_set
@@ -50,7 +51,7 @@ def trs_inputs(
     members: Iterable[nn.Module],
     x: Tensor,
     y: Tensor,
-    eps: float,
+    eps: Values,
     steps: int = 6,
     *,
     space: InputSpace | None = None,

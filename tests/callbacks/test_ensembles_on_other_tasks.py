@@ -118,7 +118,7 @@ def test_members_whose_outputs_are_not_yet_predictions_are_refused(name, net, af
 def test_a_vote_on_values_or_labels_is_refused(name):
     module = InAnEnsemble(CASES[name])
     module.net.combine = "vote"
-    with pytest.raises(ValueError, match='softmax over classes.*combine="logits"'):
+    with pytest.raises(ValueError, match=r'softmax over classes.*combine="logits"'):
         make_trainer(AdvEOAP(PGD(0.1))).fit(module, CASES[name].loader())
 
 

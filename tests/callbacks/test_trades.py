@@ -509,7 +509,9 @@ class HasSeveralLabels(Direct):
         return F.binary_cross_entropy_with_logits(self.net(batch[0]), batch[1])
 
 
-@pytest.mark.parametrize(("kind", "message"), [(Regresses, "no classifier"), (HasSeveralLabels, "TRADES needs classes.*multi-label")])
+@pytest.mark.parametrize(
+    ("kind", "message"), [(Regresses, "no classifier"), (HasSeveralLabels, "TRADES needs classes.*multi-label")]
+)
 def test_a_step_whose_outputs_are_no_distribution_is_refused(kind, message):
     with pytest.raises(ValueError, match=message):
         fit(kind(), trades())
