@@ -12,7 +12,7 @@ from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.errors import check_number
 from lightning_robust.core.guard import evaluation_guard
-from lightning_robust.core.logits import agree, find_logits, with_batch_axis
+from lightning_robust.core.logits import Model, agree, find_logits, with_batch_axis
 from lightning_robust.core.probe.output_kind import OutputForm
 from lightning_robust.core.rows import first_rows
 from lightning_robust.ensembles import adveoap_terms
@@ -88,9 +88,9 @@ class AdvEOAP(EnsembleCallback):
     def _check_members_predict(self, view: BatchView, x: Tensor) -> None:
         """Each is held to the targets as it is, so the module must not resize or rescale what they return."""
         with first_rows(x) as example, evaluation_guard(view.model, example) as (example,), torch.no_grad():
-            models = *self._members, view.model
+            models: list[Model] = [*self._members, view.model]
             *own, joint = (with_batch_axis(find_logits(model(example.clone())), len(example)) for model in models)
-        if joint.numel() == len(own) * own[0].numel() and len(own) in joint.shape[:2] + joint.shape[-1:]:
+        if len(own) > 1 and joint.numel() == len(own) * own[0].numel():
             return  # forward() gives all members' outputs
         fault = None
         if joint.squeeze().shape != own[0].squeeze().shape:

@@ -132,8 +132,8 @@ def trace_layers(root: nn.Module, network: nn.Module, run: Model, example: Tenso
             stack.enter_context(shadowed(module, "forward", partial(record_call, layer, module.forward)))
         with last:
             result = run(x)
-    for module in last.behind(result):
-        found[module].is_end = True
+    for end in last.behind(result):
+        called[end].is_end = True
     layers = list((called | found).values())
     for position, layer in enumerate(layer for layer in layers if not isinstance(layer.module, _BatchNorm)):
         layer.position = position
