@@ -61,11 +61,14 @@ CASES: dict[str, Callable[[], Callback]] = {
 }
 
 
-def peak_of(net: str, case: str | None, is_whole: bool) -> float:
+def peak_of(net: str, case: str | None, is_whole: bool, batches: int) -> float:
     torch.manual_seed(0)
     x, masks = torch.rand(BATCH, 3, SIZE, SIZE), torch.randint(CLASSES, (BATCH, SIZE, SIZE))
     masks[:, :8] = VOID
-    module, loader = Segmenter(NETS[net]()), DataLoader(TensorDataset(x, masks), BATCH)
+    module, loader = (
+        Segmenter(NETS[net]()),
+        DataLoader(TensorDataset(x, masks), BATCH, sampler=list(range(BATCH)) * batches),
+    )
     callbacks = [] if case is None else [CASES[case]()]
     trainer = quiet_trainer(*callbacks, max_epochs=1)
     run = trainer.validate if any(isinstance(each, RobustnessMonitor) for each in callbacks) else trainer.fit
@@ -79,13 +82,15 @@ def main() -> None:
     parser.add_argument("--nets", nargs="+", default=list(NETS))
     parser.add_argument("--cases", nargs="+", default=list(CASES))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batches", type=int, default=8, help="the checks keep samples of as many")
     parser.add_argument("--whole", action="store_true", help="never split the batch, as off the CPU")
     options = parser.parse_args()
     print(describe_machine())
     for net in options.nets:
         cases = [None, *options.cases]
         rounds = [
-            [in_fresh_process(peak_of, net, case, options.whole) for case in cases] for _ in range(options.rounds)
+            [in_fresh_process(peak_of, net, case, options.whole, options.batches) for case in cases]
+            for _ in range(options.rounds)
         ]
         plain, *others = map(list, zip(*rounds, strict=True))
         print(f"{net}, plain training: {statistics.median(plain):.0f} MB")

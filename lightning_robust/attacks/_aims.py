@@ -1,5 +1,6 @@
 """The runs that a task needs. One climb of its loss is not always enough, and not always the best."""
 
+import math
 from dataclasses import replace
 from typing import Literal
 
@@ -70,12 +71,13 @@ def _nearest_labels(
 ) -> list[Objective]:
     """A run for each of the labels whose margin is least or, with gradients, a linear model would use up first."""
     margins = decisions_of(objective)._margins(oracle.logits(feasible.x), objective.y)
+    margins = margins.masked_fill(margins < 0, math.inf)  # those that are wrong already come last
     labels = margins.argsort(dim=1, stable=True)[:, : _LABELS_SCREENED if uses_gradients else _LABELS_TRIED]
     if labels.shape[1] > _LABELS_TRIED:
         shares = []
         for label in labels.unbind(dim=1):
             _, loss, gradient = oracle.loss_and_gradient(feasible.x, objective.with_surrogate(_against_label, label))
             gain = (feasible.per_pixel(gradient) * feasible.steepest(gradient)).sum(dim=1)
-            shares.append(-loss / gain.clamp(min=torch.finfo(gain.dtype).tiny))
+            shares.append((-loss / gain.clamp(min=torch.finfo(gain.dtype).tiny)).masked_fill(loss > 0, math.inf))
         labels = labels.gather(1, torch.stack(shares, dim=1).argsort(dim=1, stable=True)[:, :_LABELS_TRIED])
     return [objective.with_surrogate(_against_label, label) for label in labels.unbind(dim=1)]

@@ -20,6 +20,7 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.step_task import current_step_task
 from lightning_robust.core.threat.feasible_set import FeasibleSet
 from lightning_robust.core.threat.noise import derive_seed
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.tasks import Classification, Segmentation, Task
 
@@ -56,7 +57,7 @@ class SEA(BallAttack):
 
     def __init__(
         self,
-        eps: float,
+        eps: Values,
         steps: int = 300,
         norm: str = "linf",
         *,

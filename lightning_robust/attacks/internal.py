@@ -28,6 +28,7 @@ from lightning_robust.attacks._diagnostics.masking import (
     without_limit,
 )
 from lightning_robust.attacks._diagnostics.overfitting import (
+    COMPARISON_SHAPE,
     Accuracies,
     Losses,
     OverfittingRule,

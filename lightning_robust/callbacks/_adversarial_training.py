@@ -21,7 +21,8 @@ from lightning_robust.callbacks._hooks.training_step import TrainingStep
 from lightning_robust.callbacks._training import TrainingCallback
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.own_loss.follower import LossFollower
-from lightning_robust.core.errors import check_count, check_number
+from lightning_robust.core.discovery.own_loss.loss_model import NoLossError
+from lightning_robust.core.errors import check_count, check_number, is_ours
 from lightning_robust.core.speculation import Speculation
 from lightning_robust.core.threat.per_feature import largest
 
@@ -66,6 +67,11 @@ class AdversarialTraining(TrainingCallback):
             self.attack.for_training(0, 0, strength=0.5)  # fails now if the attack has no eps to scale
         self._collapse, self._speculation = CollapseCheck(), Speculation()
 
+    @property
+    def _reads_samples(self) -> bool:  # type: ignore[override]
+        """A user's subclass may read `step.x`. Otherwise that copy would only add to the step's memory."""
+        return not is_ours(type(self))
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         if self.warmup_epochs and math.isinf(trainer.num_training_batches):
@@ -82,7 +88,10 @@ class AdversarialTraining(TrainingCallback):
         clean = round(per_batch * (batch_idx + 1)) - round(per_batch * batch_idx)
         rows, are_stand_ins = view.rows_to_run(start=clean)
         with view.samples(rows, attack) as (x, y):
-            adversarial = speculate_on(attack, lambda: attack(view.model, x, y), view.model, x, self._speculation)
+            try:
+                adversarial = speculate_on(attack, lambda: attack(view.model, x, y), view.model, x, self._speculation)
+            except NoLossError:
+                return None
             self._collapse.keep(step.batch, batch_idx, view, attack.task)
         if (eps := getattr(attack, "eps", None)) is not None:
             self._log(pl_module, eps=largest(eps))
@@ -90,8 +99,9 @@ class AdversarialTraining(TrainingCallback):
         return self._follower.with_inputs(step.batch, view.inputs_with(rows, x if are_stand_ins else adversarial))
 
     def _make_follower(self, pl_module: LightningModule) -> StepFollower | None:
-        """Whoever names a task, a model or the labels wants that prediction attacked."""
+        """Whoever names a task, a model or the labels wants that prediction attacked. Our own modules classify."""
         is_named = self._model_path is not None or self._reader.target_key is not None
+        is_named |= is_ours(type(pl_module).training_step)
         if is_named or names_its_task(self.attack) or needs_classes(self.attack):
             return super()._make_follower(pl_module)
         return LossFollower(pl_module, self._reader, prefers_prediction=not takes_gradient_transforms(self.attack))

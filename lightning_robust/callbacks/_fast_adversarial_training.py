@@ -1,5 +1,6 @@
 """Fast adversarial training with N-FGSM (de Jorge et al., 2022), and its watch for catastrophic overfitting."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lightning_robust.attacks.internal import (
+    COMPARISON_SHAPE,
     Accuracies,
     Losses,
     NoisyFGSM,
@@ -24,6 +26,7 @@ from lightning_robust.callbacks._hooks.step_wrapper import restore_step
 from lightning_robust.callbacks._hooks.training_step import TrainingStep, seeded
 from lightning_robust.callbacks._rollback import Rollback
 from lightning_robust.core.collectives import summed_over_ranks
+from lightning_robust.core.discovery.own_loss.loss_model import NoLossError
 from lightning_robust.core.errors import check_choice, check_count, warn
 from lightning_robust.core.logits import Model
 from lightning_robust.core.threat.per_feature import Values
@@ -239,11 +242,13 @@ class FastAdversarialTraining(AdversarialTraining):
             return None
 
         def compare(model: Model, x: Tensor, y: Tensor) -> Tensor:
-            return compare_attacks(model, x, y, self._eps_now, self.attack.space, self.attack.task)
+            with suppress(NoLossError):
+                return compare_attacks(model, x, y, self._eps_now, self.attack.space, self.attack.task)
+            return x.new_zeros(COMPARISON_SHAPE)
 
         with seeded(self._measure, pl_module), trainer.precision_plugin.forward_context():
             parts = self._fixed_batch.map(compare, self._follower, self.attack)
-        sums = sum((part.cpu() for part in parts), torch.zeros(7, dtype=torch.float32, device="cpu"))
+        sums = sum((part.cpu() for part in parts), torch.zeros(COMPARISON_SHAPE, dtype=torch.float32, device="cpu"))
         return read_comparison(summed_over_ranks([sums])[0] if trainer.world_size > 1 else sums)
 
     def _report(self, trainer: Trainer, **values: float) -> None:

@@ -8,10 +8,10 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_robust.callbacks._base import callbacks_of
-from lightning_robust.callbacks._hooks.batch_inputs import BatchInputs
 from lightning_robust.callbacks._hooks.training_step import TrainingStep
 from lightning_robust.callbacks._spectral import SpectralCallback, form_of_members
 from lightning_robust.callbacks._spectral_clip import SpectralClip
+from lightning_robust.core.discovery.batch_inputs import BatchInputs
 from lightning_robust.core.discovery.members import bare_member, find_members
 from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.errors import check_choice, check_count, check_number, warn

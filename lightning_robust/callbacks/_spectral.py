@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_robust.callbacks._constraint import ConstraintCallback, constraints_of
-from lightning_robust.callbacks._hooks.batch_inputs import BatchInputs
 from lightning_robust.callbacks._hooks.copies import copied_batch
 from lightning_robust.callbacks._training import parameters_of
 from lightning_robust.core.collectives import copy_from_first_rank, from_each_rank, objects_from_each_rank
+from lightning_robust.core.discovery.batch_inputs import BatchInputs
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.replay.step_model import StepModel
 from lightning_robust.core.errors import check_count, check_number, warn

@@ -6,8 +6,8 @@ from typing import Literal, cast
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lightning_robust.callbacks._hooks.batch_inputs import BatchInputs
 from lightning_robust.callbacks._spectral import SpectralCallback, check_max_norm, form_of_members
+from lightning_robust.core.discovery.batch_inputs import BatchInputs
 from lightning_robust.core.discovery.members import bare_member, find_members
 from lightning_robust.core.discovery.model import find_model, has_forward
 from lightning_robust.core.discovery.replay.step_model import StepModel

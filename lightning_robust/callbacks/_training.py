@@ -63,6 +63,7 @@ class TrainingCallback(RobustCallback):
     _step_watcher: OptimizerSteps | None = None
     _has_seen_loss = False
     _acts_first = False
+    _reads_samples = True
     _has_unshared_changes = False
 
     def __init__(
@@ -206,7 +207,7 @@ class TrainingCallback(RobustCallback):
 
     def _begin_step(self, pl_module: LightningModule, batch: Any, batch_idx: int) -> TrainingStep:
         self._follower = self._follower or self._make_follower(pl_module)
-        step = TrainingStep(self, pl_module, batch, batch_idx, self._follower)
+        step = TrainingStep(self, pl_module, batch, batch_idx, self._follower, self._reads_samples)
         step.prepared = step._call(self.prepare_step)
         return step
 

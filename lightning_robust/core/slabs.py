@@ -6,6 +6,7 @@ A chunk is what one pass takes. A slab goes through a whole check, attack or sec
 import ctypes
 import math
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TypeVar
@@ -14,12 +15,15 @@ from torch import Tensor
 
 from lightning_robust.core.progress import progress_of_part, report_progress
 from lightning_robust.core.rows import current_rows, on_rows
+from lightning_robust.core.shadowing import do_nothing
 
 _Result = TypeVar("_Result")
 
 # Each slab pays again for an attack's set-up, so usual batches of small images stay whole: 682 of CIFAR's fit.
 _WHOLE_BYTES = 8 * 2**20
 _SLAB_BYTES = 6 * 2**20  # Triage needs about 30 times this
+
+_has_worked_in_slabs = threading.Event()
 
 
 def slabs_of(x: Tensor, may_split: bool = True) -> list[slice]:
@@ -48,11 +52,12 @@ def map_slabs(compute: Callable[[slice], _Result], slabs: Sequence[slice]) -> li
         with on_rows(slab), progress_of_part(part, len(slabs)):
             report_progress(0)
             results.append(compute(slab))
-    release_free_memory()
+    _has_worked_in_slabs.set()
     return results
 
 
 def release_free_memory() -> None:
     """glibc keeps what the slabs have freed, and maps new pages for the far larger tensors of a whole batch."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
-        trim(0)
+    if _has_worked_in_slabs.is_set() and sys.platform == "linux":
+        _has_worked_in_slabs.clear()
+        getattr(ctypes.CDLL(None), "malloc_trim", do_nothing)(0)

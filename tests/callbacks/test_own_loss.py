@@ -15,7 +15,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from lightning_robust.attacks import APGD, FGSM, PGD, Triage
 from lightning_robust.callbacks import AdversarialTraining, FastAdversarialTraining, RobustnessMonitor
-from lightning_robust.core.discovery.sample_lists import lists_samples
+from lightning_robust.core.discovery.batch_inputs import lists_samples
 from lightning_robust.metrics import CleanAccuracy
 from lightning_robust.tasks import Classification
 from tests.core.test_following_steps import batches, module_with, trained_on

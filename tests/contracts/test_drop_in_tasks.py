@@ -13,6 +13,8 @@ from tests.contracts.test_distributed import skip_without_fsdp2
 from tests.contracts.test_drop_in import IN_16_BITS, SETTINGS
 from tests.support import assert_same, largest_gap
 
+pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed")
+
 # The others change the module's class or its layers in ways that are made for the classifier.
 OTHERS = ("LBFGS", "bf16-mixed, bf16 layers")
 IN_PLAIN_TORCH = [name for name in CASES if "plain torch" in name]

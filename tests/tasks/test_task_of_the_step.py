@@ -1,5 +1,7 @@
 """Steps as strangers write them, whose task the attack takes without being told."""
 
+import math
+
 import pytest
 import torch
 import torchmetrics
@@ -12,6 +14,8 @@ from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy, Robustn
 from lightning_robust.tasks import MultiLabel, Regression, Segmentation
 from tests.core.test_following_steps import batches, module_with, trained_on
 from tests.support import make_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed")
 
 _generator = torch.Generator().manual_seed(0)
 X = torch.rand(12, 2, 4, 6, generator=_generator)
@@ -131,6 +135,16 @@ def test_so_does_the_monitor(name):
     module, loader, model, targets, task = built(name)
     expected = Attacked(PGD(0.1, 3, task=task))(model, X, targets).item()
     assert monitored(module, loader, Attacked(PGD(0.1, 3))) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("decide", [lambda z: z.sigmoid() > 0.7, lambda z: z > math.log(0.7 / 0.3)])
+def test_labels_are_attacked_at_the_threshold_of_the_step(decide):
+    net = vectors()
+    net[1].weight.data *= 5
+    y = decide(net(X)).long()
+    module = module_with(lambda m, x, y: (decide(m.net(x)) == y).float().mean(), net=net)
+    assert not torch.equal(y.bool(), net(X) > 0)
+    assert monitored(module, batches(X, y), AdversarialAccuracy(PGD(0))) == 1
 
 
 def test_a_series_and_a_function_take_it_too():

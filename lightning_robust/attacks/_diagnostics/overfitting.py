@@ -20,6 +20,8 @@ from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.tasks import Classification, Task
 from lightning_robust.tasks.internal import ManyDecisions
 
+COMPARISON_SHAPE = 3, 4
+
 _PGD_STEPS = 5
 _WIDE = 0.2
 _NEAR_BEST = 0.05
@@ -28,9 +30,9 @@ _LEAST_SHARE_OF_RISE = 0.25
 
 
 def compare_attacks(model: Model, x: Tensor, y: Tensor, eps: Radius, space: InputSpace, task: Task) -> Tensor:
-    """Sums over the samples for `read_comparison`: three of accuracies and four of losses, of which one kind is 0."""
+    """Sums over the samples for `read_comparison`, of shape `COMPARISON_SHAPE`. Each kind of task has a row."""
     if isinstance(task, Classification):
-        return nn.functional.pad(count_survivors(model, x, y, eps, space).float(), (0, 4))
+        return _in_row(0, count_survivors(model, x, y, eps, space))
     # The first is the step that training takes.
     attacks = NoisyFGSM(eps, 0, space)._replace(task=task), PGD(eps, _PGD_STEPS, space=space, task=task)
     moved = [attack.for_training(0, 0)(model, x, y) for attack in attacks]
@@ -40,20 +42,31 @@ def compare_attacks(model: Model, x: Tensor, y: Tensor, eps: Radius, space: Inpu
             y = task._read_targets(y, probed.output_shape)
             one_step, multi_step = (_share_right(task, probed.logits(inputs), y) for inputs in moved)
             void = task._lacks_targets(y)
-            sums = [torch.ones_like(one_step) if void is None else ~void, one_step, one_step.minimum(multi_step)]
-            return nn.functional.pad(torch.stack(sums).float().sum(dim=1), (0, 4))
+            counts = torch.ones_like(one_step) if void is None else ~void
+            return _in_row(1, torch.stack([counts, one_step, one_step.minimum(multi_step)]).sum(dim=1))
         objective = Objective.reading(y, probed, task)
         clean, one_step, multi_step = (objective.loss(probed.logits(inputs)) for inputs in (x, *moved))
-        sums = [torch.ones_like(clean), clean, one_step, one_step.maximum(multi_step)]
-        return nn.functional.pad(torch.stack(sums).float().sum(dim=1), (3, 0))
+        return _in_row(
+            2, torch.stack([torch.ones_like(clean), clean, one_step, one_step.maximum(multi_step)]).sum(dim=1)
+        )
 
 
 def read_comparison(sums: Tensor) -> "Accuracies | Losses | None":
     """`None` if there were no samples."""
-    for kind, (samples, *values) in ((Accuracies, sums[:3].tolist()), (Losses, sums[3:].tolist())):
+    for row, (samples, *values) in enumerate(sums.tolist()):
         if samples:
-            return kind(round(samples), *(value / samples for value in values))
+            first, second, third = (value / samples for value in values)
+            return (
+                Losses(round(samples), first, second, third)
+                if row == 2
+                else Accuracies(round(samples), first, second, row == 1)
+            )
     return None
+
+
+def _in_row(row: int, sums: Tensor) -> Tensor:
+    rows, columns = COMPARISON_SHAPE
+    return nn.functional.pad(sums.float()[None], (0, columns - len(sums), row, rows - row - 1))
 
 
 def _share_right(task: ManyDecisions, outputs: Tensor, y: Tensor) -> Tensor:
@@ -103,6 +116,8 @@ class Accuracies(NamedTuple):
     samples: int
     one_step: float
     multi_step: float
+    are_means: bool = False
+    """Those vary less from sample to sample than a yes or no does."""
 
     @property
     def gap(self) -> float:
@@ -111,7 +126,7 @@ class Accuracies(NamedTuple):
     @property
     def margin(self) -> float:
         """The least change that counts. On few samples it is four standard errors, so that chance does not."""
-        return max(_WIDE, 2 / math.sqrt(self.samples))
+        return max(_WIDE, (1 if self.are_means else 2) / math.sqrt(self.samples))
 
     @property
     def is_hollow(self) -> bool:

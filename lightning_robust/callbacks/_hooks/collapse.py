@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.attacks import Attack
+from lightning_robust.callbacks._hooks.fixed_batch import affordable_samples
 from lightning_robust.core.discovery.batch_items import take_rows
 from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.follower import StepFollower
@@ -19,7 +20,6 @@ from lightning_robust.tasks import Classification, MultiLabel, Segmentation, Tas
 
 _BATCHES_KEPT = 8
 _SAMPLES_PER_BATCH = 32
-_MAPS_PER_BATCH = 2  # they are large, and each holds many predictions
 _FEWEST_SAMPLES = 16
 _COLLAPSED_SHARE = 0.99
 _VARIED_LABELS_SHARE = 0.95
@@ -36,13 +36,11 @@ class CollapseCheck:
         """Only in a task that has classes."""
         if not isinstance(task, Classification | Segmentation | MultiLabel):
             return
-        is_dense = view.labels.values.ndim > 2 or isinstance(task, Segmentation)
-        size, wanted = len(view.inputs), _MAPS_PER_BATCH if is_dense else _SAMPLES_PER_BATCH
-        if view.needs_whole_batch and size > wanted:
-            while len(self._batches) * size >= _BATCHES_KEPT * wanted:
-                self._batches.popleft()
-        rows = slice(None if view.needs_whole_batch else wanted)
-        self._batches.append((take_rows(batch, size, rows), batch_idx))
+        size, in_all = len(view.inputs), affordable_samples(view, _BATCHES_KEPT * _SAMPLES_PER_BATCH)
+        kept = size if view.needs_whole_batch else min(size, max(in_all // _BATCHES_KEPT, 1))
+        while self._batches and len(self._batches) * kept >= in_all:
+            self._batches.popleft()
+        self._batches.append((take_rows(batch, size, slice(kept)), batch_idx))
 
     def run(self, follower: StepFollower, attack: Attack) -> float | None:
         """Warn if need be, and return the share of the most predicted class. The kept batches are used up."""

@@ -20,6 +20,13 @@ from lightning_robust.tasks import Classification
 _SAMPLES = 256
 _FEWEST_SAMPLES = 128
 _BATCHES = 8
+_MOST_PIXELS = 2**19
+
+
+def affordable_samples(view: BatchView, wanted: int) -> int:
+    """How many to keep for a check. Samples with masks are large, and each holds many predictions."""
+    pixels = view.labels.values.shape[1:].numel()
+    return wanted if view.is_classifier else max(min(wanted, _MOST_PIXELS // max(pixels, 1)), 1)
 
 
 class FixedBatch:
@@ -43,7 +50,8 @@ class FixedBatch:
             return
         self._to_come, self._latest_index = self._to_come - 1, batch_idx
         if self._size < _SAMPLES or is_sharded(view.model):  # whose ranks have to make the same passes
-            rows = slice(None if view.needs_whole_batch else self._rows)
+            affordable = max(affordable_samples(view, _SAMPLES) // 2, 1)
+            rows = slice(None if view.needs_whole_batch else min(self._rows, affordable))
             self._parts.append((take_rows(batch, len(view.inputs), rows), batch_idx))
             self._size += view.count(rows)
 

@@ -20,6 +20,7 @@ from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.silence import Silencer, files_left_alone
 from lightning_robust.core.random_state import forked_random_state
 from lightning_robust.core.shadowing import do_nothing, put_back, shadowed
+from lightning_robust.core.slabs import release_free_memory
 
 if TYPE_CHECKING:
     from lightning_robust.callbacks._training import TrainingCallback
@@ -75,6 +76,7 @@ class _WrappedStep:
         for callback in callbacks:
             callback._see_batch(self._module, batch, self._batch_idx)
         self._has_loss = False
+        release_free_memory()
         output = run(batch, partial(self._real_loss, steps))
         if not self._has_loss:  # and so no backward pass
             self.restore_weights()

@@ -7,8 +7,8 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from lightning_robust.callbacks._hooks.batch_inputs import BatchInputs
 from lightning_robust.callbacks._hooks.copies import copied_buffers
+from lightning_robust.core.discovery.batch_inputs import BatchInputs
 from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.replay.score_tap import ScoreTap
@@ -33,7 +33,13 @@ class TrainingStep:
     """
 
     def __init__(
-        self, callback: object, pl_module: LightningModule, batch: Any, batch_idx: int, follower: StepFollower | None
+        self,
+        callback: object,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        follower: StepFollower | None,
+        copies_samples: bool = True,
     ) -> None:
         self.pl_module, self.batch, self.batch_idx = pl_module, batch, batch_idx
         self.prepared: Any = None
@@ -58,8 +64,9 @@ class TrainingStep:
             return
         self._rows, self._is_stand_in = self._view.rows_to_run()
         self._is_skipped = not self._view.count(self._rows)
-        with self._selected() as samples:
-            self._samples = list(map(cloned, samples))  # the batch may belong to an in-memory data set
+        if copies_samples:
+            with self._selected() as samples:
+                self._samples = list(map(cloned, samples))  # the batch may belong to an in-memory data set
 
     @property
     def model(self) -> Model:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_robust.core.discovery.batch_inputs import lists_samples
 from lightning_robust.core.discovery.batch_items import take_rows
 from lightning_robust.core.discovery.batch_reader import BatchReader, check_batch, item_at
 from lightning_robust.core.discovery.batch_view import BatchView
@@ -26,7 +27,6 @@ from lightning_robust.core.discovery.module_calls import on_fewer_rows
 from lightning_robust.core.discovery.replay.checks import check_replay
 from lightning_robust.core.discovery.replay.step_model import Replay, StepModel
 from lightning_robust.core.discovery.replay.step_plan import Findings, StepPlan
-from lightning_robust.core.discovery.sample_lists import lists_samples
 from lightning_robust.core.discovery.silence import Silencer, is_lightning_module
 from lightning_robust.core.discovery.step_runner import CannotFollowError, Step, StepRunner
 from lightning_robust.core.discovery.watch.start_hooks import attributes_from_start_hooks

@@ -1,6 +1,6 @@
 """A training step as a model: it runs the step on other inputs, and gives the loss that the step returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
+from lightning_robust.core.discovery.batch_inputs import BatchInputs
 from lightning_robust.core.discovery.batch_items import take_rows
-from lightning_robust.core.discovery.batch_reader import Path, with_item
 from lightning_robust.core.discovery.python_state import WeightMemory
-from lightning_robust.core.discovery.sample_lists import cropped
 from lightning_robust.core.discovery.silence import files_left_alone
 from lightning_robust.core.discovery.step_runner import StepRun, StepRunner
 from lightning_robust.core.guard import guard_without_copies
@@ -25,29 +24,32 @@ from lightning_robust.core.torch_calls import Function, is_in_place, name_of, re
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
 
 
+class NoLossError(ValueError):
+    """The step skips the batch."""
+
+
 @dataclass
 class LossReplay:
     """All that it takes to run a step to its end again on one batch.
 
     Attributes:
         batch: A copy, without its inputs.
-        inputs: They are padded if they came as the list `samples`.
+        found: Its inputs as they came.
+        inputs: A copy of those, in one tensor.
         in_training: The modules that are in training mode in the real step.
         random_state: Every pass draws the numbers that the real step will.
     """
 
     runner: StepRunner
     batch: Any
-    input_path: Path
+    found: BatchInputs
     inputs: Tensor
-    samples: Sequence[Tensor] | None
     indices: tuple[int, ...]
     in_training: list[nn.Module]
     random_state: RandomState
 
     def batch_with(self, inputs: Tensor) -> Any:
-        batch = take_rows(self.batch, len(inputs), slice(None))
-        return with_item(batch, self.input_path, inputs if self.samples is None else cropped(inputs, self.samples))
+        return self.found.replaced(take_rows(self.batch, len(inputs), slice(None)), inputs)
 
     @contextmanager
     def as_in_the_real_step(self) -> Iterator[None]:
@@ -91,7 +93,7 @@ class LossModel(nn.Module):
                 if not run.losses:
                     raise
         if (loss := total_loss(run.losses)) is None:
-            raise ValueError(f"{replay.runner.name} gave no loss on changed inputs, so there is nothing to attack.")
+            raise NoLossError(f"{replay.runner.name} gives no loss for this batch.")
         return loss.expand(len(x), 1)
 
 

@@ -29,7 +29,7 @@ class LossWatch(Watch):
         self._is_cut_short = False
         with replay.as_in_the_real_step():
             try:
-                self.run_step(replay.batch_with(self._leaf.clone()), replay.input_path, replay.indices, has_graph=True)
+                self.run_step(replay.batch_with(self._leaf.clone()), replay.found.path, replay.indices, has_graph=True)
             except CannotFollowError:
                 self._is_cut_short = True
         self._loss = total_loss(self.losses)

@@ -21,6 +21,7 @@ MIXED = "the inputs of other samples"
 _READ_ONLY_THE_FIRST = frozenset({"expand_as", "reshape_as", "to", "type_as", "view_as"})
 _SQUASHES = frozenset({"softmax", "sigmoid", "special_expit"})
 _LOGARITHMS = frozenset({"log_softmax", "log_sigmoid"})
+_KEEP_DECISIONS = COPIES | RESHAPES | {"getitem", "movedim", "one_hot", "permute"}
 _RANKINGS = {"argmax": 1, "max": 1, "topk": 1, "argmin": -1, "min": -1}
 _THRESHOLDS = {"gt": 1, "ge": 1, "greater": 1, "lt": -1, "le": -1, "less": -1}
 
@@ -153,8 +154,8 @@ class Dataflow:
                 made.append(self[first])
             else:
                 behind, link = self._link(name, first, args, kwargs, read, result) if INPUT in sources else (None, None)
-                if link is None and INPUT in sources and not in_network:
-                    behind, link = self._map_link(name, first, args, kwargs, read, result)
+                if link in (None, "formula") and not in_network and (maps := self._map_of(name, args, kwargs, result)):
+                    behind, link = maps, "map"
                 is_picked = len(read) == 1 and (origins[0].is_picked or _picks(name, read[0], result))
                 own = sources | self[result].sources
                 made.append(Origin(own, point._replace(item=item), rows, behind, link, is_picked))
@@ -216,23 +217,21 @@ class Dataflow:
             return behind, link
         return (behind, "formula") if result.shape == behind.value.shape else (None, None)
 
-    def _map_link(
-        self, name: str, first: Any, args: tuple[Any, ...], kwargs: dict[str, Any], read: list[Tensor], result: Tensor
-    ) -> tuple[Scores | None, Any]:
-        """For the step's own code, after a module: inside or before a network, such calls are no predictions."""
+    def _map_of(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Tensor) -> Scores | None:
+        """The scores, if the step decides on each of their pixels or labels. Before any module, it prepares inputs."""
+        first = argument(args, kwargs, 0, "input")
         if not self.is_from_input(first) or not any(isinstance(source, Point) for source in self[first].sources):
-            return None, None
+            return None
         if self[first].link == "map":
-            keeps_values = name in COPIES | RESHAPES | {"one_hot", "permute", "movedim"} or name == "getitem"
-            return (self[first].behind, "map") if keeps_values and result.numel() >= first.numel() else (None, None)
+            return self[first].behind if name in _KEEP_DECISIONS and result.numel() >= first.numel() else None
         if (scores := self.scores_in(first, ("squash",))) is None or first.shape[1:].numel() == 1:
-            return None, None
+            return None
         if name in ("argmax", "max") and _is_across_maps(first, argument(args, kwargs, 1, "dim", kwargs.get("axis"))):
-            return (None, None) if result.is_floating_point() else (scores, "map")
+            return None if result.is_floating_point() else scores
         threshold = 0.5 if name == "round" else argument(args, kwargs, 1, "other")
         if (_THRESHOLDS.get(name) == 1 or name == "round") and isinstance(threshold, int | float):
-            return self.with_threshold(scores, first, threshold), "map"
-        return None, None
+            return self.with_threshold(scores, first, threshold)
+        return None
 
     def _decided(
         self, name: str, first: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], is_across_classes: bool

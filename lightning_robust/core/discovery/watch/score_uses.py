@@ -169,7 +169,8 @@ def _written_out_loss(flow: Dataflow, name: str, args: tuple[Any, ...], kwargs: 
     else:
         return None
     scores = flow[outputs].behind
-    if scores is None or flow[outputs].link == "decision" or outputs.ndim != 2 or not flow.meet(outputs, labels):
+    is_decided = flow[outputs].link in ("decision", "map")
+    if scores is None or is_decided or outputs.ndim != 2 or not flow.meet(outputs, labels):
         return None
     if name != "mul":
         return (

@@ -1,12 +1,44 @@
-"""Inputs that come as a list with a tensor for each sample, as a detector's images do."""
+"""A batch's inputs as one tensor, also where they come as a list of samples, as a detector's images do."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_robust.core.discovery.batch_reader import Path, item_at, sequence_like
+from lightning_robust.core.discovery.batch_reader import BatchReader, Path, item_at, sequence_like, with_item
+
+
+class BatchInputs(NamedTuple):
+    """One tensor, which may be the batch itself, or a list with a tensor for each sample."""
+
+    path: Path
+    item: Tensor | Sequence[Tensor]
+
+    @classmethod
+    def of(cls, batch: Any, reader: BatchReader) -> "BatchInputs":
+        path = () if isinstance(batch, Tensor) else reader.input_path(batch)
+        path = path[:-1] if lists_samples(batch, path) else path
+        return cls(path, item_at(batch, path))
+
+    @property
+    def is_list(self) -> bool:
+        return not isinstance(self.item, Tensor)
+
+    @property
+    def sample_size(self) -> int:
+        """The entries of the largest sample."""
+        return self.item.shape[1:].numel() if isinstance(self.item, Tensor) else max(map(Tensor.numel, self.item))
+
+    def stacked(self) -> Tensor:
+        return self.item if isinstance(self.item, Tensor) else _padded(self.item)
+
+    def unstacked(self, x: Tensor) -> Any:
+        """The first samples, or all, in the form that they came in."""
+        return x if isinstance(self.item, Tensor) else _cropped(x, self.item[: len(x)])
+
+    def replaced(self, batch: Any, x: Tensor) -> Any:
+        return with_item(batch, self.path, self.unstacked(x))
 
 
 def lists_samples(batch: Any, input_path: Path) -> bool:
@@ -33,7 +65,7 @@ def _holds_fields(item: Any, size: int) -> bool:
     return all(isinstance(part, Tensor) and _length(part) == size for part in parts)
 
 
-def padded(samples: Sequence[Tensor]) -> Tensor:
+def _padded(samples: Sequence[Tensor]) -> Tensor:
     """One batch. The padding repeats each sample's edge, and so stays within the input bounds."""
     rows, shape = [], [max(sizes) for sizes in zip(*(sample.shape for sample in samples), strict=True)]
     for sample in samples:
@@ -46,8 +78,8 @@ def padded(samples: Sequence[Tensor]) -> Tensor:
     return torch.stack(rows)
 
 
-def cropped(x: Tensor, like: Sequence[Tensor]) -> Any:
-    """The inverse of `padded(like)`, in tensors of their own."""
+def _cropped(x: Tensor, like: Sequence[Tensor]) -> Any:
+    """The inverse of `_padded(like)`, in tensors of their own."""
     return sequence_like(
         like, [row[tuple(map(slice, sample.shape))].clone() for row, sample in zip(x, like, strict=True)]
     )
