@@ -100,7 +100,7 @@ class AdversarialAccuracy(_Accuracy):
 
 def _attack_or_triage(user: str, attack: Attack | AttackFunction | None, **ball: Any) -> Attack | AttackFunction:
     given = {name: value for name, value in ball.items() if value is not None}
-    if isinstance(attack, Real | list | tuple) or hasattr(attack, "__array__"):
+    if isinstance(attack, Real):
         raise TypeError(f"The first argument of {user} is an attack. For a radius, write {user}(eps={attack}).")
     if attack is None and "eps" not in given:
         raise TypeError(f"{user} needs a radius or an attack, as in {user}(eps=8 / 255) or {user}(PGD(eps=8 / 255)).")

@@ -1,13 +1,15 @@
 """Every attack keeps to bounds for each feature, a radius for each feature, and a mask."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
 from lightning_robust import InputSpace
-from lightning_robust.attacks import PGD, TorchAttack
+from lightning_robust.attacks import PGD, MinimumNorm, TorchAttack
+from lightning_robust.attacks.internal import DivergencePGD
 from tests.contracts.rows import NORM_BOUNDED_ATTACKS, norms_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:BPDA met no step", "ignore:AutoAttack departs")
@@ -20,7 +22,7 @@ def in_pixels(eps, norm, space, seed):
     return TorchAttack(lambda *batch: attack(*batch).clamp(*space.bounds), eps=eps, norm=norm, space=space, seed=seed)
 
 
-ROWS = NORM_BOUNDED_ATTACKS | {"TorchAttack": in_pixels}
+ROWS = NORM_BOUNDED_ATTACKS | {"TorchAttack": in_pixels, "TRADES": partial(DivergencePGD, steps=2)}
 
 
 def random_case(seed, shape):
@@ -68,3 +70,27 @@ def test_in_every_norm(name, shape):
     for seed in range(2, 6):
         for norm in norms_of(name):
             check_budget(name, norm, seed, shape)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:eps is close to the rounding step")
+@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_single_free_entry_in_other_dtypes(name, dtype):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Flatten(), nn.Linear(18, 3)).to(dtype), torch.rand(4, 2, 3, 3).to(dtype)
+    mask, radii = (torch.arange(18) == 7).view(2, 3, 3), torch.tensor([0.1, 0.3]).view(2, 1, 1)
+    for norm in norms_of(name):
+        attack = ROWS[name](radii if norm == "linf" else 0.1, norm=norm, space=InputSpace(mask=mask), seed=0)
+        moves = attack(model, x, model(x).argmax(dim=1)).double() - x.double()
+        assert (moves.abs() <= 0.1 * mask * (1 + 1e-6)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", ORDERS)
+def test_the_nearest_error_is_within_the_bounds_or_is_not_found(norm):
+    model, x, space, (low, high, mask, _) = random_case(2, (12,))
+    found = MinimumNorm(norm, space=space)(model, x, y := model(x).argmax(dim=1))
+    assert torch.equal(found[:, ~mask], x[:, ~mask])
+    assert ((found >= low.float()) & (found <= high.float())).all()
+    assert torch.equal(model(found).argmax(dim=1) != y, (found != x).any(dim=1))

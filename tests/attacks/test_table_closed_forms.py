@@ -6,14 +6,15 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_robust import InputSpace
-from lightning_robust.attacks import APGD, FAB, FGSM, PGD, MinimumNorm, Square, TorchAttack, Triage
+from lightning_robust import Ensemble, InputSpace
+from lightning_robust.attacks import APGD, FAB, FGSM, PGD, Attack, MinimumNorm, Square, TorchAttack, Triage
 from lightning_robust.metrics import (
     CLEVER,
     AccuracyCurve,
     AdversarialAccuracy,
     AdversarialDistance,
     MaskingChecks,
+    TransferRate,
 )
 from lightning_robust.tasks import Regression
 
@@ -158,3 +159,28 @@ def test_the_attacks_of_torchattacks_reach_the_exact_accuracy(name, settings):
     survives = distances(model, x, y, "linf", RADII * MASK) > 1
     assert 0 < survives.sum() < len(x)
     assert torch.equal(model(found).argmax(dim=1) == y, survives)
+
+
+@slow
+def test_metrics_follow_up_a_users_attack_that_leaves_its_radii_unused():
+    class Timid(Attack):
+        def perturb(self, model, x, y):
+            (gradient,) = torch.autograd.grad(self.task.loss(model(x.requires_grad_()), y).sum(), x)
+            return x + self.eps / 10 * gradient.sign()
+
+    model, x = linear(2)
+    y, attack = model(x).argmax(dim=1), Timid(RADII, space=InputSpace(None, mask=MASK))
+    assert AdversarialAccuracy(attack)(model, x, y) == (distances(model, x, y, "linf", RADII * MASK) > 1).float().mean()
+
+
+@slow
+def test_the_transfer_rate_between_twins_keeps_to_the_mask():
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    for member in (first, second):
+        member.load_state_dict({"weight": 5 * torch.eye(2), "bias": torch.zeros(2)})
+    ensemble, x, y = Ensemble([first, second]), torch.tensor([[0.6, 0.45]]), torch.tensor([0])
+    free, masked = (
+        TransferRate(PGD([0.1, 0.12], space=InputSpace(mask=mask)))(ensemble, x, y) for mask in (None, [0, 1])
+    )
+    assert str(free) != str(masked), (free, masked)
+    print(free, masked)
