@@ -174,13 +174,11 @@ def test_metrics_follow_up_a_users_attack_that_leaves_its_radii_unused():
 
 
 @slow
-def test_the_transfer_rate_between_twins_keeps_to_the_mask():
+@pytest.mark.filterwarnings("ignore:Some pairs have no transfer rate")
+@pytest.mark.parametrize(("mask", "rate"), [([1, 1], 1), ([0, 1], 0)])
+def test_the_transfer_rate_to_a_member_that_reads_only_the_first_feature(mask, rate):
     first, second = nn.Linear(2, 2), nn.Linear(2, 2)
-    for member in (first, second):
-        member.load_state_dict({"weight": 5 * torch.eye(2), "bias": torch.zeros(2)})
-    ensemble, x, y = Ensemble([first, second]), torch.tensor([[0.6, 0.45]]), torch.tensor([0])
-    free, masked = (
-        TransferRate(PGD([0.1, 0.12], space=InputSpace(mask=mask)))(ensemble, x, y) for mask in (None, [0, 1])
-    )
-    assert str(free) != str(masked), (free, masked)
-    print(free, masked)
+    first.load_state_dict({"weight": 5 * torch.eye(2), "bias": torch.zeros(2)})
+    second.load_state_dict({"weight": torch.tensor([[5.0, 0], [0, 0]]), "bias": torch.tensor([0, 2.5])})
+    metric = TransferRate(PGD([0.1, 0.12], space=InputSpace(mask=mask)), per_pair=True)
+    assert metric(Ensemble([first, second]), torch.tensor([[0.55, 0.45]]), torch.tensor([0]))["0_to_1"] == rate
