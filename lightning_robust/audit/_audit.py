@@ -17,18 +17,17 @@ from lightning_robust.attacks import Attack
 from lightning_robust.attacks.internal import AttackFunction, by_name
 from lightning_robust.audit._data_checks import check_data
 from lightning_robust.audit._digests import digest
-from lightning_robust.audit._examples import take_examples
 from lightning_robust.audit._intervals import CONFIDENCE, finite
 from lightning_robust.audit._ranks import Ranks, joined_ranks
 from lightning_robust.audit._report.page import require_page_libraries
 from lightning_robust.audit._report.report import FORMAT_VERSION, Report
-from lightning_robust.audit._report.results import findings_of, results_of
 from lightning_robust.audit._resume_log import ResumeLog
 from lightning_robust.audit._runner import AuditRunner, warnings_into
 from lightning_robust.audit._samples import Samples
-from lightning_robust.audit._sections.base import Row
+from lightning_robust.audit._sections.base import Row, findings_of
 from lightning_robust.audit._sections.budget import WithinBudget
 from lightning_robust.audit._settings import OPTIONAL_SECTIONS, PRESETS, Settings
+from lightning_robust.audit._tasks.choice import KINDS, auditable
 from lightning_robust.core.discovery.batch_reader import BatchReader
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.model import find_model
@@ -44,6 +43,7 @@ from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import ThreatModel, checked_space
 from lightning_robust.geometric import Search, Transform
 from lightning_robust.symmetry import Group, as_group
+from lightning_robust.tasks import Task
 
 _LIBRARIES = ("torch", "lightning", "torchmetrics", "numpy", "scipy")
 
@@ -64,6 +64,7 @@ def audit(
     norm: str = "linf",
     preset: str = "quick",
     space: InputSpace | None = None,
+    task: Task | None = None,
     folder: str | Path | None = None,
     max_samples: int | None = None,
     skip: Sequence[str] | str = (),
@@ -83,16 +84,18 @@ def audit(
     input_key: str | int | None = None,
     target_key: str | int | None = None,
 ) -> Report:
-    """Measure a classifier's robustness in every way that applies to it. The model is left as it was.
+    """Measure a model's robustness in every way that applies to it. The model is left as it was.
 
     Args:
         model: A LightningModule, whose test step and batch-transfer hooks are followed, or anything that maps inputs to
-            logits. Batches are moved to its device.
+            logits or predictions. Batches are moved to its device.
         loader: A `DataLoader` or anything else that gives batches; or a `LightningDataModule`, for its test set.
         eps: The radius of the attacks, in pixel units.
         norm: `"linf"`, `"l2"` or `"l1"`.
         preset: `"quick"`, or `"thorough"` for results to publish.
         space: The input bounds, and the normalisation that batches arrive with.
+        task: `Classification`, `Segmentation`, `Regression` or `MultiLabel`. By default that of the step, and without
+            one that which the outputs and targets show.
         folder: Where to keep the progress, so that the same call resumes after a kill, and then to save the report.
             Another report that is there is moved into a subfolder.
         max_samples: Audit a random choice of this many. Of a stream, the first.
@@ -104,10 +107,10 @@ def audit(
         transform: The range of the geometric verdicts, in place of the preset's.
         search: Their search, in place of the preset's.
         name: The report's title. By default the model's class.
-        class_names: One for each class.
+        class_names: One for each class or label.
         details: Facts for the report to show, such as the data set or a commit.
         caveats: Your own reasons for doubt, which join the report's `doubts`.
-        examples: The most inputs that each of the report's two galleries shows. With 0 it holds none of the data.
+        examples: The most inputs that each of the report's galleries shows. With 0 it holds none of the data.
         seed: Of the attacks, and of the choice of samples.
         progress: Show a bar.
         distributed: Share the work among the ranks of `torch.distributed`, which then all have to make this call.
@@ -143,6 +146,7 @@ def audit(
         skip=sorted({check_choice("A section to skip", entry, OPTIONAL_SECTIONS) for entry in _listed(skip)}),
         examples=check_count("examples", examples, at_least=0),
     )
+    task = None if task is None else auditable(task)
     limit = None if max_samples is None else check_count("max_samples", max_samples)
     names = None if class_names is None else [str(entry) for entry in class_names]
     if folder is not None:
@@ -163,21 +167,26 @@ def audit(
             caveats = [*dict.fromkeys([*_listed(caveats), *record.doubts_about(getattr(loader, "dataset", None))])]
         samples = Samples(loader, reader, hooks, ranks, limit, settings.seed)
         follower = StepFollower(model, hooks.step, reader, submodule if is_lightning_module(model) else None)
-        runner = AuditRunner(follower, settings, samples, ranks)
-        if names is not None and len(names) != runner.num_classes:
-            raise ValueError(f"There are {len(names)} class names for a model with {runner.num_classes} classes.")
+        runner = AuditRunner(follower, settings, task, samples, ranks)
+        settings, of_task = runner.settings, runner.of_task
+        names = None if of_task.num_classes is None else names
+        if names is not None and len(names) != of_task.num_classes:
+            raise ValueError(f"There are {len(names)} class names for a model with {of_task.num_classes} classes.")
         resume_log = ResumeLog(folder, digest(__version__, FORMAT_VERSION, weights, settings, submodule))
         records = runner.run(resume_log, progress)
-        doubts = [*map(str, _listed(caveats)), *check_data(records, samples, trainer, ranks)]
-        galleries = {key: take_examples(records, key, settings.examples) for key in ("attacks", "geometric")}
+        doubts = [*map(str, _listed(caveats)), *of_task.doubts(records, samples.selection)]
+        doubts += check_data(records, samples, trainer, ranks)
+        galleries = of_task.take_examples(records, settings.examples)
         with warnings_into(runner.notes):
-            results, findings = results_of(records, runner.sections, names), findings_of(records, runner.sections)
+            parts = {key: part.summarise([record[key] for record in records]) for key, part in runner.sections.items()}
+            findings = findings_of(records, runner.sections)
         doubts += findings.doubts
         class_name = getattr(model, "__name__", "model") if module is None else type(module).__name__
         report = Report(
             {
                 "format_version": FORMAT_VERSION,
                 "name": class_name if name is None else str(name),
+                "task": KINDS[type(settings.task)],
                 "settings": {**_describe(settings), "max_samples": limit, "selection": samples.selection},
                 "model": {"class": class_name, "weights_sha256": weights},
                 "details": {str(key): str(value) for key, value in (details or {}).items()},
@@ -189,7 +198,9 @@ def audit(
                     "ranks": ranks.world_size,
                     "resumed_outcomes": runner.resumed,
                 },
-                **results,
+                **of_task.results(records),
+                "class_names": names,
+                "parts": parts,
                 "skipped": runner.skipped,
                 "doubts": doubts,
                 "warnings": [*doubts, *sorted(runner.notes), *findings.notes],
@@ -233,7 +244,7 @@ def _describe(settings: Settings) -> Row:
     space = {name: values and list(map(finite, values)) for name, values in ranges.items()}
     space |= {} if axis == 1 else {"channel_axis": axis}
     plain = {name: getattr(settings, name) for name in ("eps", "norm", "preset", "seed", "members", "skip", "examples")}
-    return {**plain, "space": space, "confidence": CONFIDENCE}
+    return {**plain, "task": repr(settings.task), "space": space, "confidence": CONFIDENCE}
 
 
 def _versions() -> dict[str, str]:

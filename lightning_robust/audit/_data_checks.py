@@ -21,9 +21,8 @@ _CLEAR_ASSOCIATION = 0.25
 
 
 def check_data(records: list[Row], samples: Samples, trainer: Any, ranks: Ranks) -> list[str]:
-    """The report's doubts about the data. All ranks have to call it."""
-    doubts = _check_labels(records) + samples.doubts
-    doubts += _check_first_samples(records) if samples.selection == "first" else []
+    """The report's doubts about the samples, in any task. All ranks have to call it."""
+    doubts = list(samples.doubts)
     indices = [record["index"] for record in records]
     own = 0 if samples.dataset is None else _count_trained_on(trainer, samples.dataset, indices)
     if count := max(ranks.gather(own)):
@@ -34,7 +33,7 @@ def check_data(records: list[Row], samples: Samples, trainer: Any, ranks: Ranks)
     return doubts
 
 
-def _check_labels(records: list[Row]) -> list[str]:
+def check_labels(records: list[Row]) -> list[str]:
     """Refuses labels that number the classes otherwise than the model does. Returns a doubt if they may."""
     labels = Counter(record["label"] for record in records)
     seen_once = sum(count == 1 for count in labels.values())
@@ -67,7 +66,7 @@ def _pairs(values: Iterable[Hashable]) -> int:
     return sum(math.comb(count, 2) for count in Counter(values).values())
 
 
-def _check_first_samples(records: list[Row]) -> list[str]:
+def check_first_samples(records: list[Row]) -> list[str]:
     """A doubt if the start of a stream is clearly not representative of the rest."""
     labels = [record["label"] for record in records]
     if len(labels) < _FEWEST_TO_JUDGE or labels not in (sorted(labels), sorted(labels, reverse=True)):

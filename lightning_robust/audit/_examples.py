@@ -46,11 +46,30 @@ def before_and_after(x: Tensor, changed: Tensor, space: InputSpace) -> Row:
     return {"before": _encode(before), "after": _encode(after), "difference": _encode(scaled)}
 
 
+def masks_before_and_after(x: Tensor, changed: Tensor, masks: dict[str, Tensor], space: InputSpace) -> Row | None:
+    """Of a batch of one image, or of the middle slice of a volume. Other inputs have no picture."""
+    masks = {name: mask.squeeze() for name, mask in masks.items()}
+    if x.ndim == 5 and all(mask.shape == x.shape[2:] for mask in masks.values()):
+        middle = x.shape[2] // 2
+        x, changed, masks = x[:, :, middle], changed[:, :, middle], {name: mask[middle] for name, mask in masks.items()}
+    if x.ndim == 3:  # grey, without an axis for the channel
+        x, changed = x[:, None], changed[:, None]
+    if x.ndim != 4 or any(mask.ndim != 2 for mask in masks.values()):
+        return None
+    images = {"before": _encode(picture_of(x, x, space)), "after": _encode(picture_of(changed, x, space))}
+    return images | {name: _packed(mask.numpy().astype("<i4")) | {"dtype": "<i4"} for name, mask in masks.items()}
+
+
 def _encode(picture: np.ndarray) -> Row:
+    return _packed((255 * picture).round().astype(np.uint8))
+
+
+def _packed(picture: np.ndarray) -> Row:
     stride = math.ceil(max(picture.shape[:2]) / _LONGEST_SIDE)
-    pixels = (255 * picture[::stride, ::stride]).round().astype(np.uint8)
+    pixels = picture[::stride, ::stride]
     return {"shape": list(pixels.shape), "bytes": base64.b64encode(zlib.compress(pixels.tobytes())).decode()}
 
 
 def decode(picture: Row) -> np.ndarray:
-    return np.frombuffer(zlib.decompress(base64.b64decode(picture["bytes"])), np.uint8).reshape(picture["shape"])
+    content = zlib.decompress(base64.b64decode(picture["bytes"]))
+    return np.frombuffer(content, picture.get("dtype", np.uint8)).reshape(picture["shape"])

@@ -1,12 +1,14 @@
 """Estimates with 95% confidence intervals, which cover the choice of samples and nothing else."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import scipy.stats
 
 CONFIDENCE = 0.95
+_RESAMPLES, _RESAMPLES_AT_ONCE = 2000, 200
 Estimate = dict[str, float | None]
 
 
@@ -41,6 +43,28 @@ def mean_of_rates(hits: np.ndarray, chances: np.ndarray) -> Estimate:
     if np.allclose(influence, 0):  # samples that all agree say nothing about the spread
         return _estimate(rates.mean())
     return mean(rates.mean() + influence, 0, 1)
+
+
+def bootstrap(table: Any, of_totals: Callable[[np.ndarray], np.ndarray]) -> list[Estimate]:
+    """Percentile intervals, from drawing the samples again. The draws depend only on the number of samples.
+
+    Args:
+        table: A dense or sparse array, with a row of statistics for each sample.
+        of_totals: From their sums, with a row for each draw, to the results, which are NaN where undefined.
+    """
+    count, random = table.shape[0], np.random.default_rng(0)
+    chances, rounds = np.full(count, 1 / count), range(_RESAMPLES // _RESAMPLES_AT_ONCE)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        (values,) = of_totals(np.ones((1, count)) @ table)
+        draws = np.vstack([of_totals(random.multinomial(count, chances, _RESAMPLES_AT_ONCE) @ table) for _ in rounds])
+    return [_around(value, drawn[np.isfinite(drawn)]) for value, drawn in zip(values, draws.T, strict=True)]
+
+
+def _around(value: float, draws: np.ndarray) -> Estimate:
+    if np.allclose(draws, value, rtol=1e-9, atol=0) or not math.isfinite(value):
+        return _estimate(value)  # samples that all agree say nothing about the spread
+    low, high = np.quantile(draws, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return _estimate(value, min(low, value), max(high, value))
 
 
 def finite(value: float) -> float | None:

@@ -1,5 +1,6 @@
 """Running the sections of an audit on batch after batch."""
 
+import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,26 +12,22 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from lightning_robust.attacks import Attack
-from lightning_robust.attacks.internal import GradientOracle, Objective, check_for_evaluation, takes_slabs
+from lightning_robust.attacks.internal import check_for_evaluation, takes_slabs
 from lightning_robust.audit._digests import digest
-from lightning_robust.audit._intervals import finite
 from lightning_robust.audit._ranks import Ranks
 from lightning_robust.audit._resume_log import ResumeLog, SampleFingerprint
 from lightning_robust.audit._samples import Batch, Samples
-from lightning_robust.audit._sections.attacks import AttacksSection, MaskingSection
-from lightning_robust.audit._sections.base import DoesNotApply, Row, Section, as_rows
-from lightning_robust.audit._sections.curve import CurveSection
-from lightning_robust.audit._sections.ensemble import DiversitySection, TransferSection
-from lightning_robust.audit._sections.symmetry import EquivarianceSection, GeometricSection
+from lightning_robust.audit._sections.base import DoesNotApply, Row, Section
 from lightning_robust.audit._settings import Settings
+from lightning_robust.audit._tasks.base import TaskAudit
+from lightning_robust.audit._tasks.by_metrics import MetricAudit
+from lightning_robust.audit._tasks.choice import confirm_task, find_task, labels_for
+from lightning_robust.audit._tasks.classification import ClassifierAudit
 from lightning_robust.core.discovery.batch_view import BatchView, Rows
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.errors import RobustnessWarning
 from lightning_robust.core.guard import guard_without_copies, seed_global_generators
-from lightning_robust.core.labels import hard_classes
-from lightning_robust.core.logits import Model, is_correct, other_logits
-from lightning_robust.core.precision import in_float64
+from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.cache import ProbeCache
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.progress import listen_to_progress, progress_of_part, report_progress
@@ -38,35 +35,34 @@ from lightning_robust.core.random_state import RandomState, generators_of
 from lightning_robust.core.rows import first_rows, on_rows
 from lightning_robust.core.slabs import map_slabs, slabs_of
 from lightning_robust.core.threat.noise import derive_seed
+from lightning_robust.tasks import Classification, Task
+from lightning_robust.tasks.internal import with_default_task
 
-_SECTIONS: dict[str, Callable[[Settings, ProbedModel, Tensor], Section]] = {
-    "attacks": AttacksSection,
-    "curve": CurveSection,
-    "masking": MaskingSection,
-    "equivariance": EquivarianceSection,
-    "geometric": GeometricSection,
-    "transfer": TransferSection,
-    "diversity": DiversitySection,
-}
 _BAR = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
 _BAR_OF_A_STREAM = "{desc}: {n:.0f} samples, {elapsed}{postfix}"
 
 
 class AuditRunner:
-    """Runs each section on each batch. Building it decides, from a few samples, which sections apply.
+    """Runs each section on each batch. Building it decides, from the first, the task and which sections apply.
 
     Attributes:
+        settings: With the task.
+        of_task: What is done differently for it.
         sections: Those that run, by name.
         skipped: The reason for each of the others.
         notes: The texts of the `RobustnessWarning`s so far, which are held back.
         resumed: How many outcomes came from the resume log.
     """
 
-    def __init__(self, follower: StepFollower, settings: Settings, samples: Samples, ranks: Ranks) -> None:
-        self._follower, self._samples, self._ranks = follower, samples, ranks
+    of_task: TaskAudit
+
+    def __init__(
+        self, follower: StepFollower, settings: Settings, task: Task | None, samples: Samples, ranks: Ranks
+    ) -> None:
+        self._follower, self._given_task, self._samples, self._ranks = follower, task, samples, ranks
         self._space, self._seed = settings.space, settings.seed
         extras = settings.extra_attacks.values()
-        self._has_foreign_attacks = not all(isinstance(extra, Attack) and takes_slabs(extra) for extra in extras)
+        self._has_foreign_attacks = not all(map(takes_slabs, extras))
         self.sections: dict[str, Section] = {}
         self.skipped: dict[str, str] = {}
         self.notes: set[str] = set()
@@ -74,19 +70,22 @@ class AuditRunner:
         self._probes = ProbeCache()
         view = self._view(samples.probe(self._has_labels))
         self.device = view.inputs.device
-        with self._guarded(view, view.labelled_rows()) as (x, _), warnings_into(self.notes):
-            check_for_evaluation(settings.pgd(), x)
-            self._choose_sections(view.model, settings, x)
+        with self._guarded(view, view.labelled_rows()) as (x, y), warnings_into(self.notes):
+            with with_default_task(settings.task):  # the step's may be in doubt
+                check_for_evaluation(settings.pgd(), x)
+            self.settings = dataclasses.replace(settings, task=task or find_task(view, x, y))
+            with with_default_task(self.settings.task):
+                self._choose_sections(view.model, self.settings, x, y)
 
-    def _choose_sections(self, model: Model, settings: Settings, x: Tensor) -> None:
+    def _choose_sections(self, model: Model, settings: Settings, x: Tensor, y: Tensor) -> None:
         with first_rows(x) as first:
-            probed = ProbedModel(model, x := first.clone())
-            self.num_classes, self._is_random = probed.num_classes, probed.is_random
-            for name, build in _SECTIONS.items():
+            x, y, task = first.clone(), y[: len(first)], settings.task
+            self.of_task = ClassifierAudit(model, x) if type(task) is Classification else MetricAudit(task, model, x, y)
+            for name, build in self.of_task.builders.items():
                 try:
                     if name in settings.skip:
                         raise DoesNotApply("It was left out on request.")
-                    self.sections[name] = build(settings, probed, x)
+                    self.sections[name] = build(settings, self.of_task.probed, x)
                 except DoesNotApply as reason:
                     self.skipped[name] = str(reason)
 
@@ -118,28 +117,27 @@ class AuditRunner:
         self._batches += 1
         if not view.count(rows := view.labelled_rows()):
             return []
-        with self._guarded(view, rows) as (x, y):
-            classes = hard_classes(y, len(x), self.num_classes)
-            indices = torch.tensor(batch.indices, device=x.device)[rows]
+        with self._guarded(view, rows) as (x, y), with_default_task(self.settings.task):
+            if self._given_task is None:
+                with warnings_into(self.notes):
+                    confirm_task(self.settings.task, view, x, y)
+            indices = torch.tensor(batch.indices, device=x.device)[rows].tolist()
             # A random model gets new draws in each batch, and every section judges it on the same ones.
             seed_global_generators(derive_seed(self._seed, batch.indices[0]), x.device)
-            draws = RandomState({x.device}, generators_of(view.model) if self._is_random else ())
+            draws = RandomState({x.device}, generators_of(view.model) if self.of_task.probed.is_random else ())
             with warnings_into(self.notes):
-                probed = ProbedModel(view.model, x, classes)
-                records, norms = _clean_records(probed, indices, x, classes), _gradient_norms(probed, x, classes)
-            fingerprints = [
-                SampleFingerprint(record["index"], digest(sample, record["label"]), [record["margin"], norm])
-                for record, sample, norm in zip(records, x, norms, strict=True)
-            ]
+                probed, y, clean, responses = self.of_task.measure_clean(view.model, x, y)
+            records = [{"index": index, **record} for index, record in zip(indices, clean, strict=True)]
+            fingerprints = list(map(SampleFingerprint, indices, map(digest, x, y.cpu()), responses))
             for number, name in enumerate(self.sections):
                 draws.restore()
                 with listen_to_progress(partial(show, name)), progress_of_part(number, len(self.sections)):
                     report_progress(0)
-                    outcomes = self._rows(name, probed, x, classes, fingerprints, resume_log)
+                    outcomes = self._rows(name, probed, x, y, fingerprints, resume_log)
                 for record, row in zip(records, outcomes, strict=True):
                     record[name] = row
         for record in records:
-            self._add_verdict(record)
+            self.of_task.conclude(record, self.sections)
         return records
 
     def _has_labels(self, batch: Batch) -> bool:
@@ -149,8 +147,8 @@ class AuditRunner:
     def _view(self, batch: Batch) -> BatchView:
         with warnings_into(self.notes):
             view = self._follower.follow(batch.content, self._batches)
-        view.require()
-        return view
+        view.require(classes=False)
+        return dataclasses.replace(view, labels=labels_for(self._given_task, view))
 
     @contextmanager
     def _guarded(self, view: BatchView, rows: Rows) -> Iterator[tuple[Tensor, ...]]:
@@ -167,7 +165,7 @@ class AuditRunner:
         name: str,
         probed: ProbedModel,
         x: Tensor,
-        classes: Tensor,
+        y: Tensor,
         fingerprints: list[SampleFingerprint],
         resume_log: ResumeLog,
     ) -> list[Row]:
@@ -180,50 +178,19 @@ class AuditRunner:
         if missing := [place for place in range(len(x)) if place not in rows]:
             notes: set[str] = set()
             with warnings_into(notes):
-                measured = self._measure(name, probed, x, classes, missing)
+                measured = self._measure(name, probed, x, y, missing)
             resume_log.append(name, [fingerprints[place] for place in missing], measured, sorted(notes))
             rows.update(zip(missing, measured, strict=True))
             self.notes |= notes
         return [rows[place] for place in range(len(x))]
 
-    def _measure(self, name: str, probed: ProbedModel, x: Tensor, classes: Tensor, places: list[int]) -> list[Row]:
+    def _measure(self, name: str, probed: ProbedModel, x: Tensor, y: Tensor, places: list[int]) -> list[Row]:
         def measure(slab: slice) -> list[Row]:
-            return self.sections[name].measure(probed.model, x[places[slab]], classes[places[slab]])
+            return self.sections[name].measure(probed.model, x[places[slab]], y[places[slab]])
 
         may_split = probed.divisible and not (name == "attacks" and self._has_foreign_attacks)
         with on_rows(places):
             return list(itertools.chain(*map_slabs(measure, slabs_of(x[: len(places)], may_split))))
-
-    def _add_verdict(self, record: Row) -> None:
-        """A sample is robust only if no attack of any section broke it within eps.
-
-        A random model has only one verdict, since each further one would be another chance to err by luck.
-        """
-        judges = ["attacks"] if self._is_random else self.sections
-        attacks = (self.sections[name].broken_by(record[name]) for name in judges)
-        record["broken_by"] = next(filter(None, attacks), None) if record["correct"] else "clean"
-        record["robust"] = record["broken_by"] is None
-        if isinstance(curve := self.sections.get("curve"), CurveSection) and not record["robust"]:
-            curve.count_as_broken(record["curve"])
-
-
-def _clean_records(probed: ProbedModel, indices: Tensor, x: Tensor, classes: Tensor) -> list[Row]:
-    logits = in_float64(probed.logits(x))
-    classes = classes.to(logits.device)
-    margins = logits.gather(1, classes.unsqueeze(1)).squeeze(1) - other_logits(logits, classes).amax(dim=1)
-    columns = {"index": indices, "label": classes, "prediction": logits.argmax(dim=1)}
-    return as_rows({**columns, "margin": margins, "correct": is_correct(logits, classes)})
-
-
-def _gradient_norms(probed: ProbedModel, x: Tensor, classes: Tensor) -> list[float | None]:
-    """They change when the user fixes a masked gradient, which leaves every output as it was."""
-    oracle = GradientOracle(probed.unadapted())
-
-    def norms(slab: slice) -> Tensor:
-        _, gradient = oracle.logits_and_gradient(x[slab], Objective(classes[slab]))
-        return in_float64(gradient.reshape(len(gradient), -1).abs()).sum(dim=1)
-
-    return list(map(finite, torch.cat(map_slabs(norms, slabs_of(x, probed.divisible))).tolist()))
 
 
 @contextmanager

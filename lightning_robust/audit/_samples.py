@@ -15,6 +15,7 @@ from lightning_robust.audit._loaders import IndexBatches, batches_of, has_own_lo
 from lightning_robust.audit._ranks import Ranks
 from lightning_robust.core.discovery.batch_items import map_items, take_rows
 from lightning_robust.core.discovery.batch_reader import BatchReader
+from lightning_robust.core.discovery.sample_lists import lists_samples
 from lightning_robust.core.discovery.transfer_hooks import TransferHooks
 from lightning_robust.core.rows import PROBE_SIZE
 from lightning_robust.core.torch_calls import tensors_in
@@ -123,9 +124,9 @@ class Samples:
         kept = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn, "num_workers": workers}
         again = data.DataLoader(loader.dataset, batch_sampler=groups, **cast(Any, kept))
         for indices, content in zip(groups, map(self._hooks, again), strict=True):
-            if len(x := self._reader.inputs(content)) != len(indices):
+            if (size := self._size_of(content)) != len(indices):
                 raise ValueError(
-                    f"The loader made {len(x)} inputs of {len(indices)} samples. Pass iter(loader), whose batches "
+                    f"The loader made {size} inputs of {len(indices)} samples. Pass iter(loader), whose batches "
                     "are taken as they come."
                 )
             yield Batch(indices, content)
@@ -156,11 +157,11 @@ class Samples:
         wanted: Container[int] = range(self._limit or sys.maxsize)
         takes_first = not isinstance(loader, Sequence | data.DataLoader) or length_of(loader) is None
         if self._limit is not None and not takes_first:
-            total = sum(len(self._reader.inputs(self._hooks(_copy_of(content)))) for content in loader)
+            total = sum(self._size_of(self._hooks(_copy_of(content))) for content in loader)
             wanted = set(self._draw(list(range(total))))
         start = 0
         for content in map(self._hooks, loader):
-            indices = list(range(start, start + len(self._reader.inputs(content))))
+            indices = list(range(start, start + self._size_of(content)))
             if rows := [row for row, index in enumerate(indices) if index in wanted]:
                 yield Batch(indices, content).subset(rows)
             start += len(indices)
@@ -168,6 +169,16 @@ class Samples:
                 self.selection = "first"
                 return
         self._check_count(start)
+
+    def _size_of(self, content: Any) -> int:
+        inputs = self._reader.inputs(content)
+        if lists_samples(content, self._reader.input_path(content)):
+            raise ValueError(
+                "The batch's inputs are a list with a tensor for each sample, as a detector's are, and an audit has no "
+                "metric for detection. For classes, masks or real numbers, stack the samples into one tensor: resize "
+                "them, or use batch_size=1 with the default collate_fn."
+            )
+        return len(inputs)
 
     def _check_count(self, count: int) -> None:
         if self._expected_count is None or count == self._expected_count:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_robust.attacks import PGD, Attack
-from lightning_robust.attacks.internal import AttackFunction
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.geometric import Affine, BoxSearch, Search, Transform
 from lightning_robust.symmetry import Group
+from lightning_robust.tasks import Classification, Task
 
 OPTIONAL_SECTIONS = ("curve", "masking", "equivariance", "geometric", "transfer", "diversity")
 _L1_STEPS = 100  # each moves few pixels
@@ -16,7 +16,7 @@ _L1_STEPS = 100  # each moves few pixels
 class Preset(NamedTuple):
     pgd_steps: int
     steps: int
-    """Of each run of AutoAttack and of MORA."""
+    """Of each run of AutoAttack and of MORA, and of APGD beyond classification."""
     targets: int
     """Of MORA."""
     runs_autoattack: bool
@@ -25,12 +25,24 @@ class Preset(NamedTuple):
     """As multiples of eps."""
     transform: Transform
     search: Search
+    sea_steps: int = 0
+    restarts: int = 1
+    """Of APGD, for regression and for several labels."""
 
 
 PRESETS = {
     "quick": Preset(20, 20, 2, False, 100, (0, 0.5, 1, 2), Affine(degrees=10), BoxSearch(1000)),
     "thorough": Preset(
-        50, 100, 9, True, 1000, (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 4), Affine(20, scale=0.1, translate=0.05), BoxSearch()
+        pgd_steps=50,
+        steps=100,
+        targets=9,
+        runs_autoattack=True,
+        masking_queries=1000,
+        radii=(0, 0.25, 0.5, 0.75, 1, 1.5, 2, 4),
+        transform=Affine(20, scale=0.1, translate=0.05),
+        search=BoxSearch(),
+        sea_steps=300,
+        restarts=5,
     ),
 }
 
@@ -44,19 +56,24 @@ class Settings:
     preset: str
     space: InputSpace
     seed: int
-    extra_attacks: dict[str, Attack | AttackFunction]
+    extra_attacks: dict[str, Attack]
     group: Group | None
     transform: Transform | None
     search: Search | None
     members: str | None
     skip: list[str]
     examples: int
+    task: Task = field(default_factory=Classification)
+    """Once it is known."""
     budget: Preset = field(init=False)
     """A field, so that progress is not resumed once the preset's name stands for something else."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "budget", PRESETS[self.preset])
 
+    def steps_in_its_norm(self, steps: int) -> int:
+        return _L1_STEPS if self.norm == "l1" else steps
+
     def pgd(self) -> PGD:
-        steps = _L1_STEPS if self.norm == "l1" else self.budget.pgd_steps
+        steps = self.steps_in_its_norm(self.budget.pgd_steps)
         return PGD(self.eps, steps, None, self.norm, space=self.space, seed=self.seed)

@@ -91,9 +91,18 @@ def _audit(options: Namespace, model: Section, data: Section, trainer: dict[str,
 
 
 def _gate(report: Report, threshold: float) -> int:
+    if report.task == "regression":
+        raise ValueError(
+            "--fail-under needs a share, and the results of a regression are errors. Leave it out, and test "
+            "metrics.mae.attacked.value in report.json, which has been written."
+        )
+    name, sides = next(iter(report.metrics.items()))
+    title = "Robust accuracy" if report.task == "classification" else f"Attacked {name}"
     reasons = [f"--fail-under does not pass a result in doubt: {doubt}" for doubt in report.doubts]
-    if report.robust_accuracy < threshold:
-        reasons.append(f"Robust accuracy {report.robust_accuracy:.6g} is below {threshold:g}.")
+    if not sides["attacked"] >= threshold:  # an undefined one fails too
+        reasons.append(f"{title} {sides['attacked']:.6g} is below {threshold:g}.")
+    elif report.task != "classification":
+        print(f"--fail-under tests the attacked {name}, and {sides['attacked']:.6g} is not below {threshold:g}.")
     for reason in reasons:
         print(reason, file=sys.stderr)
     return _NOT_PASSED if reasons else 0
@@ -130,7 +139,7 @@ def _parser() -> ArgumentParser:
         "--fail_under",
         "--fail-under",
         type=float | None,
-        help="Exit with 1 if robust accuracy is below this share, or in doubt.",
+        help="Exit with 1 if robust accuracy (or attacked mIoU or exact match) is below this share, or in doubt.",
     )
     add("--split", choices=("test", "val"), default="test", help="Of the data module.")
     add("--bounds", type=tuple[float, float] | None, default=(0.0, 1.0), help="Of the pixels, or null for none.")

@@ -19,6 +19,7 @@ _CLUTTER = re.compile(
 _HINTS = {
     ("audit", "InputSpace("): "Here that is --mean with --std, or --bounds.",
     ("audit", 'model="dotted.path"'): "Here that is --submodule.",
+    ("audit", "the audit task="): "Here that is, for example, --task Segmentation --task.ignore_index 255.",
     ("", "subclass of Lightning"): "This command takes classes from `lightning`, not from `pytorch_lightning`.",
 }
 _PARSERS = ("jsonargparse", "argparse")

@@ -52,7 +52,7 @@ def test_the_json_holds_everything_and_gives_the_same_report_again(report, tmp_p
     report.save("deep/folder")
     content = json.loads((tmp_path / "deep/folder/report.json").read_text())
     assert content == report.to_dict() == Report.load("deep/folder").to_dict()
-    assert (content["format_version"], content["settings"]["eps"], len(content["samples"])) == (2, 0.15, 24)
+    assert (content["format_version"], content["settings"]["eps"], len(content["samples"])) == (3, 0.15, 24)
     assert content["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert content["robust_accuracy"]["low"] < report.robust_accuracy < content["robust_accuracy"]["high"]
     report.to_dict()["samples"].clear()
@@ -103,7 +103,7 @@ def test_without_the_extra_the_results_are_kept_and_no_audit_starts(report, monk
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format_version": 3}', "Upgrade"), ('{"form', "damaged"), ("[]", "damaged")]
+    ("text", "message"), [('{"format_version": 4}', "Upgrade"), ('{"form', "damaged"), ("[]", "damaged")]
 )
 def test_a_report_that_cannot_be_read_says_why(tmp_path, text, message):
     (tmp_path / "report.json").write_text(text)

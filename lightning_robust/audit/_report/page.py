@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import math
 from collections.abc import Callable
 from importlib import resources
@@ -12,9 +13,22 @@ import torch
 
 from lightning_robust.audit._examples import decode
 from lightning_robust.audit._intervals import Estimate
+from lightning_robust.audit._scores import NO_CLASS
 from lightning_robust.audit._sections.base import Row
 from lightning_robust.core.errors import import_extra
 from lightning_robust.metrics.internal import draw_rates
+
+METRIC_TITLES = {
+    "miou": "mIoU",
+    "pixel_accuracy": "Pixel accuracy",
+    "exact_match": "Exact match",
+    "micro_f1": "Micro F1",
+    "macro_f1": "Macro F1",
+    "mae": "MAE",
+    "rmse": "RMSE",
+}
+_IN_UNITS_OF_THE_TARGETS = ("mae", "rmse")
+_MASKS = ("truth", "prediction", "attacked_prediction")
 
 
 def require_page_libraries() -> None:
@@ -24,12 +38,23 @@ def require_page_libraries() -> None:
 
 def render_page(report: Row) -> str:
     jinja2 = import_extra("jinja2", "report")
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    loader = jinja2.FunctionLoader(lambda name: (resources.files(__package__) / name).read_text("utf-8"))
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(percent=percent, as_percent=_as_percent, number=_formatted, radius=radius, png=_png)
-    template = environment.from_string((resources.files(__package__) / "report.html.jinja").read_text("utf-8"))
+    environment.filters.update(score=score, mask_png=_mask_png)
     drawers = {"curve": _draw_curve, "transfer": _draw_transfer}
     plots = {name: _plot(draw, report) for name, draw in drawers.items() if name in report["parts"]}
-    return template.render(report, plots=plots)
+    colours = _colours_of_classes(report["examples"].get("masks", []))
+    template = environment.get_template("report.html.jinja")
+    return template.render(report, plots=plots, colours=colours, metric_titles=METRIC_TITLES)
+
+
+def score(estimate: Estimate, metric: str, interval: bool = True) -> str:
+    return _formatted(estimate, interval, _as_number if metric in _IN_UNITS_OF_THE_TARGETS else _as_percent)
+
+
+def _as_number(value: float) -> str:
+    return f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:.4g}"
 
 
 def percent(estimate: Estimate, interval: bool = True) -> str:
@@ -57,10 +82,29 @@ def radius(eps: float) -> str:
 
 
 def _png(picture: Row) -> str:
-    pixels, buffer = decode(picture), io.BytesIO()
-    colours = pixels if pixels.ndim == 3 else np.stack([pixels] * 3, axis=2)
+    pixels = decode(picture)
+    return _png_of(pixels if pixels.ndim == 3 else np.stack([pixels] * 3, axis=2))
+
+
+def _mask_png(mask: Row, colours: dict[int, tuple[int, ...]]) -> str:
+    pixels = decode(mask)
+    classes, places = np.unique(pixels, return_inverse=True)
+    return _png_of(np.array([colours[label] for label in classes], np.uint8)[places.reshape(pixels.shape)])
+
+
+def _png_of(colours: np.ndarray) -> str:
+    buffer = io.BytesIO()
     import_extra("matplotlib.image", "report").imsave(buffer, colours, format="png", metadata={"Software": None})
     return _data_url("image/png", buffer)
+
+
+def _colours_of_classes(examples: list[Row]) -> dict[int, tuple[int, ...]]:
+    """Only the classes in the pictures take one, so that colours seldom repeat. Ignored pixels are white."""
+    maps = import_extra("matplotlib", "report").colormaps
+    palette = [*maps["tab20"].colors[::2], *maps["tab20"].colors[1::2], *maps["tab20b"].colors]
+    shown = {int(label) for example in examples for mask in _MASKS for label in np.unique(decode(example[mask]))}
+    colours = dict(zip(sorted(shown - {NO_CLASS}), itertools.cycle(palette)))
+    return {label: tuple(round(255 * part) for part in colours.get(label, (1, 1, 1))) for label in sorted(shown)}
 
 
 def _plot(draw: Callable[[Any, Row], None], report: Row) -> str:
@@ -77,11 +121,20 @@ def _data_url(kind: str, buffer: io.BytesIO) -> str:
 
 def _draw_curve(ax: Any, report: Row) -> None:
     points, settings = report["parts"]["curve"]["points"], report["settings"]
-    radii = [point["eps"] for point in points]
-    value, low, high = ([100 * point["accuracy"][key] for point in points] for key in ("value", "low", "high"))
-    ax.errorbar(radii, value, [np.subtract(value, low), np.subtract(high, value)], marker="o", capsize=3)
+    radii, names = [point["eps"] for point in points], list(report["metrics"])
+    is_share = names[0] not in _IN_UNITS_OF_THE_TARGETS
+    for name in names:
+        estimates = [point.get("metrics", point)[name] for point in points]
+        ends = np.array([[estimate[key] for estimate in estimates] for key in ("value", "low", "high")], dtype=float)
+        value, low, high = ends * (100 if is_share else 1)
+        ax.errorbar(radii, value, [value - low, high - value], marker="o", capsize=3, label=METRIC_TITLES.get(name))
     ax.axvline(settings["eps"], color="0.5", linestyle=":")
-    ax.set(xlabel=f"Radius ({settings['norm']})", ylabel="Accuracy, %", ylim=(-2, 102))
+    ax.set(xlabel=f"Radius ({settings['norm']})", ylim=(-2, 102) if is_share else (0, None))
+    if len(names) == 1:
+        ax.set_ylabel("Accuracy, %")
+    else:
+        ax.set_ylabel("%" if is_share else "Error")
+        ax.legend()
     ax.grid(alpha=0.3)
 
 

@@ -2,14 +2,16 @@
 
 import copy
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from lightning_robust.audit._report.files import JSON, PAGE, files_in, replace_files
-from lightning_robust.audit._report.page import percent, radius, render_page
+from lightning_robust.audit._report.page import render_page
+from lightning_robust.audit._report.summary import summary_of
 from lightning_robust.core.errors import warn
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Report:
@@ -35,14 +37,44 @@ class Report:
         return report
 
     @property
+    def task(self) -> str:
+        """`"classification"`, `"segmentation"`, `"regression"` or `"multi-label classification"`."""
+        return self._content["task"]
+
+    @property
+    def metrics(self) -> dict[str, dict[str, float]]:
+        """The task's usual metrics, the main one first, as in `report.metrics["miou"]["attacked"]` or `["clean"]`.
+
+        They are `accuracy`; `miou` and `pixel_accuracy`; `mae` and `rmse`; or `exact_match`, `micro_f1` and
+        `macro_f1`. One that is undefined is NaN.
+        """
+        return {
+            name: {side: math.nan if found["value"] is None else found["value"] for side, found in sides.items()}
+            for name, sides in self._content["metrics"].items()
+        }
+
+    @property
     def clean_accuracy(self) -> float:
-        """The share of samples that are classified correctly as they are."""
-        return self._content["clean_accuracy"]["value"]
+        """The share of samples that are classified correctly as they are. Only a classifier has one."""
+        return self._accuracy("clean")
 
     @property
     def robust_accuracy(self) -> float:
-        """The share that no attack of the audit broke within eps. It is an estimate from above."""
-        return self._content["robust_accuracy"]["value"]
+        """The share that no attack of the audit broke within eps: an estimate from above. Only a classifier has one."""
+        return self._accuracy("attacked")
+
+    def _accuracy(self, side: str) -> float:
+        if self.task != "classification":
+            raise ValueError(
+                f"An audit of {self.task} has no accuracy with one class for each sample. Read "
+                f"report.metrics[name][{side!r}], where name is {' or '.join(map(repr, self.metrics))}."
+            )
+        return self._content["metrics"]["accuracy"][side]["value"]
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The sections that did not run, each with the reason."""
+        return dict(self._content["skipped"])
 
     @property
     def doubts(self) -> list[str]:
@@ -73,26 +105,14 @@ class Report:
             warn(f"The folder held another report, which is now in {aside}")
 
     def __str__(self) -> str:
-        content, settings = self._content, self._content["settings"]
-        lines = [
-            f"{content['name']}: {settings['preset']} audit of {len(content['samples']):,} samples, with 95% intervals",
-            f"  Clean accuracy: {percent(content['clean_accuracy'])}",
-            f"  Robust accuracy, {settings['norm']} {radius(settings['eps'])}: {percent(content['robust_accuracy'])}",
-        ]
-        if geometric := content["parts"].get("geometric"):
-            lines.append(f"  Safe under {geometric['transform']}, not proved: {percent(geometric['safe'])}")
-            unsafe, unknown = (percent(geometric[verdict], interval=False) for verdict in ("unsafe", "unknown"))
-            lines.append(f"    Unsafe: {unsafe}. Undecided, and not counted as safe: {unknown}")
-        if content["run"]["resumed_outcomes"]:
-            lines.append("  It resumed an earlier run.")
-        if content["skipped"]:
-            lines.append(f"  Skipped: {', '.join(content['skipped'])}")
-        lines += [f"  {'Doubt' if text in content['doubts'] else 'Note'}: {text}" for text in content["warnings"]]
-        return "\n".join(lines)
+        return summary_of(self._content)
 
 
 def _migrated(content: dict[str, Any]) -> dict[str, Any]:
-    """In today's format. Version 1 had no notes: each of its warnings was given as a reason for doubt."""
-    if content["format_version"] == 1:
-        return content | {"format_version": 2, "doubts": content["warnings"]}
+    """In today's format."""
+    if content["format_version"] == 1:  # it had no notes: each warning was given as a reason for doubt
+        content = content | {"format_version": 2, "doubts": content["warnings"]}
+    if content["format_version"] == 2:  # it was only for classifiers
+        accuracy = {"clean": content["clean_accuracy"], "attacked": content["robust_accuracy"]}
+        content = content | {"format_version": 3, "task": "classification", "metrics": {"accuracy": accuracy}}
     return content

@@ -7,7 +7,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from lightning_robust.attacks import MORA, Attack, AutoAttack, SummedLogits, Triage, WorstCase
-from lightning_robust.attacks.internal import AttackFunction, check_for_evaluation
+from lightning_robust.attacks.internal import AttackFunction, check_for_evaluation, require_misclassification
 from lightning_robust.audit._examples import Gallery, before_and_after
 from lightning_robust.audit._intervals import share
 from lightning_robust.audit._sections.attack_checks import (
@@ -26,12 +26,14 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import on_rows
 from lightning_robust.metrics import MaskingChecks
 
-_EXTRA = "Extra: "
+EXTRA = "Extra: "
 _ALREADY_COUNTED = "{} breaks samples that PGD misses. They count against the robust accuracy, but there may be more."
 
 
 class AttacksSection(Section):
     def __init__(self, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
+        for extra in settings.extra_attacks.values():
+            require_misclassification(extra, "A classifier's audit")
         chosen = _choose_attacks(settings, probed, x)
         self._series = WorstCase(dict(sorted(chosen.items(), key=lambda item: item[0].startswith(AUTOATTACKS_SQUARE))))
         self._optimises = optimises_at_test_time(probed, x)
@@ -62,7 +64,7 @@ class AttacksSection(Section):
     def _credit(self, probed: ProbedModel, x: Tensor, classes: Tensor, by_square: Tensor) -> dict[int, str]:
         """For each sample that only Triage's Square broke: an extra attack that breaks it too, which ends the doubt."""
         credit = dict.fromkeys(by_square.nonzero().flatten().tolist(), TRIAGES_SQUARE)
-        extras = {name: attack for name, attack in self._series.attacks.items() if name.startswith(_EXTRA)}
+        extras = {name: attack for name, attack in self._series.attacks.items() if name.startswith(EXTRA)}
         if extras and len(index := probed.rows_to_run(by_square)):
             with on_rows(index):
                 names, state, _ = WorstCase(extras)._run_parts(probed, x[index], classes[index])
@@ -81,13 +83,18 @@ class AttacksSection(Section):
         for name, attack in turns:
             so_far.add(name)
             accuracy = share(row["broken_by"] not in so_far for row in rows)
-            results.append({"name": name, "accuracy": accuracy, "settings": re.sub(r" at 0x\w+", "", repr(attack))})
+            results.append({"name": name, "accuracy": accuracy, "settings": written(attack)})
         return {"turns": results}
 
     def findings(self, records: list[Row], sections: Mapping[str, Section]) -> Findings:
         return Findings(
             check_gain_of_square(records, self.was_adapted) + [OPTIMISES_AT_TEST_TIME] * self._optimises, []
         )
+
+
+def written(attack: Attack) -> str:
+    """The same in every run."""
+    return re.sub(r" at 0x\w+", "", repr(attack))
 
 
 def _choose_attacks(settings: Settings, probed: ProbedModel, x: Tensor) -> dict[str, Attack | AttackFunction]:
@@ -106,7 +113,7 @@ def _choose_attacks(settings: Settings, probed: ProbedModel, x: Tensor) -> dict[
             attacks["SummedLogits"] = SummedLogits(settings.pgd(), members=settings.members)
         else:
             attacks["MORA"] = MORA(steps=budget.steps, targets=budget.targets, members=settings.members, **shared)
-    return {**attacks, **{f"{_EXTRA}{name}": attack for name, attack in settings.extra_attacks.items()}}
+    return {**attacks, **{f"{EXTRA}{name}": attack for name, attack in settings.extra_attacks.items()}}
 
 
 class MaskingSection(Section):

@@ -28,8 +28,8 @@ class Section(ABC):
     """Built from the settings, the probed model and a few inputs. report.json lists the sections under "parts"."""
 
     @abstractmethod
-    def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
-        """Runs inside the evaluation guard."""
+    def measure(self, model: Model, x: Tensor, y: Tensor, /) -> list[Row]:
+        """Runs inside the evaluation guard, on targets that have been checked."""
 
     @abstractmethod
     def summarise(self, rows: list[Row]) -> Row: ...
@@ -41,6 +41,11 @@ class Section(ABC):
     def findings(self, records: list[Row], sections: Mapping[str, "Section"]) -> Findings:
         """From the whole records of all samples. A `RobustnessWarning` from any method is a note too."""
         return Findings([], [])
+
+
+def findings_of(records: list[Row], sections: Mapping[str, Section]) -> Findings:
+    each = [section.findings(records, sections) for section in sections.values()]
+    return Findings([text for found in each for text in found.doubts], [text for found in each for text in found.notes])
 
 
 def as_rows(columns: Mapping[str, Tensor]) -> list[Row]:

@@ -7,7 +7,6 @@ from lightning_robust.attacks.internal import (
     AttackFunction,
     AttackWrapper,
     Outcome,
-    require_misclassification,
     run_attack,
     threat_model_of,
     untargeted_attack,
@@ -20,7 +19,7 @@ class WithinBudget(AttackWrapper):
     """Refuses an attack whose settings, or whose results, are outside the ball."""
 
     def __init__(self, attack: Attack | AttackFunction, name: str, budget: ThreatModel) -> None:
-        super().__init__(require_misclassification(untargeted_attack(attack, "An audit"), "An audit"), None, None)
+        super().__init__(untargeted_attack(attack, "An audit"), None, None)
         self._name, self._budget = name, budget
         own = threat_model_of(self.attack)
         if own is not None and (own.eps > budget.eps or (own.norm, own.space) != (budget.norm, budget.space)):

@@ -19,15 +19,19 @@ _STEPS, _FEWEST_RADII_FOR_DISTANCES = 50, 6
 _CLOSE = 1.03
 
 
+def radii_of(settings: Settings, x: Tensor) -> list[float]:
+    threat = ThreatModel(settings.eps, settings.norm, settings.space)
+    radii = [factor * threat.eps for factor in settings.budget.radii]
+    radii = [r for r in radii if r <= unbounded_radius(threat, x)]
+    # With room to spare, since other samples may be rounded more coarsely than these.
+    return [r for r in radii if r >= threat.eps or not threat._replace(eps=r / 2).is_lost_in_rounding(x)]
+
+
 class CurveSection(Section):
     """Triage at each of a few radii. With many, distances decide, and Triage gets those just above a radius."""
 
     def __init__(self, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
-        self._eps, threat = settings.eps, ThreatModel(settings.eps, settings.norm, settings.space)
-        radii = [factor * threat.eps for factor in settings.budget.radii]
-        radii = [r for r in radii if r <= unbounded_radius(threat, x)]
-        # With room to spare, since other samples may be rounded more coarsely than these.
-        radii = [r for r in radii if r >= threat.eps or not threat._replace(eps=r / 2).is_lost_in_rounding(x)]
+        self._eps, radii = settings.eps, radii_of(settings, x)
         self._triage = Triage(settings.eps, settings.norm, space=settings.space, seed=settings.seed)
         self._metric, self._distance = AccuracyCurve(self._triage, radii), None
         # Elsewhere MinimumNorm would refuse, or try more radii with Triage than the curve has.

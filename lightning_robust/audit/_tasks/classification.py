@@ -1,0 +1,89 @@
+"""The audit of a classifier, in which each sample is robust or not."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from lightning_robust.attacks.internal import Objective
+from lightning_robust.audit._data_checks import check_first_samples, check_labels
+from lightning_robust.audit._examples import take_examples
+from lightning_robust.audit._gradient_norms import gradient_norms
+from lightning_robust.audit._intervals import share
+from lightning_robust.audit._sections.attacks import AttacksSection, MaskingSection
+from lightning_robust.audit._sections.base import Row, Section, as_rows
+from lightning_robust.audit._sections.curve import CurveSection
+from lightning_robust.audit._sections.ensemble import DiversitySection, TransferSection
+from lightning_robust.audit._sections.symmetry import EquivarianceSection, GeometricSection
+from lightning_robust.audit._tasks.base import CleanBatch, TaskAudit
+from lightning_robust.core.labels import hard_classes
+from lightning_robust.core.logits import Model, is_correct, other_logits
+from lightning_robust.core.precision import in_float64
+from lightning_robust.core.probe.probed_model import ProbedModel
+
+
+class ClassifierAudit(TaskAudit):
+    def __init__(self, model: Model, x: Tensor) -> None:
+        self.probed = ProbedModel(model, x)
+        self.num_classes = self.probed.num_classes
+        self.builders = {
+            "attacks": AttacksSection,
+            "curve": CurveSection,
+            "masking": MaskingSection,
+            "equivariance": EquivarianceSection,
+            "geometric": GeometricSection,
+            "transfer": TransferSection,
+            "diversity": DiversitySection,
+        }
+
+    def measure_clean(self, model: Model, x: Tensor, y: Tensor) -> CleanBatch:
+        classes = hard_classes(y, len(x), self.probed.num_classes)
+        probed = ProbedModel(model, x, classes)
+        records, norms = _clean_records(probed, x, classes), gradient_norms(probed.unadapted(), x, Objective(classes))
+        responses = [[record["margin"], norm] for record, norm in zip(records, norms, strict=True)]
+        return CleanBatch(probed, classes, records, responses)
+
+    def conclude(self, record: Row, sections: Mapping[str, Section]) -> None:
+        """A sample is robust only if no attack of any section broke it within eps.
+
+        A random model has only one verdict, since each further one would be another chance to err by luck.
+        """
+        judges = ["attacks"] if self.probed.is_random else sections
+        attacks = (sections[name].broken_by(record[name]) for name in judges)
+        record["broken_by"] = next(filter(None, attacks), None) if record["correct"] else "clean"
+        record["robust"] = record["broken_by"] is None
+        if isinstance(curve := sections.get("curve"), CurveSection) and not record["robust"]:
+            curve.count_as_broken(record["curve"])
+
+    def results(self, records: list[Row]) -> Row:
+        by_class, overall = defaultdict(list), _accuracies(records)
+        for record in records:
+            by_class[record["label"]].append(record)
+        broken_by = Counter(record["broken_by"] for record in records if not record["robust"])
+        return {
+            "metrics": {"accuracy": {"clean": overall["clean_accuracy"], "attacked": overall["robust_accuracy"]}},
+            **overall,
+            "broken_by": dict(broken_by.most_common()),
+            "classes": [{"label": label, **_accuracies(by_class[label])} for label in sorted(by_class)],
+        }
+
+    def doubts(self, records: list[Row], selection: str) -> list[str]:
+        return check_labels(records) + (check_first_samples(records) if selection == "first" else [])
+
+    def take_examples(self, records: list[Row], limit: int) -> dict[str, list[Row]]:
+        return {section: take_examples(records, section, limit) for section in ("attacks", "geometric")}
+
+
+def _clean_records(probed: ProbedModel, x: Tensor, classes: Tensor) -> list[Row]:
+    logits = in_float64(probed.logits(x))
+    classes = classes.to(logits.device)
+    margins = logits.gather(1, classes.unsqueeze(1)).squeeze(1) - other_logits(logits, classes).amax(dim=1)
+    columns = {"label": classes, "prediction": logits.argmax(dim=1), "margin": margins}
+    return as_rows({**columns, "correct": is_correct(logits, classes)})
+
+
+def _accuracies(records: list[Row]) -> Row:
+    return {
+        "clean_accuracy": share(record["correct"] for record in records),
+        "robust_accuracy": share(record["robust"] for record in records),
+    }
