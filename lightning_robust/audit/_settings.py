@@ -25,7 +25,7 @@ class Preset(NamedTuple):
     """As multiples of eps."""
     transform: Transform
     search: Search
-    sea_steps: int = 0
+    sea_steps: int = 20
     restarts: int = 1
     """Of APGD, for regression and for several labels."""
 
@@ -72,7 +72,7 @@ class Settings:
         object.__setattr__(self, "budget", PRESETS[self.preset])
 
     def steps_in_its_norm(self, steps: int) -> int:
-        return _L1_STEPS if self.norm == "l1" else steps
+        return max(steps, _L1_STEPS) if self.norm == "l1" else steps
 
     def pgd(self) -> PGD:
         steps = self.steps_in_its_norm(self.budget.pgd_steps)

@@ -13,15 +13,16 @@ from torch.nn import functional as F
 from torchmetrics import functional as tm
 
 from lightning_robust import InputSpace, RobustnessWarning
-from lightning_robust.attacks import APGD, PGD, SEA, Transfer, Triage
+from lightning_robust.attacks import PGD, SEA, Transfer, Triage
 from lightning_robust.audit import Report, audit
 from lightning_robust.audit._examples import decode
 from lightning_robust.audit._scores import RegressionScores, SegmentationScores
 from lightning_robust.audit._sections.by_metrics import MetricCurveSection
 from lightning_robust.tasks import Classification, MultiLabel, Regression, Segmentation, Task
+from tests.audit import two_ranks
 from tests.audit.test_report import MARKUP, Page
 from tests.core.test_following_steps import batches, module_with
-from tests.support import outcomes_of, trace_of
+from tests.support import outcomes_of, run_on_two_ranks, trace_of
 from tests.tasks.test_task_of_the_step import LABELS, MASKS, VALUES, WITH_A_LOSS, WITH_VOID, X, built, maps, vectors
 
 slow = pytest.mark.slow
@@ -124,7 +125,7 @@ def test_labels_with_features_of_their_own_get_their_exact_answers():
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in ("upsampled", "labels") else pytest.param(name, marks=slow) for name in WITH_A_LOSS]
+    "name", [name if name in ("upsampled", "absolute") else pytest.param(name, marks=slow) for name in WITH_A_LOSS]
 )
 def test_the_task_comes_from_the_step(name):
     module, loader, model, targets, task = built(name)
@@ -150,11 +151,12 @@ def test_classes_that_are_absent_or_ignored_count_as_in_torchmetrics(seed):
 def test_a_thorough_audit_of_a_segmenter_runs_sea():
     (net, masks), task = segmenter(), Segmentation(255)
     report = run(net, [(X, masks)], task=task, preset="thorough")
-    candidates = torch.stack([net(attack(0.05, task=task)(net, X, masks)) for attack in (APGD, SEA)])
+    attacks = PGD(0.05, 50, random_start=False, task=task), SEA(0.05, task=task)
+    candidates = torch.stack([net(attack(net, X, masks)) for attack in attacks])
     worst = candidates[(candidates.argmax(dim=2) == masks).sum(dim=(2, 3)).argmin(dim=0), range(len(X))]
     assert_metrics(side(report, "attacked"), by_torchmetrics(task, worst, masks))
-    assert "by APGD-100, SEA" in str(report)
-    assert "does not run SEA" not in str(report)
+    assert "by PGD-50, SEA-300" in str(report)
+    assert "cuts SEA short" not in str(report)
 
 
 def test_the_report_says_what_it_did_not_do(segmented):
@@ -162,7 +164,7 @@ def test_the_report_says_what_it_did_not_do(segmented):
     texts = str(segmented), Page(Path("report.html")).text, Path("report.json").read_text()
     assert list(segmented.skipped) == OTHER_SECTIONS
     assert all(reason in text and "segmentation" in reason for reason in segmented.skipped.values() for text in texts)
-    assert all("does not run SEA" in text and "obust accuracy" not in text for text in texts[:2])
+    assert all("cuts SEA short" in text and "obust accuracy" not in text for text in texts[:2])
     assert "robust_accuracy" not in json.loads(texts[2])
     for name in ("clean_accuracy", "robust_accuracy"):
         with pytest.raises(ValueError, match=r"segmentation has no accuracy.*report.metrics.*'miou'"):
@@ -212,6 +214,14 @@ def test_batches_and_a_stop_change_nothing(segmented, monkeypatch):
     resumed = run(net, batches(X, masks, size=3), skip=(), folder="out", **settings).to_dict()
     assert resumed["run"]["resumed_outcomes"] == 10 + 5
     assert outcomes_of(resumed) == outcomes_of(segmented.to_dict())
+
+
+@slow
+def test_two_ranks_give_the_reports_of_one(tmp_path):
+    first, second = run_on_two_ranks("tests.audit.two_ranks", tmp_path)
+    assert outcomes_of(first) == outcomes_of(second) == outcomes_of(two_ranks.reports())
+    assert [(report["run"]["ranks"], len(report["samples"])) for report in first] == [(2, 11)] * 3
+    assert len({report["task"] for report in first}) == 3
 
 
 def test_intervals_are_as_wide_as_the_samples_spread():

@@ -36,6 +36,6 @@ def _of_metrics(report: Row, threat: str) -> list[str]:
     lines = [f"{report['task'].capitalize()}, attacked within {threat} by {', '.join(attacks)}"]
     for name, sides in report["metrics"].items():
         lines.append(f"{METRIC_TITLES[name]}: " + ", ".join(f"{side} {score(sides[side], name)}" for side in sides))
-    if report["task"] == "segmentation" and "SEA" not in attacks:
-        lines.append("A quick audit does not run SEA, which is stronger. Publish only the result of a thorough one.")
+    if report["task"] == "segmentation" and report["settings"]["preset"] == "quick":
+        lines.append("A quick audit cuts SEA short, which weakens it. Publish only the result of a thorough one.")
     return lines

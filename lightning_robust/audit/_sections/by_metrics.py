@@ -28,7 +28,7 @@ class MetricAttacksSection(Section):
 
     def __init__(self, scores: Scores, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
         self._scores, self._form, self._space = scores, settings.task._output_form, settings.space
-        self._attacks = _worst_case(settings, probed)
+        self._attacks = _attacks_at(settings.eps, settings, probed, in_full=True)
         for name, attack in settings.extra_attacks.items():
             if attack.task._output_form != self._form:
                 raise ValueError(
@@ -75,13 +75,13 @@ class MetricAttacksSection(Section):
 
 
 class MetricCurveSection(Section):
-    """The basic attacks at each radius. At eps itself it takes the worst case."""
+    """PGD at each radius. At eps itself it takes the worst case."""
 
     def __init__(self, scores: Scores, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
         self._scores, self._form, self._radii = scores, settings.task._output_form, radii_of(settings, x)
         self._at_eps = self._radii.index(settings.eps)
         self._attacks = [
-            {} if radius in (0, settings.eps) else _basic_attacks(settings, probed, radius) for radius in self._radii
+            {} if radius in (0, settings.eps) else _attacks_at(radius, settings, probed, in_full=False) for radius in self._radii
         ]
 
     def measure(self, model: Model, x: Tensor, y: Tensor) -> list[Row]:
@@ -118,26 +118,18 @@ def _run(
         yield inputs, probed.logits(inputs)
 
 
-def _worst_case(settings: Settings, probed: ProbedModel) -> dict[str, Attack]:
-    if not isinstance(settings.task, Segmentation):
-        return _basic_attacks(settings, probed, settings.eps, settings.budget.restarts)
-    attacks = _basic_attacks(settings, probed, settings.eps)
-    if steps := settings.budget.sea_steps:
-        attacks["SEA"] = SEA(settings.eps, steps, task=settings.task, **_shared(settings))
+def _attacks_at(eps: float, settings: Settings, probed: ProbedModel, in_full: bool) -> dict[str, Attack]:
+    """PGD and, `in_full`, the task's stronger attack."""
+    shared: dict[str, Any] = {name: getattr(settings, name) for name in ("norm", "space", "seed")}
+    budget, tasks, attacks = settings.budget, {"": settings.task}, dict[str, Attack]()
+    if isinstance(settings.task, Regression) and probed.num_classes > 1:  # MAE and RMSE then peak at different inputs
+        tasks = {f" ({loss})": Regression(loss) for loss in ("squared", "absolute")}
+    short, long, of_sea = map(settings.steps_in_its_norm, (budget.pgd_steps, budget.steps, budget.sea_steps))
+    for suffix, task in tasks.items():
+        # A random start may take the side on which a regressor's error first has to pass through zero.
+        attacks[f"PGD-{short}{suffix}"] = PGD(eps, short, random_start=False, task=task, **shared)
+        if in_full and isinstance(task, Segmentation):
+            attacks[f"SEA-{of_sea}"] = SEA(eps, of_sea, task=task, **shared)
+        elif in_full:
+            attacks[f"APGD-{long}{suffix}"] = APGD(eps, long, restarts=budget.restarts, task=task, **shared)
     return attacks
-
-
-def _basic_attacks(settings: Settings, probed: ProbedModel, eps: float, restarts: int = 1) -> dict[str, Attack]:
-    steps, shared = settings.steps_in_its_norm(settings.budget.steps), _shared(settings)
-    if not isinstance(settings.task, Regression) or probed.num_classes == 1:
-        return {f"APGD-{steps}": APGD(eps, steps, restarts=restarts, task=settings.task, **shared)}
-    attacks: dict[str, Attack] = {}
-    for task in (Regression("squared"), Regression("absolute")):
-        # A random start may take the side on which the error first has to pass through zero.
-        attacks[f"PGD-{steps} ({task.error})"] = PGD(eps, steps, random_start=False, task=task, **shared)
-        attacks[f"APGD-{steps} ({task.error})"] = APGD(eps, steps, restarts=restarts, task=task, **shared)
-    return attacks
-
-
-def _shared(settings: Settings) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in ("norm", "space", "seed")}

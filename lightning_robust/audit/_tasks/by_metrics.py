@@ -21,11 +21,11 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.tasks import Task
 
 _ONLY_FOR_CLASSES = {
-    "masking": "The checks count misclassified samples. For {}, a black-box search takes over where gradients fail.",
-    "equivariance": "It compares the logits of one class for each sample. For {}, use UnderTransform(metric, group).",
-    "geometric": "Its verdicts rest on the margin of one class for each sample, which {} does not have.",
-    "transfer": "It counts the misclassifications that members share, which {} does not have.",
-    "diversity": "It decomposes the cross-entropy of one class for each sample, which {} does not have.",
+    "masking": "Its checks count misclassified samples. In {}, the audit looks only for gradients that are missing.",
+    "equivariance": "It expects a class that stays the same. For {}, use UnderTransform(metric, group).",
+    "geometric": "Its verdicts need one class for each sample, which {} does not have.",
+    "transfer": "Its rates need one class for each sample, which {} does not have.",
+    "diversity": "Its decomposition needs one class for each sample, which {} does not have.",
 }
 
 

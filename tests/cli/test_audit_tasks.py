@@ -1,0 +1,71 @@
+"""The audit command beyond classifiers of images."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import nn
+
+from lightning_robust.audit import Report, audit
+from lightning_robust.cli import main
+from lightning_robust.tasks import Segmentation
+from tests.core.test_following_steps import batches
+from tests.tasks.test_task_of_the_step import VALUES, WITH_VOID, X
+
+BRIEF = ["audit", "net.pt", "--eps=0.05", "--skip=[curve]", "--progress=false", "--accelerator=cpu"]
+SEGMENTER = [*BRIEF, f"--model={__name__}.Segmenter", f"--data={__name__}.Masks"]
+
+
+class Segmenter(nn.Conv2d):
+    def __init__(self):
+        super().__init__(2, 3, 3, padding=1)
+
+
+class Regressor(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Linear(48, 1))
+
+
+class Masks(LightningDataModule):
+    def test_dataloader(self):
+        return batches(X, WITH_VOID)
+
+
+class Values(LightningDataModule):
+    def test_dataloader(self):
+        return batches(X, VALUES[:, 0])
+
+
+def saved(net):
+    torch.save(net.state_dict(), "net.pt")
+    return net
+
+
+def test_the_task_is_an_option_and_the_gate_tests_the_attacked_miou(capsys):
+    settings = {"task": Segmentation(255), "skip": "curve", "progress": False}
+    expected = audit(saved(Segmenter()), Masks(), 0.05, **settings).metrics
+    assert main(SEGMENTER) == 2
+    assert "--task Segmentation --task.ignore_index 255" in capsys.readouterr().err
+    above = expected["miou"]["attacked"] + 1e-3
+    assert above < min(expected["miou"]["clean"], expected["pixel_accuracy"]["attacked"])
+    assert main([*SEGMENTER, "--task", "Segmentation", "--task.ignore_index", "255", f"--fail-under={above}"]) == 1
+    assert "Attacked miou" in capsys.readouterr().err
+    assert Report.load("audit").metrics == expected
+
+
+@pytest.mark.slow
+def test_so_it_is_in_a_config_and_a_gate_that_passes_says_what_it_tested(capsys):
+    saved(Segmenter())
+    Path("audit.yaml").write_text(
+        "task:\n  class_path: Segmentation\n  init_args: {ignore_index: 255}\nfail_under: 0.01"
+    )
+    assert main([*SEGMENTER, "--config=audit.yaml"]) == 0
+    assert "--fail-under tests the attacked miou" in capsys.readouterr().out
+
+
+def test_the_gate_never_passes_a_regressor(capsys):
+    saved(Regressor())
+    assert main([*BRIEF, f"--model={__name__}.Regressor", f"--data={__name__}.Values", "--fail-under=0"]) == 2
+    assert "results of a regression are errors" in capsys.readouterr().err
+    assert Report.load("audit").task == "regression"
