@@ -1,6 +1,5 @@
 """The audit from its arguments to its report."""
 
-import dataclasses
 import importlib.metadata
 import platform
 import time
@@ -17,7 +16,7 @@ from lightning_robust.attacks import Attack
 from lightning_robust.attacks.internal import AttackFunction, by_name
 from lightning_robust.audit._data_checks import check_data
 from lightning_robust.audit._digests import digest
-from lightning_robust.audit._intervals import CONFIDENCE, finite
+from lightning_robust.audit._intervals import CONFIDENCE
 from lightning_robust.audit._ranks import Ranks, joined_ranks
 from lightning_robust.audit._report.page import require_page_libraries
 from lightning_robust.audit._report.report import FORMAT_VERSION, Report
@@ -33,14 +32,15 @@ from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.model import find_model
 from lightning_robust.core.discovery.silence import is_lightning_module
 from lightning_robust.core.discovery.transfer_hooks import TransferHooks
-from lightning_robust.core.errors import check_choice, check_count, check_number, warn
+from lightning_robust.core.errors import check_choice, check_count, warn
 from lightning_robust.core.frameworks import is_lightning
 from lightning_robust.core.logits import Model
 from lightning_robust.core.random_state import forked_random_state
 from lightning_robust.core.sharding import is_sharded, owning_module
 from lightning_robust.core.threat.norms import norm_name
+from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
-from lightning_robust.core.threat.threat_model import ThreatModel, checked_space
+from lightning_robust.core.threat.threat_model import ThreatModel, as_plain, checked_eps, checked_space
 from lightning_robust.geometric import Search, Transform
 from lightning_robust.symmetry import Group, as_group
 from lightning_robust.tasks import Task
@@ -59,7 +59,7 @@ class Submodule(NamedTuple):
 def audit(
     model: Model,
     loader: Iterable[Any],
-    eps: float,
+    eps: Values,
     *,
     norm: str = "linf",
     preset: str = "quick",
@@ -90,10 +90,10 @@ def audit(
         model: A LightningModule, whose test step and batch-transfer hooks are followed, or anything that maps inputs to
             logits or predictions. Batches are moved to its device.
         loader: A `DataLoader` or anything else that gives batches; or a `LightningDataModule`, for its test set.
-        eps: The radius of the attacks, in pixel units.
+        eps: The radius of the attacks, in pixel units. In linf, each feature may have its own.
         norm: `"linf"`, `"l2"` or `"l1"`.
         preset: `"quick"`, or `"thorough"` for results to publish.
-        space: The input bounds, and the normalisation that batches arrive with.
+        space: The input bounds, the mask of what may change, and the normalisation that batches arrive with.
         task: `Classification`, `Segmentation`, `Regression` or `MultiLabel`. By default that of the step, and without
             one that which the outputs and targets show.
         folder: Where to keep the progress, so that the same call resumes after a kill, and then to save the report.
@@ -102,7 +102,7 @@ def audit(
         skip: Sections to leave out: `"curve"`, `"masking"`, `"equivariance"`, `"geometric"`, `"transfer"` or
             `"diversity"`.
         extra_attacks: They join the preset's in the worst case, such as a `BPDA` or `Transfer` made for this model.
-            One that returns an input outside `eps` or the bounds is refused.
+            One that returns an input outside `eps`, the bounds or the mask is refused.
         group: For the equivariance error. By default `"C4"`, for images.
         transform: The range of the geometric verdicts, in place of the preset's.
         search: Their search, in place of the preset's.
@@ -130,7 +130,7 @@ def audit(
     model = _whole_model(model, submodule)
     if is_sharded(model):
         raise ValueError("An audit needs the whole model on each rank. Load the checkpoint without fully_shard.")
-    threat = ThreatModel(check_number("eps", eps, positive=True), norm_name(norm), checked_space(space))
+    threat = ThreatModel(checked_eps(eps, norm, positive=True), norm_name(norm), checked_space(space))
     extras = extra_attacks if isinstance(extra_attacks, Mapping) else by_name(_listed(extra_attacks))
     settings = Settings(
         eps=threat.eps,
@@ -239,12 +239,13 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _describe(settings: Settings) -> Row:
-    ranges = dataclasses.asdict(settings.space)
-    axis = ranges.pop("channel_axis")
-    space = {name: values and list(map(finite, values)) for name, values in ranges.items()}
-    space |= {} if axis == 1 else {"channel_axis": axis}
-    plain = {name: getattr(settings, name) for name in ("eps", "norm", "preset", "seed", "members", "skip", "examples")}
-    return {**plain, "task": repr(settings.task), "space": space, "confidence": CONFIDENCE}
+    given = settings.space
+    space = {name: as_plain(getattr(given, name)) for name in ("bounds", "mean", "std")}
+    space |= {} if given.channel_axis == 1 else {"channel_axis": given.channel_axis}
+    space |= {} if given.mask is None else {"mask": as_plain(given.mask)}
+    plain = {name: getattr(settings, name) for name in ("norm", "preset", "seed", "members", "skip", "examples")}
+    task = repr(settings.task)
+    return {"eps": as_plain(settings.eps), **plain, "task": task, "space": space, "confidence": CONFIDENCE}
 
 
 def _versions() -> dict[str, str]:

@@ -61,9 +61,10 @@ def bootstrap(table: Any, of_totals: Callable[[np.ndarray], np.ndarray]) -> list
 
 
 def _around(value: float, draws: np.ndarray) -> Estimate:
-    if np.allclose(draws, value, rtol=1e-9, atol=0) or not math.isfinite(value):
-        return _estimate(value)  # samples that all agree say nothing about the spread
-    low, high = np.quantile(draws, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    ends = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
+    low, high = np.quantile(draws, ends) if len(draws) and math.isfinite(value) else (value, value)
+    if math.isclose(low, high):  # samples that all agree say nothing about the spread
+        return _estimate(value)
     return _estimate(value, min(low, value), max(high, value))
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_robust.attacks import PGD, Attack
+from lightning_robust.core.threat.per_feature import Radius
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.geometric import Affine, BoxSearch, Search, Transform
 from lightning_robust.symmetry import Group
@@ -51,7 +52,7 @@ PRESETS = {
 class Settings:
     """All that decides a sample's outcomes, besides the model."""
 
-    eps: float
+    eps: Radius
     norm: str
     preset: str
     space: InputSpace

@@ -18,6 +18,8 @@ from lightning_robust.cli._failures import FAILED, exit_status_of
 from lightning_robust.core.errors import check_number
 from lightning_robust.core.threat.space import InputSpace
 
+_Numbers = float | list[Any]
+
 _NOT_PASSED = 1
 _ONLY_FOR_TRAINING = ("trainer", "optimizer", "lr_scheduler", "weights_only", "verbose")
 _SET_BY_THE_COMMAND = {"model", "loader", "space", "folder", "distributed", "details", "caveats"}
@@ -64,7 +66,8 @@ def _parse(words: list[str]) -> tuple[Namespace, Section, Section]:
 
 
 def _audit(options: Namespace, model: Section, data: Section, trainer: dict[str, Any]) -> int:
-    space, path = InputSpace(options.bounds, options.mean, options.std, options.channel_axis), options.checkpoint
+    space = InputSpace(options.bounds, options.mean, options.std, options.channel_axis, options.mask)
+    path = options.checkpoint
     inputs = AuditInputs(None if path is None else Path(path).expanduser(), model, data)
     module, source = inputs.build(options.split, options.seed_everything)
     raised: set[str] = set()
@@ -142,11 +145,17 @@ def _parser() -> ArgumentParser:
         help="Exit with 1 if robust accuracy (or attacked mIoU or exact match) is below this share, or in doubt.",
     )
     add("--split", choices=("test", "val"), default="test", help="Of the data module.")
-    add("--bounds", type=tuple[float, float] | None, default=(0.0, 1.0), help="Of the pixels, or null for none.")
+    add(
+        "--bounds",
+        type=tuple[_Numbers, _Numbers] | None,
+        default=(0.0, 1.0),
+        help="Lowest and highest, each a number or a list, or null for none.",
+    )
+    add("--mask", type=list[Any] | None, help="True for each entry of a sample that an attack may change.")
     add("--mean", type=float | list[float] | None, help="With --std, the normalisation that batches arrive with.")
     add("--std", type=float | list[float] | None)
     add("--channel_axis", type=int, default=1, help="The axis of a batch that --mean and --std run along.")
-    add("--submodule", type=str | None, help="The dotted path of the classifier, if the step does not show it.")
+    add("--submodule", type=str | None, help="The dotted path of the model, if the step does not show it.")
     add("--precision", type=int | str | None, help="As for a Trainer. By default that of the training run's config.")
     add("--accelerator", type=str, default="auto", help="As for a Trainer.")
     add("--devices", type=int | None, help="The ranks on each machine. By default 1, or those of torchrun.")

@@ -17,7 +17,7 @@ _CLUTTER = re.compile(
 )
 # By command and by a part of a message that was written for Python.
 _HINTS = {
-    ("audit", "InputSpace("): "Here that is --mean with --std, or --bounds.",
+    ("audit", "InputSpace("): "Here that is --mean with --std, --bounds or --mask.",
     ("audit", 'model="dotted.path"'): "Here that is --submodule.",
     ("audit", "the audit task="): "Here that is, for example, --task Segmentation --task.ignore_index 255.",
     ("", "subclass of Lightning"): "This command takes classes from `lightning`, not from `pytorch_lightning`.",

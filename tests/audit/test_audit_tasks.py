@@ -155,7 +155,7 @@ def test_a_thorough_audit_of_a_segmenter_runs_sea():
     candidates = torch.stack([net(attack(net, X, masks)) for attack in attacks])
     worst = candidates[(candidates.argmax(dim=2) == masks).sum(dim=(2, 3)).argmin(dim=0), range(len(X))]
     assert_metrics(side(report, "attacked"), by_torchmetrics(task, worst, masks))
-    assert "by PGD-50, SEA-300" in str(report)
+    assert "worst of PGD-50, SEA-300" in str(report)
     assert "cuts SEA short" not in str(report)
 
 
@@ -278,6 +278,13 @@ def test_an_output_that_is_nan_never_looks_good():
     assert report.metrics["pixel_accuracy"] == {"clean": 1, "attacked": 0}
 
 
+@slow
+def test_noise_in_the_model_does_not_hide_its_worst_case():
+    net, x = nn.Linear(4, 1), torch.randn(200, 4)
+    report = run(lambda x: net(x) + 0.05 * torch.randn(len(x), 1), [(x, net(x).detach())], 1.0, space=FREE)
+    assert report.metrics["rmse"] == pytest.approx({"clean": 0.05, "attacked": net.weight.abs().sum().item()}, rel=0.15)
+
+
 def test_a_step_in_doubt_is_refused_until_it_gets_a_task():
     net = maps()
     module = module_with(lambda m, x, y: F.cross_entropy(m.net(x).movedim(1, -1)[y < 3], y[y < 3]), net=net)
@@ -322,7 +329,13 @@ IMAGES = [([torch.rand(3, 4, size) for size in (4, 5)], [{"boxes": torch.zeros(1
         (maps(1), [(X, 255.0 * (MASKS == 0))], {}, r"from 0 to 255, may be real numbers.*task=Regression\(\)"),
         (vectors(1), [(X, 2.0 * LABELS[:, 0] - 1)], {}, "from -1 to 1, may be real numbers"),
         (vectors(), [(X, VALUES.sigmoid())], {}, "may be real numbers to predict or may be labels"),
-        (vectors(), [(X, LABELS), (X, VALUES.sigmoid())], {}, "a later one looks like regression"),
+        (maps(2), [(X, F.one_hot(MASKS)[..., 1:].movedim(3, 1))], {}, "one-hot with ignored pixels, or"),
+        (
+            vectors(),
+            [(X[:1], torch.tensor([[1, 1, 0]])), (X, VALUES.sigmoid())],
+            {"eps": 1e-4},
+            "a later one looks like regression",
+        ),
         (vectors(), [(X, VALUES)], {"task": Own()}, "none for Own.*UnderAttack"),
         (vectors(), [(X, VALUES)], {"task": "regression"}, "instance of a Task"),
         (vectors(), [(X, VALUES)], {"extra_attacks": [Triage(0.05)]}, "Triage needs classes"),

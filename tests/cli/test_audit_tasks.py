@@ -10,6 +10,7 @@ from torch import nn
 from lightning_robust.audit import Report, audit
 from lightning_robust.cli import main
 from lightning_robust.tasks import Segmentation
+from tests.audit.test_audit_tables import EPS, ROWS, TARGETS, regressor, worst_errors
 from tests.core.test_following_steps import batches
 from tests.tasks.test_task_of_the_step import VALUES, WITH_VOID, X
 
@@ -37,6 +38,11 @@ class Values(LightningDataModule):
         return batches(X, VALUES[:, 0])
 
 
+class Table(LightningDataModule):
+    def test_dataloader(self):
+        return batches(ROWS, TARGETS, size=30)
+
+
 def saved(net):
     torch.save(net.state_dict(), "net.pt")
     return net
@@ -62,6 +68,23 @@ def test_so_it_is_in_a_config_and_a_gate_that_passes_says_what_it_tested(capsys)
     )
     assert main([*SEGMENTER, "--config=audit.yaml"]) == 0
     assert "--fail-under tests the attacked miou" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("in_a_file", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_tables_radii_bounds_and_mask_are_lists(in_a_file):
+    torch.save(regressor().state_dict(), "net.pt")
+    texts = {
+        "eps": "[2, 1/4, 3e+2, 1]",
+        "bounds": "[[18, 0, 0, -.inf], [90, 1, .inf, .inf]]",
+        "mask": "[1, true, 1, 0]",
+    }
+    Path("table.yaml").write_text("".join(f"{key}: {text}\n" for key, text in texts.items()))
+    options = ["--config=table.yaml"] if in_a_file else [f"--{key}={text}" for key, text in texts.items()]
+    model = ["--model=torch.nn.Linear", "--model.in_features=4", "--model.out_features=1"]
+    assert main([*BRIEF, *model, f"--data={__name__}.Table", *options]) == 0
+    report = Report.load("audit")
+    assert report.to_dict()["settings"]["eps"] == EPS
+    assert report.metrics["mae"]["attacked"] == pytest.approx(worst_errors(1).mean().item(), rel=1e-4)
 
 
 def test_the_gate_never_passes_a_regressor(capsys):

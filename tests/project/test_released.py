@@ -3,6 +3,7 @@
 Each checkpoint of 0.1.0 came from `lightning-robust fit` with the config of its name, less ModelCheckpoint's paths.
 That of 0.2.0 is of a StandardCNN on `ImageFolderDataModule("shades", image_size=4, val_fraction=0.25, seed=1)`.
 That of 0.3.0 is of `two_members()` under `LOTOS()`, after an epoch of two batches of the digits.
+The reports of 0.4.0 are those of the segmenter and of the table's regressor in tests/audit/.
 """
 
 import json
@@ -25,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarn
 RELEASE = ROOT / "tests/released/0.1.0"
 SECOND = ROOT / "tests/released/0.2.0"
 THIRD = ROOT / "tests/released/0.3.0"
+FOURTH = ROOT / "tests/released/0.4.0"
 BRIEF = ["--eps=0.01", "--skip=[curve,masking,equivariance,geometric]", "--max-samples=12", "--progress=false"]
 CLASSES = {"single": "StandardCNN", "ensemble": "EnsembleClassifier", "equivariant": "EquivariantCNN"}
 
@@ -64,6 +66,25 @@ def test_a_report_opens_whole_and_its_audit_can_be_repeated():
     assert main(["audit", f"{RELEASE}/ensemble.ckpt", *options]) == 0
     assert Report.load("audit").clean_accuracy == report.clean_accuracy
     assert Report.load("audit").robust_accuracy <= report.robust_accuracy
+
+
+@pytest.mark.parametrize("folder", [RELEASE, SECOND])
+def test_a_report_from_before_there_were_tasks_is_a_classifiers(folder):
+    report, stored = Report.load(folder), json.loads((folder / "report.json").read_text())
+    accuracy = {"clean": stored["clean_accuracy"]["value"], "attacked": stored["robust_accuracy"]["value"]}
+    assert (report.task, report.metrics) == ("classification", {"accuracy": accuracy})
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "shown"),
+    [("segmenter", "miou", 'alt="True mask"'), pytest.param("table", "mae", 'id="features"', marks=pytest.mark.slow)],
+)
+def test_a_report_of_format_3_opens_whole(name, metric, shown):
+    report, stored = Report.load(FOURTH / name), json.loads((FOURTH / name / "report.json").read_text())
+    assert (stored["format_version"], report.to_dict()) == (3, stored)
+    assert report.metrics[metric]["attacked"] == stored["metrics"][metric]["attacked"]["value"]
+    report.save(".")
+    assert shown in Path("report.html").read_text("utf-8")
 
 
 def test_a_checkpoint_that_does_not_name_its_class_needs_only_that():

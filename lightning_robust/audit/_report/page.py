@@ -28,6 +28,7 @@ METRIC_TITLES = {
     "rmse": "RMSE",
 }
 _IN_UNITS_OF_THE_TARGETS = ("mae", "rmse")
+_MOST_VALUES_SHOWN = 12
 _MASKS = ("truth", "prediction", "attacked_prediction")
 
 
@@ -41,7 +42,9 @@ def render_page(report: Row) -> str:
     loader = jinja2.FunctionLoader(lambda name: (resources.files(__package__) / name).read_text("utf-8"))
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(percent=percent, as_percent=_as_percent, number=_formatted, radius=radius, png=_png)
-    environment.filters.update(score=score, mask_png=_mask_png)
+    environment.filters.update(
+        score=score, mask_png=_mask_png, masked=masked, position=_position, briefly=_briefly, features=_features
+    )
     drawers = {"curve": _draw_curve, "transfer": _draw_transfer}
     plots = {name: _plot(draw, report) for name, draw in drawers.items() if name in report["parts"]}
     colours = _colours_of_classes(report["examples"].get("masks", []))
@@ -75,10 +78,38 @@ def _formatted(estimate: Estimate, interval: bool = True, write: Callable[[float
     return f"{write(value)} ({write(low)} to {write(high)})"
 
 
-def radius(eps: float) -> str:
+def radius(eps: float | list[Any]) -> str:
+    if isinstance(eps, list):
+        return f"{radius(np.min(eps))} to {radius(np.max(eps))} by feature"
     levels = round(255 * eps)
     is_in_levels = 0 < levels < 255 and math.isclose(levels, 255 * eps, rel_tol=1e-6) and round(eps, 3) != eps
     return f"{levels}/255" if is_in_levels else f"{eps:.4g}"
+
+
+def masked(settings: Row) -> str:
+    """The end of a phrase that names the radius."""
+    mask = settings["space"].get("mask")
+    return "" if mask is None or np.all(mask) else f", on the {_as_percent(np.mean(mask))} of entries in the mask"
+
+
+def _position(point: Row) -> str:
+    """Of a point of the curve."""
+    return radius(point["eps"]) if "eps" in point else f"{point['multiple']:g} times eps"
+
+
+def _briefly(values: Any) -> str:
+    if np.size(array := np.array(values, dtype=float)) <= _MOST_VALUES_SHOWN:
+        return str(values)
+    return f"of shape {array.shape}, in report.json"
+
+
+def _features(settings: Row) -> list[tuple[Any, ...]]:
+    """The radius, the bounds and the mask of each column, if those of a table differ."""
+    space = settings["space"]
+    columns = settings["eps"], *(space["bounds"] or (None, None)), space.get("mask", True)
+    if max(map(np.ndim, columns)) != 1:
+        return []
+    return list(zip(*np.broadcast_arrays(*(np.array(column, dtype=object) for column in columns)), strict=True))
 
 
 def _png(picture: Row) -> str:
@@ -121,20 +152,23 @@ def _data_url(kind: str, buffer: io.BytesIO) -> str:
 
 def _draw_curve(ax: Any, report: Row) -> None:
     points, settings = report["parts"]["curve"]["points"], report["settings"]
-    radii, names = [point["eps"] for point in points], list(report["metrics"])
+    are_multiples = "multiple" in points[0]
+    radii, names = [point["multiple" if are_multiples else "eps"] for point in points], list(report["metrics"])
     is_share = names[0] not in _IN_UNITS_OF_THE_TARGETS
     for name in names:
         estimates = [point.get("metrics", point)[name] for point in points]
         ends = np.array([[estimate[key] for estimate in estimates] for key in ("value", "low", "high")], dtype=float)
         value, low, high = ends * (100 if is_share else 1)
         ax.errorbar(radii, value, [value - low, high - value], marker="o", capsize=3, label=METRIC_TITLES.get(name))
-    ax.axvline(settings["eps"], color="0.5", linestyle=":")
-    ax.set(xlabel=f"Radius ({settings['norm']})", ylim=(-2, 102) if is_share else (0, None))
+    ax.axvline(1 if are_multiples else settings["eps"], color="0.5", linestyle=":")
+    ax.set_xlabel("Multiple of each feature's radius" if are_multiples else f"Radius ({settings['norm']})")
+    ax.set_ylim((-2, 102) if is_share else (0, None))
     if len(names) == 1:
         ax.set_ylabel("Accuracy, %")
     else:
         ax.set_ylabel("%" if is_share else "Error")
         ax.legend()
+    ax.locator_params(axis="x", nbins=6)
     ax.grid(alpha=0.3)
 
 

@@ -1,12 +1,12 @@
 """A report in a few lines of text."""
 
-from lightning_robust.audit._report.page import METRIC_TITLES, percent, radius, score
+from lightning_robust.audit._report.page import METRIC_TITLES, masked, percent, radius, score
 from lightning_robust.audit._sections.base import Row
 
 
 def summary_of(report: Row) -> str:
     settings, is_classifier = report["settings"], report["task"] == "classification"
-    threat = f"{settings['norm']} {radius(settings['eps'])}"
+    threat = f"{settings['norm']} {radius(settings['eps'])}{masked(settings)}"
     lines = _of_a_classifier(report, threat) if is_classifier else _of_metrics(report, threat)
     if report["run"]["resumed_outcomes"]:
         lines.append("It resumed an earlier run.")
@@ -33,7 +33,7 @@ def _of_a_classifier(report: Row, threat: str) -> list[str]:
 
 def _of_metrics(report: Row, threat: str) -> list[str]:
     attacks = [attack["name"] for attack in report["parts"]["attacks"]["turns"]]
-    lines = [f"{report['task'].capitalize()}, attacked within {threat} by {', '.join(attacks)}"]
+    lines = [f"{report['task'].capitalize()}, within {threat}: the worst of {', '.join(attacks)}"]
     for name, sides in report["metrics"].items():
         lines.append(f"{METRIC_TITLES[name]}: " + ", ".join(f"{side} {score(sides[side], name)}" for side in sides))
     if report["task"] == "segmentation" and report["settings"]["preset"] == "quick":

@@ -22,7 +22,7 @@ class WithinBudget(AttackWrapper):
         super().__init__(untargeted_attack(attack, "An audit"), None, None)
         self._name, self._budget = name, budget
         own = threat_model_of(self.attack)
-        if own is not None and (own.eps > budget.eps or (own.norm, own.space) != (budget.norm, budget.space)):
+        if own is not None and not budget.contains(own):
             raise ValueError(
                 f"The extra attack {name!r} leaves the audit's ball. Give it the same eps, norm and space."
             )

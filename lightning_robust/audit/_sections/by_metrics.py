@@ -13,11 +13,12 @@ from lightning_robust.audit._scores import Scores, SegmentationScores
 from lightning_robust.audit._sections.attack_checks import OPTIMISES_AT_TEST_TIME, optimises_at_test_time
 from lightning_robust.audit._sections.attacks import EXTRA, written
 from lightning_robust.audit._sections.base import Findings, Row, Section
-from lightning_robust.audit._sections.curve import radii_of
+from lightning_robust.audit._sections.curve import Radii
 from lightning_robust.audit._settings import Settings
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.progress import progress_of_part
+from lightning_robust.core.threat.per_feature import Radius
 from lightning_robust.tasks import Regression, Segmentation
 
 _MOST_WITHOUT_GRADIENT = 0.01  # all of a small net's ReLUs may be off for a few samples
@@ -41,7 +42,7 @@ class MetricAttacksSection(Section):
     def measure(self, model: Model, x: Tensor, y: Tensor) -> list[Row]:
         probed = ProbedModel(model, x, form=self._form)
         clean = probed.logits(x)
-        rows = [{"statistics": statistics, "worst_by": "clean"} for statistics in self._scores.statistics(clean, y)]
+        rows: list[Row] = [{"statistics": found, "worst_by": "clean"} for found in self._scores.statistics(clean, y)]
         worst_inputs, worst_outputs = x.clone(), clean.clone()
         for name, (inputs, outputs) in zip(self._attacks, _run(self._attacks, probed, x, y, clean), strict=True):
             for i, statistics in enumerate(self._scores.statistics(outputs, y)):
@@ -78,11 +79,11 @@ class MetricCurveSection(Section):
     """PGD at each radius. At eps itself it takes the worst case."""
 
     def __init__(self, scores: Scores, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
-        self._scores, self._form, self._radii = scores, settings.task._output_form, radii_of(settings, x)
-        self._at_eps = self._radii.index(settings.eps)
-        self._attacks = [
-            {} if radius in (0, settings.eps) else _attacks_at(radius, settings, probed, in_full=False) for radius in self._radii
-        ]
+        self._scores, self._form, self._radii = scores, settings.task._output_form, Radii(settings, x)
+        self._attacks: list[dict[str, Attack]] = [{} for _ in self._radii.values]
+        for place, radius in enumerate(self._radii.values):
+            if radius and place != self._radii.at_eps:
+                self._attacks[place] = _attacks_at(radius * self._radii.unit, settings, probed, in_full=False)
 
     def measure(self, model: Model, x: Tensor, y: Tensor) -> list[Row]:
         probed = ProbedModel(model, x, form=self._form)
@@ -97,13 +98,13 @@ class MetricCurveSection(Section):
 
     def merge(self, row: Row, attacked: Row) -> Row:
         """What any attack found within eps counts at each larger radius too. Returns the worst within eps."""
-        within, beyond = row["statistics"][: self._at_eps], row["statistics"][self._at_eps :]
-        row["statistics"] = within + [self._scores.worse(attacked, statistics) for statistics in beyond]
-        return row["statistics"][self._at_eps]
+        statistics, at_eps = row["statistics"], self._radii.at_eps
+        statistics[at_eps:] = [self._scores.worse(attacked, found) for found in statistics[at_eps:]]
+        return statistics[at_eps]
 
     def summarise(self, rows: list[Row]) -> Row:
-        columns = zip(self._radii, *(row["statistics"] for row in rows), strict=True)
-        return {"points": [{"eps": radius, "metrics": self._scores.metrics(column)} for radius, *column in columns]}
+        columns = zip(*(row["statistics"] for row in rows), strict=True)
+        return self._radii.points("metrics", (self._scores.metrics(list(column)) for column in columns))
 
 
 def _run(
@@ -118,7 +119,7 @@ def _run(
         yield inputs, probed.logits(inputs)
 
 
-def _attacks_at(eps: float, settings: Settings, probed: ProbedModel, in_full: bool) -> dict[str, Attack]:
+def _attacks_at(eps: Radius, settings: Settings, probed: ProbedModel, in_full: bool) -> dict[str, Attack]:
     """PGD and, `in_full`, the task's stronger attack."""
     shared: dict[str, Any] = {name: getattr(settings, name) for name in ("norm", "space", "seed")}
     budget, tasks, attacks = settings.budget, {"": settings.task}, dict[str, Attack]()

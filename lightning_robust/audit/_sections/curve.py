@@ -1,5 +1,7 @@
 """The section that gives the accuracy at several radii."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from lightning_robust.audit._sections.base import Row, Section, as_rows
 from lightning_robust.audit._settings import Settings
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.threat.per_feature import PerFeature, Radius, largest
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.metrics import AccuracyCurve, AdversarialDistance
 from lightning_robust.metrics.internal import survivors_among
@@ -19,25 +22,44 @@ _STEPS, _FEWEST_RADII_FOR_DISTANCES = 50, 6
 _CLOSE = 1.03
 
 
-def radii_of(settings: Settings, x: Tensor) -> list[float]:
-    threat = ThreatModel(settings.eps, settings.norm, settings.space)
-    radii = [factor * threat.eps for factor in settings.budget.radii]
-    radii = [r for r in radii if r <= unbounded_radius(threat, x)]
-    # With room to spare, since other samples may be rounded more coarsely than these.
-    return [r for r in radii if r >= threat.eps or not threat._replace(eps=r / 2).is_lost_in_rounding(x)]
+class Radii:
+    """Those of the preset that these inputs allow.
+
+    Attributes:
+        values: In pixel units or, if each feature has its own eps, as multiples of that.
+        unit: What they are multiples of.
+        at_eps: The place of eps among them.
+    """
+
+    unit: Radius
+
+    def __init__(self, settings: Settings, x: Tensor) -> None:
+        threat = ThreatModel(settings.eps, settings.norm, settings.space)
+        self.unit, own = (threat.eps, 1.0) if isinstance(threat.eps, PerFeature) else (1.0, threat.eps)
+        values = [factor * own for factor in settings.budget.radii]
+        values = [r for r in values if largest(r * self.unit) <= unbounded_radius(threat, x)]
+        # With room to spare, since other samples may be rounded more coarsely than these.
+        self.values = [
+            r for r in values if r >= own or not threat._replace(eps=r / 2 * self.unit).is_lost_in_rounding(x)
+        ]
+        self.at_eps, self.are_multiples = self.values.index(own), isinstance(self.unit, PerFeature)
+
+    def points(self, name: str, results: Iterable[object]) -> Row:
+        key = "multiple" if self.are_multiples else "eps"
+        return {"points": [{key: value, name: result} for value, result in zip(self.values, results, strict=True)]}
 
 
 class CurveSection(Section):
     """Triage at each of a few radii. With many, distances decide, and Triage gets those just above a radius."""
 
     def __init__(self, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
-        self._eps, radii = settings.eps, radii_of(settings, x)
+        self._radii = radii = Radii(settings, x)
         self._triage = Triage(settings.eps, settings.norm, space=settings.space, seed=settings.seed)
-        self._metric, self._distance = AccuracyCurve(self._triage, radii), None
+        self._metric, self._distance = AccuracyCurve(self._triage, radii.values), None
         # Elsewhere MinimumNorm would refuse, or try more radii with Triage than the curve has.
         is_smooth = not (probed.is_partly_opaque or probed.makes_choices)
         is_ordinary = probed.repeatable and is_smooth and torch.finfo(x.dtype).bits >= 32
-        if is_ordinary and len(radii) >= _FEWEST_RADII_FOR_DISTANCES:
+        if is_ordinary and not radii.are_multiples and len(radii.values) >= _FEWEST_RADII_FOR_DISTANCES:
             self._distance = AdversarialDistance(settings.norm, steps=_STEPS, space=settings.space, seed=settings.seed)
             self._distance.attack._searches_radii = False
 
@@ -56,13 +78,12 @@ class CurveSection(Section):
         return as_rows({"correct": torch.stack(columns, dim=1)})
 
     def broken_by(self, row: Row) -> str | None:
-        return None if row["correct"][self._metric.radii.index(self._eps)] else "The curve's attack"
+        return None if row["correct"][self._radii.at_eps] else "The curve's attack"
 
     def count_as_broken(self, row: Row) -> None:
         """An error that any attack found within eps is one at each larger radius too."""
-        first = self._metric.radii.index(self._eps)
+        first = self._radii.at_eps
         row["correct"] = [survives and place < first for place, survives in enumerate(row["correct"])]
 
     def summarise(self, rows: list[Row]) -> Row:
-        accuracies = [share(column) for column in zip(*(row["correct"] for row in rows), strict=True)]
-        return {"points": [{"eps": r, "accuracy": a} for r, a in zip(self._metric.radii, accuracies, strict=True)]}
+        return self._radii.points("accuracy", map(share, zip(*(row["correct"] for row in rows), strict=True)))

@@ -15,6 +15,7 @@ from lightning_robust.core.discovery.members import find_members
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.sharding import owning_module
+from lightning_robust.core.threat.per_feature import PerFeature
 from lightning_robust.metrics import DiversityDecomposition, TransferRate
 from lightning_robust.metrics.internal import PAIRS_LEFT_OUT
 
@@ -59,6 +60,8 @@ class TransferSection(Section):
 class DiversitySection(Section):
     def __init__(self, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
         _require_members(settings, probed, x)
+        if isinstance(settings.eps, PerFeature) or settings.space.mask is not None:
+            raise DoesNotApply("The decomposition holds for a whole ball with one radius, and no mask.")
         self._metric = DiversityDecomposition(
             settings.eps, settings.norm, space=settings.space, members=settings.members
         )

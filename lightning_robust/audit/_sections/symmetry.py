@@ -1,5 +1,6 @@
 """The sections that transform the input: equivariance under a group, and verdicts over a range of transforms."""
 
+import dataclasses
 import statistics
 
 import torch
@@ -55,8 +56,10 @@ class GeometricSection(Section):
             raise DoesNotApply(_no_images(x))
         _require_channels_first(settings, x)
         transform, search = settings.transform or settings.budget.transform, settings.search or settings.budget.search
-        space = None if settings.space == InputSpace() else settings.space
-        self._validator = Validator(transform, search, space=space)
+        space = dataclasses.replace(settings.space, mask=None)  # a transform is another threat, and moves everything
+        if space._has_bounds_per_feature:
+            raise DoesNotApply("Transforms need one range for all entries, and the bounds differ between features.")
+        self._validator = Validator(transform, search, space=None if space == InputSpace() else space)
         self._validator.transform._check_inputs(x)
         self._gallery = Gallery(settings.examples)
 

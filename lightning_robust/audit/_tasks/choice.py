@@ -52,6 +52,8 @@ def find_task(view: BatchView, x: Tensor, y: Tensor) -> Task:
             f"The targets, from {float(y.min()):g} to {float(y.max()):g}, may be real numbers to predict or may be "
             f"labels, and no step shows which. {_FIX}"
         )
+    if view.task is None and found.kind == KINDS[MultiLabel] and y.shape[2:].numel() > 1 and y.sum(dim=1).max() <= 1:
+        raise ValueError(f"The masks may be one-hot with ignored pixels, or may hold several labels. {_FIX}")
     with in_terms_of_the_audit():
         return task_for(found)
 
