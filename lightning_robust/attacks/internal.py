@@ -27,7 +27,14 @@ from lightning_robust.attacks._diagnostics.masking import (
     weaker_attacks,
     without_limit,
 )
-from lightning_robust.attacks._diagnostics.overfitting import Accuracies, OverfittingRule, count_survivors
+from lightning_robust.attacks._diagnostics.overfitting import (
+    Accuracies,
+    Losses,
+    OverfittingRule,
+    compare_attacks,
+    count_survivors,
+    read_comparison,
+)
 from lightning_robust.attacks._divergence import DivergencePGD, kl_divergence
 from lightning_robust.attacks._ensemble.member_tap import is_ensemble
 from lightning_robust.attacks._function import run_attack

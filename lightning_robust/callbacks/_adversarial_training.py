@@ -23,6 +23,7 @@ from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.own_loss.follower import LossFollower
 from lightning_robust.core.errors import check_count, check_number
 from lightning_robust.core.speculation import Speculation
+from lightning_robust.core.threat.per_feature import largest
 
 
 class AdversarialTraining(TrainingCallback):
@@ -82,10 +83,9 @@ class AdversarialTraining(TrainingCallback):
         rows, are_stand_ins = view.rows_to_run(start=clean)
         with view.samples(rows, attack) as (x, y):
             adversarial = speculate_on(attack, lambda: attack(view.model, x, y), view.model, x, self._speculation)
-        if view.is_classifier and (needs_classes(attack) or not names_its_task(attack)):
-            self._collapse.keep(step.batch, batch_idx, view)
+            self._collapse.keep(step.batch, batch_idx, view, attack.task)
         if (eps := getattr(attack, "eps", None)) is not None:
-            self._log(pl_module, eps=eps)
+            self._log(pl_module, eps=largest(eps))
         assert self._follower is not None
         return self._follower.with_inputs(step.batch, view.inputs_with(rows, x if are_stand_ins else adversarial))
 
@@ -112,7 +112,7 @@ class AdversarialTraining(TrainingCallback):
         follower = self._follower
         super().on_train_epoch_end(trainer, pl_module)
         with trainer.precision_plugin.forward_context():
-            share = None if follower is None else self._collapse.run(follower)
+            share = None if follower is None else self._collapse.run(follower, self.attack)
         if share is not None:
             value = torch.tensor(share, device=trainer.strategy.root_device)  # an offloaded module's may be the CPU
             pl_module.log(self._log_key("top_class_share"), value, sync_dist=True)
