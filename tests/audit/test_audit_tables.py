@@ -77,6 +77,7 @@ def test_each_row_of_a_linear_classifier_gets_its_exact_answer(preset, skip):
     assert "Robust accuracy, linf 0.25 to 300 by feature, on the 75.0% of entries in the mask" in str(report)
 
 
+@slow
 def test_the_files_say_what_could_change():
     run(regressor(), TARGETS, folder=".")
     settings, text = Report.load(".").to_dict()["settings"], "".join(Page(Path("report.html")).text.split())

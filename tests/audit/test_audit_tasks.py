@@ -111,6 +111,7 @@ def test_a_map_of_linear_pixels_gets_its_exact_masks():
         assert_metrics(found, by_torchmetrics(Segmentation(), worst, y))
 
 
+@slow
 def test_labels_with_features_of_their_own_get_their_exact_answers():
     weights, x = torch.randn(4, 2), torch.randn(30, 4, 2)
     model = lambda x: (x * weights).sum(dim=2)  # noqa: E731
@@ -125,7 +126,7 @@ def test_labels_with_features_of_their_own_get_their_exact_answers():
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in ("upsampled", "absolute") else pytest.param(name, marks=slow) for name in WITH_A_LOSS]
+    "name", [name if name in ("absolute",) else pytest.param(name, marks=slow) for name in WITH_A_LOSS]
 )
 def test_the_task_comes_from_the_step(name):
     module, loader, model, targets, task = built(name)
@@ -253,6 +254,15 @@ def test_an_extra_attack_joins_the_worst_case_and_the_curve():
 
 
 @slow
+def test_what_the_curve_finds_at_a_smaller_radius_counts():
+    spiked = lambda x: x + 9 * ((x - 0.51875).abs() < 1e-5)  # noqa: E731  # on PGD's way at eps / 2, and not at eps
+    data = [(torch.tensor([[0.5]]), torch.tensor([-0.5]))]
+    without, with_curve = (run(spiked, data, skip=skip) for skip in ("curve", ()))
+    assert [report.metrics["mae"]["attacked"] for report in (without, with_curve)] == pytest.approx([1.05, 10.01875])
+    assert with_curve.to_dict()["worst_by"] == {"The curve's attack": 1}
+
+
+@slow
 def test_without_a_gradient_a_black_box_search_takes_over_and_is_a_doubt():
     net, x, y = nn.Linear(3, 1), torch.randn(8, 3), torch.randn(8)
     hidden = lambda x: torch.from_numpy(net(x).detach().numpy())  # noqa: E731
@@ -285,6 +295,7 @@ def test_noise_in_the_model_does_not_hide_its_worst_case():
     assert report.metrics["rmse"] == pytest.approx({"clean": 0.05, "attacked": net.weight.abs().sum().item()}, rel=0.15)
 
 
+@slow
 def test_a_step_in_doubt_is_refused_until_it_gets_a_task():
     net = maps()
     module = module_with(lambda m, x, y: F.cross_entropy(m.net(x).movedim(1, -1)[y < 3], y[y < 3]), net=net)

@@ -48,6 +48,7 @@ def saved(net):
     return net
 
 
+@pytest.mark.slow
 def test_the_task_is_an_option_and_the_gate_tests_the_attacked_miou(capsys):
     settings = {"task": Segmentation(255), "skip": "curve", "progress": False}
     expected = audit(saved(Segmenter()), Masks(), 0.05, **settings).metrics

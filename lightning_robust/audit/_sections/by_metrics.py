@@ -121,16 +121,16 @@ def _run(
 
 def _attacks_at(eps: Radius, settings: Settings, probed: ProbedModel, in_full: bool) -> dict[str, Attack]:
     """PGD and, `in_full`, the task's stronger attack."""
-    shared: dict[str, Any] = {name: getattr(settings, name) for name in ("norm", "space", "seed")}
+    shared: dict[str, Any] = {"eps": eps, "norm": settings.norm, "space": settings.space, "seed": settings.seed}
     budget, tasks, attacks = settings.budget, {"": settings.task}, dict[str, Attack]()
     if isinstance(settings.task, Regression) and probed.num_classes > 1:  # MAE and RMSE then peak at different inputs
         tasks = {f" ({loss})": Regression(loss) for loss in ("squared", "absolute")}
     short, long, of_sea = map(settings.steps_in_its_norm, (budget.pgd_steps, budget.steps, budget.sea_steps))
     for suffix, task in tasks.items():
         # A random start may take the side on which a regressor's error first has to pass through zero.
-        attacks[f"PGD-{short}{suffix}"] = PGD(eps, short, random_start=False, task=task, **shared)
+        attacks[f"PGD-{short}{suffix}"] = PGD(steps=short, random_start=False, task=task, **shared)
         if in_full and isinstance(task, Segmentation):
-            attacks[f"SEA-{of_sea}"] = SEA(eps, of_sea, task=task, **shared)
+            attacks[f"SEA-{of_sea}"] = SEA(steps=of_sea, task=task, **shared)
         elif in_full:
-            attacks[f"APGD-{long}{suffix}"] = APGD(eps, long, restarts=budget.restarts, task=task, **shared)
+            attacks[f"APGD-{long}{suffix}"] = APGD(steps=long, restarts=budget.restarts, task=task, **shared)
     return attacks
