@@ -92,8 +92,11 @@ class Action:
                 )
         return cls(group, kind)
 
-    def __call__(self, element: Element, batch: Tensor, fill: Tensor | float = 0.0) -> Tensor:
-        """`fill` is for pixels that come from outside the frame. A map may come back with height and width swapped."""
+    def __call__(self, element: Element, batch: Tensor, fill: Tensor | float = 0.0, nearest: bool = False) -> Tensor:
+        """`fill` is for pixels that come from outside the frame. A map may come back with height and width swapped.
+
+        With `nearest`, pixels are never blended, as a mask's must not be.
+        """
         if self.is_trivial:
             return batch
         if not self.is_map:
@@ -108,13 +111,13 @@ class Action:
                 f"Images and maps need a group of the plane and a shape that ends in (height, width). Got {self.group} "
                 f"and {tuple(batch.shape)}."
             )
-        return _resampled(batch, in_array_axes(self._representation.matrix(element).inverse()), fill)
+        return _resampled(batch, in_array_axes(self._representation.matrix(element).inverse()), fill, nearest)
 
-    def in_frame(self, element: Element, batch: Tensor) -> Tensor:
+    def in_frame(self, element: Element, batch: Tensor, nearest: bool = False) -> Tensor:
         """1 where the transformed batch holds nothing of the fill, and otherwise 0."""
         if not self.is_map or self.group.shift_sizes:
             return batch.new_ones(())
-        return (self(element, batch.new_ones(1, *batch.shape[-2:])) > 1 - 1e-4).to(batch.dtype)[0]
+        return (self(element, batch.new_ones(1, *batch.shape[-2:]), nearest=nearest) > 1 - 1e-4).to(batch.dtype)[0]
 
     def _on_features(self, element: Element, batch: Tensor) -> Tensor:
         size = self._representation.size
@@ -142,7 +145,7 @@ def explaining_new_shape(x: Tensor, moved: Tensor) -> Iterator[None]:
         ) from error
 
 
-def _resampled(images: Tensor, inverse: Tensor, fill: Tensor | float) -> Tensor:
+def _resampled(images: Tensor, inverse: Tensor, fill: Tensor | float, nearest: bool) -> Tensor:
     """Bilinear, and exact wherever pixels land on pixels. The frame rotates too, to the nearest multiple of 90°."""
     shape = tuple(images.shape[-2:])
     lies_across = inverse.flip(1).diag().abs().sum() > inverse.diag().abs().sum() + 1e-9
@@ -150,7 +153,7 @@ def _resampled(images: Tensor, inverse: Tensor, fill: Tensor | float) -> Tensor:
     places = source_places(inverse, shape, frame)
     planes = at_least_float32(images).reshape(len(images), -1, *shape)
     grid = ((2 * places + 1) / places.new_tensor(shape) - 1).flip(1).view(1, *frame, 2).to(planes)
-    mode = "nearest" if torch.equal(places, places.round()) else "bilinear"
+    mode = "nearest" if nearest or torch.equal(places, places.round()) else "bilinear"
 
     def sample(planes: Tensor) -> Tensor:
         with deterministic_resampling(planes):

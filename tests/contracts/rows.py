@@ -12,6 +12,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
+from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, MulticlassF1Score
 
 from lightning_robust import Ensemble, InputSpace
 from lightning_robust.attacks import (
@@ -59,7 +60,9 @@ from lightning_robust.core.sharding import overwrite, whole
 from lightning_robust.ensembles import adveoap_loss, lotos_penalty
 from lightning_robust.geometric import Affine, BoxSearch, Brightness, GeometricAttack
 from lightning_robust.metrics import (
+    ADE,
     CLEVER,
+    FDE,
     AccuracyCurve,
     AdversarialAccuracy,
     AdversarialDistance,
@@ -71,6 +74,8 @@ from lightning_robust.metrics import (
     MaskingChecks,
     TransferRate,
     TransformedAccuracy,
+    UnderAttack,
+    UnderTransform,
 )
 from lightning_robust.spectral import LayerOperator, clip_norm, deflate_top, estimate_singular
 from lightning_robust.symmetry import as_representation, invariant_projector, soften
@@ -79,7 +84,7 @@ from tests.contracts import recipes_by_hand as recipes
 from tests.contracts import rivals_by_hand as rivals
 from tests.contracts import users_classes as users
 from tests.contracts.clipping_by_hand import ClippingSchedule, FreshStatisticsByHand, LOTOSByHand, SpectralClipByHand
-from tests.support import Function
+from tests.support import CLASSES, Function
 
 ATTACK = PGD(eps=0.1, steps=2)
 BOUND = 0.1
@@ -490,7 +495,13 @@ METRICS = MONITORED | {
     "corrupted": lambda: CorruptionAccuracy(severities=[5]),
     "geometric": lambda: GeometricRobustness(Affine(degrees=40), BoxSearch(150)),
     "own": users.ConfidenceUnderAttack,
+    "f1": lambda: UnderAttack(MulticlassF1Score(CLASSES), PGD(eps=0.16, steps=2, step_size=0.08)),
+    "auroc": lambda: UnderAttack(MulticlassAUROC(CLASSES), PGD(eps=0.16, steps=2, step_size=0.08)),
+    "moved": lambda: UnderTransform(MulticlassAccuracy(CLASSES, 2, "micro"), "SO(2)", degrees=30, samples=2),
 }
+
+# Their `update` takes (preds, target). tests/metrics/test_displacement.py holds them to what applies.
+PLAIN_METRICS = {"ADE": ADE, "FDE": FDE}
 
 
 def module_class(*bases):

@@ -10,7 +10,7 @@ from torchmetrics import Metric
 import lightning_robust
 from lightning_robust import Ensemble
 from lightning_robust.attacks import Attack
-from tests.contracts.rows import CALLBACKS, EVERY_ATTACK, METRICS
+from tests.contracts.rows import CALLBACKS, EVERY_ATTACK, METRICS, PLAIN_METRICS
 from tests.support import samples, small_cnn
 
 # These do nothing until they are subclassed.
@@ -39,7 +39,7 @@ def test_a_callback_has_a_row_of_its_own(kind):
 
 @pytest.mark.parametrize("kind", public_classes(Metric))
 def test_a_metric_has_a_row(kind):
-    rows = [type(build()) for build in METRICS.values()]
+    rows = [type(build()) for build in (METRICS | PLAIN_METRICS).values()]
     assert kind in rows, f"Add {kind.__name__} to METRICS in tests/contracts/rows.py."
 
 

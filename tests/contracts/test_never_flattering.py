@@ -17,7 +17,7 @@ every_metric = pytest.mark.parametrize("name", METRICS)
 every_gradient_attack = pytest.mark.parametrize("name", GRADIENT_ATTACKS)
 
 
-@pytest.mark.parametrize("name", [*ACCURACIES, "curve", "corrupted"])
+@pytest.mark.parametrize("name", [*ACCURACIES, "curve", "corrupted", "f1", "moved"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_outputs_that_are_not_finite_count_as_wrong(name, value):
     x, y = samples(6)[0], torch.zeros(6, dtype=torch.long)  # the class that argmax gives such a row
@@ -48,7 +48,7 @@ DISGUISES = {
 }
 
 
-@pytest.mark.parametrize("name", [*ACCURACIES, "curve", "strong", "corrupted", "clever", "rotated", "geometric"])
+@pytest.mark.parametrize("name", [*ACCURACIES, "curve", "strong", "corrupted", "clever", "rotated", "geometric", "f1"])
 @pytest.mark.parametrize("disguise", DISGUISES)
 @pytest.mark.filterwarnings("ignore:AutoAttack departs")
 def test_a_disguise_does_not_change_a_metric(name, disguise, model):

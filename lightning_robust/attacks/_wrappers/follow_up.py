@@ -58,7 +58,7 @@ class FollowedUp(AttackWrapper):
     - `MORA`, if `through_members` and the model takes a vote or a mean of probabilities;
     - else `PGD` on the scores from before any squashes that the model ends in;
     - a search by way of each option, if the model makes a hard choice, as a canonicaliser does;
-    - `PGD`, where a user's loss or a user's attack may have fallen short;
+    - `PGD`, where a user's loss, a user's attack or one that only seeks a wrong class may have fallen short;
     - `PGD` and then `Square`, where the gradient was dead, left out a part of the model, or led away from an error.
 
     After Triage's staged search, that search takes the place of `PGD`, and of `MORA` unless a vote may be won without
@@ -91,7 +91,7 @@ class FollowedUp(AttackWrapper):
         inputs, undecided = torch.empty_like(x), torch.zeros(len(x), dtype=torch.bool, device=x.device)
 
         def search(slab: slice) -> None:
-            results = self._results(probed, x[slab], y[slab], clean[slab])
+            results = self._results(probed, x[slab], y[slab], clean[slab], for_any_metric=True)
             if not probed.is_random:  # whose chance errors are not the attack's work
                 results.best.offer(results.best.everyone, x[slab], clean[slab])
             inputs[slab], undecided[slab] = results.best.inputs, results.undecided
@@ -99,13 +99,18 @@ class FollowedUp(AttackWrapper):
         map_slabs(search, slabs_for(self, probed, x, y))
         return Outcome(inputs, undecided=undecided)
 
-    def _results(self, probed: ProbedModel, x: Tensor, y: Tensor, clean: Tensor | None) -> "_Results":
+    def _results(
+        self, probed: ProbedModel, x: Tensor, y: Tensor, clean: Tensor | None, for_any_metric: bool = False
+    ) -> "_Results":
+        """`for_any_metric`, a wrong class is the end only if the attack stops early and its task calls that broken."""
         y = read_once(y) if isinstance(self.task, Classification) else y
+        searching = _searching_attacks(self.attack)
+        too_modest = self._content_with_a_wrong_class(searching) if for_any_metric else []
         with following_up(self.through_members, self.early_stop):
             first = self._run(self.attack, probed, x, y)
-        results = _Results(probed, x, y, self.task, first, clean, ends_at_an_error=ends_at_an_error(self))
-        searching = _searching_attacks(self.attack)
-        threats = dict.fromkeys(threat_model_of(attack) for attack in searching if attack._needs_follow_up)
+        ends = self.early_stop if for_any_metric else ends_at_an_error(self)
+        results = _Results(probed, x, y, self.task, first, clean, ends_at_an_error=ends)
+        threats = dict.fromkeys(threat_model_of(part) for part in searching if part._needs_follow_up or part in too_modest)
         if list(threats) == [None] and (results.had_no_gradient & results.is_open).any():
             raise ValueError(
                 "The model gives the attack no gradient for some samples, and without a budget no black-box search "
@@ -113,11 +118,28 @@ class FollowedUp(AttackWrapper):
             )
         for threat in (threat for threat in threats if threat is not None and threat.eps):
             own = [attack for attack in searching if threat_model_of(attack) == threat]
-            self._follow_up(results, threat, own, probed, x)
+            self._follow_up(results, threat, own, probed, x, doubts_all=all(part in too_modest for part in own))
         return results
 
+    def _content_with_a_wrong_class(self, searching: list[Attack]) -> list[Attack]:
+        """The attacks that look for nothing else, where more is wanted."""
+        has_usual_verdict = has_same_verdict(self.task, Classification())
+        found = [] if has_usual_verdict and self.early_stop else [part for part in searching if part._needs_classes]
+        for attack in (attack for attack in found if attack.eps is None and not has_usual_verdict):
+            raise ValueError(
+                f"{type(attack).__name__} looks for a wrong top class, and the metric decides in another way, so the "
+                "result would be too good. Use PGD or APGD, or a metric without top_k and threshold."
+            )
+        return [attack for attack in found if attack.eps is not None]
+
     def _follow_up(
-        self, results: "_Results", threat: ThreatModel, own: list[Attack], probed: ProbedModel, x: Tensor
+        self,
+        results: "_Results",
+        threat: ThreatModel,
+        own: list[Attack],
+        probed: ProbedModel,
+        x: Tensor,
+        doubts_all: bool,
     ) -> None:
         """`own` are the attacks that have run in this ball."""
         eps, norm, space = threat
@@ -134,7 +156,7 @@ class FollowedUp(AttackWrapper):
         if not (paths or has_mora) and (unsquashed := probed.unsquashed(x)) is not None:
             stuck = stuck & results.add(staged or pgd, results.is_open, unsquashed)
         results.add_options(threat, self.seed)
-        doubtful = stuck | results.in_doubt(threat, own) if staged is None else stuck
+        doubtful = stuck | results.in_doubt(threat, own) | doubts_all if staged is None else stuck
         if not len(probed.rows_to_run(doubtful & results.is_open)):
             return  # each of the following would wait for the device to find that out
         if staged is None:

@@ -1,6 +1,7 @@
 """Measuring robustness in the Trainer's own validation and test loops."""
 
 import copy
+import inspect
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +29,8 @@ _SANITY_SAMPLES = 2
 class RobustnessMonitor(RobustCallback):
     """Runs metrics on the validation and test batches, and logs them as `val/NAME` and `test/NAME`.
 
-    A result that is a dict logs `val/NAME/KEY`. With several data loaders, keys end in `/dataloader_idx_N`.
+    A result that is a dict logs `val/NAME/KEY`, and a vector `val/NAME/0` and so on. With several data loaders, keys
+    end in `/dataloader_idx_N`.
 
     Args:
         metrics: Metrics by name, each with `update(model, x, y)`. The monitor works on copies of them.
@@ -244,6 +246,13 @@ def _check_metrics(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     for name, metric in metrics.items():
         if not isinstance(name, str) or not name or not isinstance(metric, Metric):
             raise TypeError(f"Each entry must be a name and a metric, such as {example}; got {name!r}: {metric!r}.")
+        try:
+            inspect.signature(metric.update).bind("model", "x", "y")
+        except TypeError:
+            raise TypeError(
+                f"The monitor calls update(model, x, y), which {name!r} does not take. Wrap a metric of predictions and "
+                "targets in UnderAttack(metric, attack) or UnderTransform(metric, group)."
+            ) from None
     return dict(metrics.items())
 
 
@@ -268,5 +277,7 @@ def _flatten(key: str, result: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(result, Mapping):
         for name, value in result.items():
             yield from _flatten(f"{key}/{name}", value)
+    elif isinstance(result, list | tuple) or (isinstance(result, Tensor) and result.numel() != 1):
+        yield from _flatten(key, dict(enumerate(result)))
     else:
         yield key, result.float() if isinstance(result, Tensor) else result
