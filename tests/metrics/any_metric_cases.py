@@ -24,7 +24,10 @@ def seeded(build):
 
 
 def maps(channels):
-    return Function(seeded(lambda: nn.Conv2d(2, channels, 3, padding=1)), lambda net, x: 4 * (net(x - 0.5) - net.bias[:, None, None]))
+    return Function(
+        seeded(lambda: nn.Conv2d(2, channels, 3, padding=1)),
+        lambda net, x: 4 * (net(x - 0.5) - net.bias[:, None, None]),
+    )
 
 
 def vectors(*shape):
@@ -111,7 +114,9 @@ CASES = {
         lambda: cl.MulticlassJaccardIndex(3), maps(3), MASKS[:, None].byte(), lambda z, y: (z, y[:, 0].long())
     ),
     "Jaccard, softmax": Case(lambda: cl.MulticlassJaccardIndex(3), ending_in(maps(3), nn.Softmax(1)), MASKS),
-    "Jaccard, binary": Case(lambda: cl.BinaryJaccardIndex(0.3), maps(1), FOREGROUND[:, 0], sigmoid),
+    "Jaccard, binary": Case(
+        lambda: cl.BinaryJaccardIndex(0.3), maps(1), (noisy(maps(1))[:, 0] > -0.85).long(), sigmoid
+    ),
     "Jaccard, binary of two": Case(
         lambda: cl.BinaryJaccardIndex(0.3), maps(2), noisy(maps(2)).argmax(1), lambda z, y: (z.softmax(1)[:, 1], y)
     ),
@@ -138,6 +143,12 @@ CASES = {
         lambda: cl.MulticlassAccuracy(2), vectors(1), YES, lambda z, y: ((z[:, 0] > 0).long(), y)
     ),
     "AUROC": Case(lambda: cl.MulticlassAUROC(5), vectors(5), CLASSES, softmax),
+    "AUROC, pixels": Case(
+        lambda: cl.MulticlassAUROC(3, ignore_index=255),
+        maps(3),
+        with_void(MASKS, 255).index_fill(0, torch.tensor(2), 255),
+        softmax,
+    ),
     "AUROC, binary": Case(cl.BinaryAUROC, vectors(1), YES[:, None], sigmoid),
     "precision, labels": Case(lambda: cl.MultilabelAveragePrecision(4), vectors(4), LABELS, sigmoid),
     "calibration": Case(lambda: cl.MulticlassCalibrationError(5), vectors(5), CLASSES, softmax, sign=0),

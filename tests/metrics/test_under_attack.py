@@ -84,7 +84,11 @@ def test_the_worst_error_of_a_linear_regressor(seed):
     assert_close(UnderAttack(metrics, PGD(0.2, 10, space=FREE))(net, x, y), expected)
 
 
-@pytest.mark.parametrize("attack", [PGD(0.3, 10, space=FREE), pytest.param(Triage(0.3, space=FREE), marks=pytest.mark.slow)], ids=["PGD", "Triage"])
+@pytest.mark.parametrize(
+    "attack",
+    [PGD(0.3, 10, space=FREE), pytest.param(Triage(0.3, space=FREE), marks=pytest.mark.slow)],
+    ids=["PGD", "Triage"],
+)
 @pytest.mark.parametrize(
     "metric", [lambda: cl.BinaryF1Score(0.7), cl.BinaryAUROC, cl.BinaryAveragePrecision], ids=["F1", "AUROC", "AP"]
 )
@@ -115,7 +119,11 @@ def corners(x, eps):
     return x[:, None] + eps * torch.tensor(list(itertools.product((-1.0, 1.0), repeat=6)))
 
 
-@pytest.mark.parametrize("attack", [PGD(0.5, space=FREE), pytest.param(Triage(0.5, space=FREE), marks=pytest.mark.slow)], ids=["PGD", "Triage"])
+@pytest.mark.parametrize(
+    "attack",
+    [PGD(0.5, space=FREE), pytest.param(Triage(0.5, space=FREE), marks=pytest.mark.slow)],
+    ids=["PGD", "Triage"],
+)
 def test_top_k_is_attacked_as_such(attack):
     net, x = linear(8)
     net = ending_in(net, lambda z: 30 * z)  # confident, so that the cross-entropy sees one rival
@@ -133,10 +141,22 @@ def test_the_loss_fits_the_error(metric):
     errors = model(corners(x, 0.2)) - y[:, None]
     each = {ADE: errors.norm(dim=3).mean(2), FDE: errors[:, :, -1].norm(dim=2)}.get(metric, errors.abs().mean((2, 3)))
     found, by_squares = (
-        UnderAttack(metric(), PGD(0.2, 10, restarts=3, space=FREE, task=task))(model, x, y) for task in (None, Regression())
+        UnderAttack(metric(), PGD(0.2, 10, restarts=3, space=FREE, task=task))(model, x, y)
+        for task in (None, Regression())
     )
     assert by_squares + 1e-3 < found <= each.amax(dim=1).mean() + 1e-6
     assert found.item() == pytest.approx(each.amax(dim=1).mean().item(), rel=2e-3)
+
+
+@pytest.mark.parametrize("scale", [1, pytest.param(300, marks=pytest.mark.slow)])
+def test_a_ranking_of_labels_loses_as_much_as_to_a_cross_entropy_by_hand(scale):
+    net, x = linear(12)
+    y, metric, inputs = (net(x) > 0).long(), cl.MultilabelAUROC(12), x.clone()
+    for _ in range(20):
+        loss = F.binary_cross_entropy_with_logits(scale * net(inputs.requires_grad_()), y.float())
+        inputs = x + (inputs.detach() + 0.1 * torch.autograd.grad(loss, inputs)[0].sign() - x).clamp(-0.4, 0.4)
+    by_hand = metric((scale * net(inputs)).sigmoid(), y)
+    assert UnderAttack(metric, PGD(0.4, space=FREE))(lambda x: scale * net(x), x, y) < by_hand + 0.002 < 0.97
 
 
 def test_plain_accuracy_is_adversarial_accuracy():
@@ -154,7 +174,6 @@ def test_an_attack_that_helps_changes_nothing(name):
         loss = F.cross_entropy(logits, y) if isinstance(task, Segmentation) else task.loss(logits, y).sum()
         return x - 1e-3 * torch.autograd.grad(loss, x)[0].sign()
 
-
     helped = UnderAttack(case.metric(), helps)(case.model, X, case.y)
     assert case.sign * (helped - result_by_hand(case)) <= 1e-6
     assert helped.item() == pytest.approx(result_by_hand(case).item(), abs=0.02)
@@ -168,7 +187,13 @@ def test_a_dead_gradient_is_followed_up(name):
     def result(first):
         model = lambda x: case.model(torch.cat([first(x), x.new_zeros(x.shape)], 1).repeat(1, 1, 3, 3))  # noqa: E731
         outputs = model(x).detach()
-        y = outputs.argmax(1) if name == "Jaccard" else outputs + 0.1 if case.y.is_floating_point() else outputs > outputs.median(0).values
+        y = (
+            outputs.argmax(1)
+            if name == "Jaccard"
+            else outputs + 0.1
+            if case.y.is_floating_point()
+            else outputs > outputs.median(0).values
+        )
         return [sum(tree_leaves(UnderAttack(case.metric(), PGD(eps, 5))(model, x, y))) for eps in (0, 0.2)]
 
     (clean, attacked), (_, masked) = result(lambda x: x), result(Flat.apply)
@@ -188,7 +213,11 @@ def test_a_sample_that_a_search_cannot_decide_counts_as_wrong():
     assert UnderAttack(metric, attack)(vectors(5), X, CLASSES) == 0
 
 
-@pytest.mark.parametrize("metric", [lambda: MeanIoU(3, input_format="index"), lambda: DiceScore(3, average="macro", input_format="index")], ids=["IoU", "Dice"])
+@pytest.mark.parametrize(
+    "metric",
+    [lambda: MeanIoU(3, input_format="index"), lambda: DiceScore(3, average="macro", input_format="index")],
+    ids=["IoU", "Dice"],
+)
 def test_ignored_pixels_count_in_no_metric(metric):
     y, expected = with_void(MASKS, 255), metric()
     for found, true in zip(maps(3)(X).argmax(dim=1), y, strict=True):
@@ -341,13 +370,18 @@ def test_one_metrics_threshold_is_not_anothers():
     others = {"half": cl.BinaryAccuracy, "low": lambda: cl.BinaryAccuracy(0.2), "ece": cl.BinaryCalibrationError}
     worst = (net(X) - (2 * y - 1) * 0.01 * 4 * net.inner.weight.abs().sum()).sigmoid().detach()
     attack = PGD(0.01, 2, 0.02, space=FREE)
-    found = logged(Module(net, step, build()), y, **{name: UnderAttack(each(), attack) for name, each in others.items()})
+    found = logged(
+        Module(net, step, build()), y, **{name: UnderAttack(each(), attack) for name, each in others.items()}
+    )
     for name, each in others.items():
         assert found[f"test/{name}"] == pytest.approx(each()(worst, y).item(), abs=1e-5)
 
 
 def test_the_monitor_logs_dicts_and_vectors_without_the_pixels_that_the_loss_ignores():
-    y, members = with_void(MASKS, 255), {"iou": cl.MulticlassJaccardIndex(3, None), "all": cl.MulticlassConfusionMatrix(3)}
+    y, members = (
+        with_void(MASKS, 255),
+        {"iou": cl.MulticlassJaccardIndex(3, None), "all": cl.MulticlassConfusionMatrix(3)},
+    )
     module = Module(maps(3), lambda self, x, y: F.cross_entropy(self(x), y, ignore_index=255))
     found = logged(module, y, m=UnderAttack(tm.MetricCollection(members), PGD(0)))
     each = cl.MulticlassJaccardIndex(3, None, ignore_index=255)(maps(3)(X), y)
@@ -374,7 +408,10 @@ def test_from_yaml():
             outputs: map
     """
     metrics = parser.instantiate_classes(parser.parse_string(config)).monitor.metrics
-    expected = {"attacked": UnderAttack(cl.MulticlassJaccardIndex(3), SHORT), "rotated": UnderTransform(MeanIoU(3), "C4")}
+    expected = {
+        "attacked": UnderAttack(cl.MulticlassJaccardIndex(3), SHORT),
+        "rotated": UnderTransform(MeanIoU(3), "C4"),
+    }
     for name, metric in expected.items():
         assert metrics[name](maps(3), X, MASKS) == metric(maps(3), X, MASKS)
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_robust import InputSpace
 from lightning_robust.audit import Report
-from lightning_robust.callbacks import RobustnessMonitor
+from lightning_robust.callbacks import RobustnessMonitor, SoftEquivariance
 from lightning_robust.cli import main
 from lightning_robust.data import DigitsDataModule
 from lightning_robust.geometric import BoxSearch, validate
@@ -144,19 +144,39 @@ def test_demo_prints_only_its_own_text(demo):
     assert re.fullmatch(rf"{tables}A quick audit .+\n\n{summary}\nThe report is in .+\n", process.stdout)
 
 
+def example(name):
+    return runpy.run_path(str(ROOT / f"examples/{name}.py"))
+
+
+def test_the_segmentation_example_runs():
+    found = example("segmentation")["run"](SoftEquivariance("C4", softness=0), epochs=2, samples=4, steps=2)
+    assert found["attacked"] <= found["mIoU"] == pytest.approx(found["rotated"])
+    assert found["error"] < 1e-6
+
+
+@pytest.mark.parametrize(("name", "error"), [("trajectories", "ADE"), ("o5_regression", "MSE")])
+def test_without_softness_the_sweeps_have_the_same_error_under_rotation(name, error):
+    found = example(name)["sweep"]([0], [0], epochs=1)[0][0]
+    assert found[f"combined {error}"] == pytest.approx(found[error], rel=1e-4)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "result", "sign"),
-    [
-        ("segmentation", "rotated mIoU", 1),
-        ("trajectories", "displacement, anywhere", -1),
-        ("o5_regression", "test MSE", -1),
-    ],
-)
-def test_soft_equivariance_helps_in_the_examples(name, result, sign):
-    plain, soft, *_ = runpy.run_path(str(ROOT / f"examples/{name}.py"))["compare"]().values()
+def test_each_method_helps_the_segmenter_against_its_own_threat():
+    plain, adversarial, soft = example("segmentation")["compare"]().values()
+    assert min(row["mIoU"] for row in (plain, adversarial, soft)) > 0.9
+    assert adversarial["attacked"] > plain["attacked"] + 0.1
+    assert soft["rotated"] > plain["rotated"] + 0.1
     assert soft["error"] < plain["error"] / 2
-    assert sign * soft[result] > sign * plain[result]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "error"), [("trajectories", "ADE"), ("o5_regression", "MSE")])
+def test_the_best_softness_grows_as_the_data_break_the_symmetry(name, error):
+    rows = example(name)["sweep"]().values()
+    exact, slightly, broken = ({softness: cell[error] for softness, cell in row.items()} for row in rows)
+    assert exact[0] < 0.9 * exact[1]
+    assert slightly[0.4] < 0.9 * min(slightly[0], slightly[1])
+    assert broken[1] < broken[0] / 2
 
 
 def test_the_fine_tuning_example_on_a_small_model():
@@ -168,11 +188,11 @@ def test_the_fine_tuning_example_on_a_small_model():
 
 def test_the_validation_example_on_a_video_and_on_photos(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(sys, "argv", ["example", "--model=video", "--inputs=3", f"--plot={tmp_path}/worst.png"])
-    example = runpy.run_path(str(ROOT / "examples/validate_pretrained.py"), run_name="__main__")
+    program = runpy.run_path(str(ROOT / "examples/validate_pretrained.py"), run_name="__main__")
     assert re.match(r"[123] safe \(validated, not proved\)", capsys.readouterr().out)
     assert (tmp_path / "worst.png").read_bytes().startswith(b"\x89PNG")
     net = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 5))
-    model, x, y, transform = example["on_photos"](net, InputSpace(mean=0.5, std=0.2), 3)
+    model, x, y, transform = program["on_photos"](net, InputSpace(mean=0.5, std=0.2), 3)
     assert x.shape == (3, 3, 224, 224)
     assert validate(model, x, y, transform, BoxSearch(1)).verdicts == ["unknown"] * 3
 

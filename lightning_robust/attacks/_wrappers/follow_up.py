@@ -32,6 +32,7 @@ from lightning_robust.attacks._square import Square, black_box_search
 from lightning_robust.attacks._through_choices import ThroughChoice
 from lightning_robust.attacks._triage.staged_search import StagedSearch
 from lightning_robust.attacks._wrappers.base import AttackWrapper
+from lightning_robust.core.errors import is_ours
 from lightning_robust.core.host_copies import read_once
 from lightning_robust.core.labels import main_classes
 from lightning_robust.core.logits import is_invalid, rounding_tolerance
@@ -43,7 +44,7 @@ from lightning_robust.core.threat.noise import derive_seed
 from lightning_robust.core.threat.norms import NORMS
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.tasks import Classification, Task
-from lightning_robust.tasks.internal import gives_verdicts
+from lightning_robust.tasks.internal import ManyDecisions, gives_verdicts
 
 _MORA_STEPS = 20
 _QUERIES_TO_SEE_A_CHANGE = 250  # a search that has seen no output change by then has nothing to climb
@@ -110,7 +111,9 @@ class FollowedUp(AttackWrapper):
             first = self._run(self.attack, probed, x, y)
         ends = self.early_stop if for_any_metric else ends_at_an_error(self)
         results = _Results(probed, x, y, self.task, first, clean, ends_at_an_error=ends)
-        threats = dict.fromkeys(threat_model_of(part) for part in searching if part._needs_follow_up or part in too_modest)
+        threats = dict.fromkeys(
+            threat_model_of(part) for part in searching if part._needs_follow_up or part in too_modest
+        )
         if list(threats) == [None] and (results.had_no_gradient & results.is_open).any():
             raise ValueError(
                 "The model gives the attack no gradient for some samples, and without a budget no black-box search "
@@ -276,7 +279,7 @@ class _Results:
         if has_own_loss or not (self._took_gradients and any(has_own_code(type(attack)) for attack in attacks)):
             return torch.full_like(self.stuck, has_own_loss)
         feasible = FeasibleSet.around(self._x, threat.eps, NORMS[threat.norm], threat.space)
-        return feasible.size(feasible.offset_of(self.best.inputs)).squeeze(1) < _LEAST_SHARE_OF_BUDGET * threat.eps
+        return feasible.size(feasible.offset_of(self.best.inputs)).squeeze(1) < _LEAST_SHARE_OF_BUDGET * feasible.eps
 
     def refuse_labels(self, stuck: Tensor) -> None:
         unmoved = stuck & self.is_open & self.is_flat
@@ -326,11 +329,20 @@ class _Results:
         if not self._probed.repeatable:
             return outcome.stuck
         clean, objective = self._clean[index], self._objective[index]
+        has_more_to_lose = _has_more_to_lose(objective, outputs)
         if objective.has_built_in_search:  # which keeps its best iterate, so a gradient that misleads gains nothing
-            return objective.without_void(outcome.stuck | (objective.merit(outputs) <= objective.merit(clean)))
+            return (outcome.stuck | (objective.merit(outputs) <= objective.merit(clean))) & has_more_to_lose
         outputs_of_each = clean.nan_to_num(0, 0, 0).reshape(len(index), -1)
         if isinstance(objective.task, Classification):  # a masked class must not set the scale
             outputs_of_each = outputs_of_each.topk(2, dim=1).values
         largest = outputs_of_each.abs().amax(dim=1)
         rounding = rounding_tolerance(self._probed.dtype) * largest
-        return outcome.stuck | (objective.loss(outputs) < objective.loss(clean) - rounding)
+        return (outcome.stuck | (objective.loss(outputs) < objective.loss(clean) - rounding)) & has_more_to_lose
+
+
+def _has_more_to_lose(objective: Objective, outputs: Tensor) -> Tensor | bool:
+    """Not a sample whose pixels or labels are all ignored or, where only their number counts, all wrong."""
+    if not (isinstance(task := objective.task, ManyDecisions) and is_ours(task.loss)):
+        return True
+    margins = task._margins(outputs, objective.y)
+    return (margins.isfinite() & ((margins >= 0) | (not objective.has_built_in_search))).any(dim=1)

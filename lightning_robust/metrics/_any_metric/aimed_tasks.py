@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from lightning_robust.metrics._displacement import displacements
 from lightning_robust.tasks import Classification, MultiLabel, Regression, Segmentation
 
+_LINEAR_FROM = 15  # log(softplus(-m)) is -m from here on, in float32
+
 
 class Decision(NamedTuple):
     """An answer is yes above the logit `threshold`, and a class counts as found among the `top_k`."""
@@ -58,10 +60,10 @@ class AimedSegmentation(Segmentation):
             return (-self.decision.leads(outputs, y)[:, -1]).where(self._counted(y), math.inf)
         return super()._margins(self.decision.shifted(outputs, y), y)
 
-    def _cross_entropies(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _cross_entropies(self, outputs: Tensor, y: Tensor, temperature: Tensor | float = 1) -> Tensor:
         if self.decision.top_k > 1:
-            return nn.functional.softplus(self.decision.push(outputs, y)).where(self._counted(y), 0)
-        return super()._cross_entropies(self.decision.shifted(outputs, y), y)
+            return nn.functional.softplus(self.decision.push(outputs, y) / temperature).where(self._counted(y), 0)
+        return super()._cross_entropies(self.decision.shifted(outputs, y), y, temperature)
 
 
 class AimedMultiLabel(MultiLabel):
@@ -85,6 +87,26 @@ class AimedMultiLabel(MultiLabel):
 
     def _check_targets(self, y: Tensor, shape: torch.Size) -> None:
         super()._check_targets(y.masked_fill(y == self.ignore_index, 0), shape)
+
+
+class PixelScores(AimedSegmentation):
+    """For a metric of scores, such as AUROC, which a pixel can harm further once it is wrong."""
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return _log_cross_entropy(self._margins(outputs, y))
+
+
+class LabelScores(AimedMultiLabel):
+    """The same for labels."""
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return _log_cross_entropy(self._margins(outputs, y))
+
+
+def _log_cross_entropy(margins: Tensor) -> Tensor:
+    """The logarithm of its sum over a sample, which keeps a gradient where a confident model's rounds to 0."""
+    logs = nn.functional.softplus(-margins.clamp(max=_LINEAR_FROM)).log()
+    return logs.where(margins < _LINEAR_FROM, -margins).logsumexp(dim=1)
 
 
 class Displacement(Regression):

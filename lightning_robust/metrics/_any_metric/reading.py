@@ -21,6 +21,8 @@ from lightning_robust.metrics._any_metric.aimed_tasks import (
     AimedMultiLabel,
     AimedSegmentation,
     Decision,
+    LabelScores,
+    PixelScores,
 )
 from lightning_robust.metrics._any_metric.task_kind import MULTI_LABEL, UNKNOWN
 from lightning_robust.metrics._any_metric.traits import MetricTraits
@@ -97,13 +99,16 @@ class Reading:
         of_step = (current_step_task() or StepTask()).ignore_index
         void = [label for label in (of_step, *void_labels) if label is not None and not 0 <= label < self._classes]
         labels = {getattr(named, "ignore_index", None), traits.ignore_index, *void, TORCH_IGNORE_INDEX}
-        self.ignored = sorted((label for label in labels if label is not None), key=lambda n: (n == TORCH_IGNORE_INDEX, n))
+        self.ignored = sorted(
+            (label for label in labels if label is not None), key=lambda n: (n == TORCH_IGNORE_INDEX, n)
+        )
 
     # For the attack.
 
     def aim(self, y: Tensor) -> tuple[Task, Tensor]:
         """The task that harms the metric, and the targets for it. A task of the user's own stays as it is."""
         named, label = self._named, next(iter(self.ignored), TORCH_IGNORE_INDEX)
+        wants_scores = named is None and self.traits.family != "unknown" and not self.traits.counts_decisions
         if self.kind == "classification" and (named is None or isinstance(named, Classification)):
             classes = self._targets(y, self._shape)[0]  # ignored samples are attacked too, so ranks stay in step
             if named is not None and type(named) is not Classification:
@@ -112,12 +117,15 @@ class Reading:
         if self.kind == "segmentation" and (named is None or type(named) is Segmentation):
             classes, counted = self._targets(y, self._shape)
             classes = classes.where(counted, label).reshape(y.shape if y.numel() == classes.numel() else classes.shape)
+            if wants_scores:
+                return PixelScores(self._decision, label), classes
             is_usual = self._decision == Decision()
             return Segmentation(label) if is_usual else AimedSegmentation(self._decision, label), classes
         if self.kind == MULTI_LABEL and (named is None or type(named) is MultiLabel):
             labels, counted = self._targets(y, self._shape)
             labels = labels.where(counted, label).reshape(y.shape)
-            return AimedMultiLabel(self._decision, label), labels.to(y.dtype) if y.is_floating_point() else labels
+            task = (LabelScores if wants_scores else AimedMultiLabel)(self._decision, label)
+            return task, labels.to(y.dtype) if y.is_floating_point() else labels
         if named is None and self.kind == UNKNOWN:
             raise ValueError(
                 "Cannot tell the task from this metric and the shapes of the outputs and targets. Give the attack "

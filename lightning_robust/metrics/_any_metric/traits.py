@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 from torchmetrics import Metric, classification, regression
 
 from lightning_robust.core.errors import is_ours
-from lightning_robust.metrics._displacement import DisplacementError
 from lightning_robust.metrics._any_metric.aimed_tasks import Displacement
+from lightning_robust.metrics._displacement import DisplacementError
 from lightning_robust.tasks import Regression
 
 Family = Literal["binary", "multiclass", "multilabel", "overlap", "values", "unknown"]
@@ -77,7 +77,9 @@ def working_parts(metric: Metric) -> Iterator[Metric]:
     """The metrics behind those of torchmetrics' wrappers that pass their arguments on."""
     home = type(metric).update.__module__
     passes_on = home.startswith(("torchmetrics.wrappers.", "torchmetrics.metric")) and "transformations" not in home
-    held = [each for child in metric.children() for each in ([child] if isinstance(child, Metric) else child.children())]
+    held = [
+        each for child in metric.children() for each in ([child] if isinstance(child, Metric) else child.children())
+    ]
     inner = [part for part in held if passes_on and isinstance(part, Metric)]
     yield from [found for part in inner for found in working_parts(part)] or [metric]
 
