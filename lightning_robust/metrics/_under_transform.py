@@ -94,9 +94,10 @@ class UnderTransform(MetricWrapper):
             are_paths = any(isinstance(reading.traits.regression, Displacement) for reading in readings)
             if are_paths and y.shape[-1] == self.group.dimension:
                 return "V"
-        elif y.ndim > (axes := len(self.group.shift_sizes) or 2) and y.shape[-axes:] == x.shape[-axes:]:
-            if y.shape[-axes:].numel() == entries or kinds <= set(_OF_CLASSES):  # several channels may be vectors
-                return "map"
+        frame = x.shape[-(len(self.group.shift_sizes) or 2) :]
+        is_like_image = on_inputs.is_map and y.shape[1:][-len(frame) :] == frame
+        if is_like_image and (frame.numel() == entries or kinds <= set(_OF_CLASSES)):  # channels may be vectors
+            return "map"
         raise ValueError(f"Cannot tell how {self.group} acts on targets of the shape {tuple(y.shape)}. {_SAY_OUTPUTS}")
 
     def _combine(self, results: dict[str, Any]) -> dict[str, Any]:

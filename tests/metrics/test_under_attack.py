@@ -156,7 +156,7 @@ def test_a_ranking_of_labels_loses_as_much_as_to_a_cross_entropy_by_hand(scale):
         loss = F.binary_cross_entropy_with_logits(scale * net(inputs.requires_grad_()), y.float())
         inputs = x + (inputs.detach() + 0.1 * torch.autograd.grad(loss, inputs)[0].sign() - x).clamp(-0.4, 0.4)
     by_hand = metric((scale * net(inputs)).sigmoid(), y)
-    assert UnderAttack(metric, PGD(0.4, space=FREE))(lambda x: scale * net(x), x, y) < by_hand + 0.002 < 0.97
+    assert UnderAttack(metric, PGD(0.4, random_start=False, space=FREE))(lambda x: scale * net(x), x, y) < by_hand + 0.002 < 0.97
 
 
 def test_plain_accuracy_is_adversarial_accuracy():
@@ -435,7 +435,7 @@ def test_two_ranks_give_the_result_of_one_even_if_either_has_no_samples(tmp_path
     with closing(RankPair(tmp_path)) as ranks:
         for first_gets in (0, 5, COUNT):
             for found in ranks(on_this_rank, first_gets):
-                assert_close(found, expected)
+                assert_close(found, expected, equal_nan=True)  # a negative correlation has no geometric mean
 
 
 def own_metric_on_labels():

@@ -250,8 +250,8 @@ def _check_metrics(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
             inspect.signature(metric.update).bind("model", "x", "y")
         except TypeError:
             raise TypeError(
-                f"The monitor calls update(model, x, y), which {name!r} does not take. Wrap a metric of predictions and "
-                "targets in UnderAttack(metric, attack) or UnderTransform(metric, group)."
+                f"The monitor calls update(model, x, y), which {name!r} does not take. Wrap a metric of predictions "
+                "and targets in UnderAttack(metric, attack) or UnderTransform(metric, group)."
             ) from None
     return dict(metrics.items())
 
