@@ -115,7 +115,7 @@ CASES = {
     ),
     "Jaccard, softmax": Case(lambda: cl.MulticlassJaccardIndex(3), ending_in(maps(3), nn.Softmax(1)), MASKS),
     "Jaccard, binary": Case(
-        lambda: cl.BinaryJaccardIndex(0.3), maps(1), (noisy(maps(1))[:, 0] > -0.85).long(), sigmoid
+        lambda: cl.BinaryJaccardIndex(0.3), ending_in(maps(1), lambda z: z - 0.85), FOREGROUND[:, 0], sigmoid
     ),
     "Jaccard, binary of two": Case(
         lambda: cl.BinaryJaccardIndex(0.3), maps(2), noisy(maps(2)).argmax(1), lambda z, y: (z.softmax(1)[:, 1], y)

@@ -59,7 +59,7 @@ def test_without_a_budget_it_is_the_users_own_metric(name):
     assert_close(found, result_by_hand(case))
 
 
-@matrix(name=(CASES, ["Jaccard, void", "F1, unknown labels", "Pearson"]))
+@matrix(name=(CASES, ["Jaccard, void", "Pearson"]))
 def test_an_attack_does_harm_and_the_same_in_any_batches(name):
     case = CASES[name]
     found = result_in_batches(UnderAttack(case.metric(), SHORT), case.model, case.y, WHOLE)
@@ -69,19 +69,19 @@ def test_an_attack_does_harm_and_the_same_in_any_batches(name):
     assert_close(result_in_batches(UnderAttack(case.metric(), SHORT), case.model, case.y, batches), found)
 
 
-def linear(outputs, seed=0):
-    torch.manual_seed(seed)
+def linear(outputs):
+    torch.manual_seed(0)
     return nn.Linear(6, outputs).requires_grad_(False), torch.randn(60, 6)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_the_worst_error_of_a_linear_regressor(seed):
-    net, x = linear(1, seed)
+@pytest.mark.parametrize("eps", [0.2, [0.1, 0.0, 0.5, 0.2, 0.2, 1.0]], ids=["one radius", "one for each feature"])
+def test_the_worst_error_of_a_linear_regressor(eps):
+    net, x = linear(1)
     y = net(x)[:, 0] + 0.1 * torch.randn(60)
-    worst = (net(x)[:, 0] - y).abs() + 0.2 * net.weight.abs().sum()
+    worst = (net(x)[:, 0] - y).abs() + (torch.tensor(eps) * net.weight.abs()).sum()
     metrics = tm.MetricCollection({"mae": tm.MeanAbsoluteError(), "mse": tm.MeanSquaredError()})
     expected = {"mae": worst.mean(), "mse": worst.square().mean()}
-    assert_close(UnderAttack(metrics, PGD(0.2, 10, space=FREE))(net, x, y), expected)
+    assert_close(UnderAttack(metrics, PGD(eps, 10, space=FREE))(net, x, y), expected)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_top_k_is_attacked_as_such(attack):
     assert found.item() == pytest.approx(at_all_corners.item(), abs=0.07)
 
 
-@pytest.mark.parametrize("metric", [ADE, FDE, tm.MeanAbsoluteError])
+@matrix(metric=([ADE, FDE, tm.MeanAbsoluteError], [FDE]))
 def test_the_loss_fits_the_error(metric):
     net, x = linear(8)
     model, y = ending_in(net, lambda z: z.unflatten(-1, (4, 2))), net(x).view(-1, 4, 2) + torch.randn(60, 4, 2)
@@ -156,7 +156,11 @@ def test_a_ranking_of_labels_loses_as_much_as_to_a_cross_entropy_by_hand(scale):
         loss = F.binary_cross_entropy_with_logits(scale * net(inputs.requires_grad_()), y.float())
         inputs = x + (inputs.detach() + 0.1 * torch.autograd.grad(loss, inputs)[0].sign() - x).clamp(-0.4, 0.4)
     by_hand = metric((scale * net(inputs)).sigmoid(), y)
-    assert UnderAttack(metric, PGD(0.4, random_start=False, space=FREE))(lambda x: scale * net(x), x, y) < by_hand + 0.002 < 0.97
+    assert (
+        UnderAttack(metric, PGD(0.4, random_start=False, space=FREE))(lambda x: scale * net(x), x, y)
+        < by_hand + 0.002
+        < 0.97
+    )
 
 
 def test_plain_accuracy_is_adversarial_accuracy():
@@ -164,7 +168,7 @@ def test_plain_accuracy_is_adversarial_accuracy():
     assert 0 < UnderAttack(cl.MulticlassAccuracy(5, average="micro"), SHORT)(vectors(5), X, CLASSES) == expected
 
 
-@pytest.mark.parametrize("name", ["Jaccard", "F1", "AUROC", "F1, labels", "MAE"])
+@matrix(name=(["Jaccard", "F1", "AUROC", "F1, labels", "MAE"], ["AUROC", "MAE"]))
 def test_an_attack_that_helps_changes_nothing(name):
     case = CASES[name]
 
@@ -252,7 +256,7 @@ def test_the_attacks_own_task_comes_first():
         assert repr(task_against(tm.MeanAbsoluteError(), PGD(0.2), net, x, net(x))[0]) == "Regression(loss='absolute')"
 
 
-@pytest.mark.parametrize("name", ["AUROC, binary", "Pearson", "collection", "a user's own"])
+@matrix(name=(["AUROC, binary", "Pearson", "collection", "a user's own"], ["AUROC, binary"]))
 def test_calls_resets_clones_and_files(name):
     case = CASES[name]
     own = case.metric()
@@ -357,7 +361,7 @@ STEPS = {
 }  # fmt: skip
 
 
-@matrix(name=(STEPS, ["the metric's threshold", "the step's threshold", "normalised and void"]))
+@matrix(name=(STEPS, ["the metric's threshold", "the step's threshold"]))
 def test_in_a_monitor_it_is_the_steps_own_metric(name):
     net, y, build, step = STEPS[name]
     found = logged(Module(net, step, build()), y, same=UnderAttack(build(), PGD(0)), less=UnderAttack(build(), SHORT))
@@ -389,6 +393,7 @@ def test_the_monitor_logs_dicts_and_vectors_without_the_pixels_that_the_loss_ign
     assert sum(found[f"test/m/all/{row}/{column}"] for row in range(3) for column in range(3)) == (y != 255).sum()
 
 
+@pytest.mark.slow
 def test_from_yaml():
     parser = pytest.importorskip("jsonargparse").ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(RobustnessMonitor, "monitor")

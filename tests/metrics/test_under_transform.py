@@ -12,6 +12,7 @@ from torchmetrics.segmentation import MeanIoU
 from torchvision.transforms.functional import InterpolationMode, rotate
 
 from lightning_robust.metrics import ADE, EquivarianceError, TransformedAccuracy, UnderTransform
+from tests.contracts.matrix import matrix
 from tests.metrics.any_metric_cases import (
     CASES,
     CLASSES,
@@ -30,7 +31,7 @@ from tests.metrics.test_under_attack import Module, logged
 pytestmark = pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`", "ignore:No positive samples")
 
 
-@pytest.mark.parametrize("name", CASES)
+@matrix(name=(CASES, ["Jaccard, void", "Dice, layers", "F1, labels", "MSE, map", "R2", "collection"]))
 def test_quarter_turns(name):
     case, by_hand = CASES[name], CASES[name].metric()
     for turns in (1, 2, 3):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,9 +63,7 @@ def take_states_of_all_ranks(module: nn.Module, has_samples: bool, group: Any) -
         ranks = objects_from_each_rank(tree_map_only(Tensor, lambda state: state.cpu().clone(), own), group)
     for part, *states in zip(parts, *(states for states in ranks if states is not None), strict=True):
         for name, reduce in part._reductions.items() if states else ():
-            each = tree_map_only(
-                Tensor, lambda state, part=part: state.to(part.device), [rank[name] for rank in states]
-            )
+            each = tree_map_only(Tensor, partial(Tensor.to, device=part.device), [rank[name] for rank in states])
             setattr(part, name, each[0] if len(each) == 1 else _reduced(each, reduce))  # type: ignore[arg-type]
     return any(states is not None for states in ranks)
 
