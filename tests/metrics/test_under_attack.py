@@ -148,8 +148,8 @@ def test_the_loss_fits_the_error(metric):
     assert found.item() == pytest.approx(each.amax(dim=1).mean().item(), rel=2e-3)
 
 
-@pytest.mark.parametrize("scale", [1, pytest.param(300, marks=pytest.mark.slow)])
-def test_a_ranking_of_labels_loses_as_much_as_to_a_cross_entropy_by_hand(scale):
+@pytest.mark.parametrize(("scale", "slack"), [(1, 0.002), pytest.param(300, -0.01, marks=pytest.mark.slow)])
+def test_a_ranking_of_labels_loses_as_much_as_to_a_cross_entropy_by_hand(scale, slack):
     net, x = linear(12)
     y, metric, inputs = (net(x) > 0).long(), cl.MultilabelAUROC(12), x.clone()
     for _ in range(20):
@@ -158,7 +158,7 @@ def test_a_ranking_of_labels_loses_as_much_as_to_a_cross_entropy_by_hand(scale):
     by_hand = metric((scale * net(inputs)).sigmoid(), y)
     assert (
         UnderAttack(metric, PGD(0.4, random_start=False, space=FREE))(lambda x: scale * net(x), x, y)
-        < by_hand + 0.002
+        < by_hand + slack
         < 0.97
     )
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_robust.metrics._displacement import displacements
 from lightning_robust.tasks import Classification, MultiLabel, Regression, Segmentation
 
-_LINEAR_FROM = 15  # log(softplus(-m)) is -m from here on, in float32
+_LARGEST_MEAN_MARGIN = 3  # for a metric of scores
 
 
 class Decision(NamedTuple):
@@ -93,20 +93,22 @@ class PixelScores(AimedSegmentation):
     """For a metric of scores, such as AUROC, which a pixel can harm further once it is wrong."""
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return _log_cross_entropy(self._margins(outputs, y))
+        return _cross_entropy(self._margins(outputs, y))
 
 
 class LabelScores(AimedMultiLabel):
     """The same for labels."""
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return _log_cross_entropy(self._margins(outputs, y))
+        return _cross_entropy(self._margins(outputs, y))
 
 
-def _log_cross_entropy(margins: Tensor) -> Tensor:
-    """The logarithm of its sum over a sample, which keeps a gradient where a confident model's rounds to 0."""
-    logs = nn.functional.softplus(-margins.clamp(max=_LINEAR_FROM)).log()
-    return logs.where(margins < _LINEAR_FROM, -margins).logsumexp(dim=1)
+def _cross_entropy(margins: Tensor) -> Tensor:
+    """With the gradient of a model that is less sure. A confident one's would leave out all that is still right."""
+    sizes = margins.detach().abs().where(margins.isfinite(), math.nan)
+    temperature = (sizes.nanmean(dim=1, keepdim=True).nan_to_num() / _LARGEST_MEAN_MARGIN).clamp(min=1)
+    own, tempered = (nn.functional.softplus(-each).mean(dim=1) for each in (margins.detach(), margins / temperature))
+    return own + (tempered - tempered.detach())
 
 
 class Displacement(Regression):
