@@ -343,7 +343,7 @@ STEPS = {
     ),
     "a threshold on a map": (
         maps(1), (noisy(maps(1)) > 0).long(), lambda: DiceScore(1, average="macro"),
-        lambda self, x, y: self.metric((self(x) > 0.8).long(), y),
+        lambda self, x, y: self.metric((self(x).sigmoid() > 0.7).long(), y),
     ),
     "a sigmoid in the model": (
         ending_in(vectors(), torch.sigmoid), YES, RightAboveHalf,
