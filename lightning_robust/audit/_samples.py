@@ -13,9 +13,9 @@ from torch.utils import data
 from lightning_robust.audit._digests import digest
 from lightning_robust.audit._loaders import IndexBatches, batches_of, has_own_loop, in_batches, length_of, regrouped
 from lightning_robust.audit._ranks import Ranks
+from lightning_robust.core.discovery.batch_inputs import lists_samples
 from lightning_robust.core.discovery.batch_items import map_items, take_rows
 from lightning_robust.core.discovery.batch_reader import BatchReader
-from lightning_robust.core.discovery.sample_lists import lists_samples
 from lightning_robust.core.discovery.transfer_hooks import TransferHooks
 from lightning_robust.core.rows import PROBE_SIZE
 from lightning_robust.core.torch_calls import tensors_in
