@@ -8,6 +8,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from sklearn import datasets
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from lightning_robust import InputSpace
@@ -100,6 +102,7 @@ def test_a_wrong_shape_names_the_setting(name, attack):
         ("multiple of eps", lambda: PGD(EPS, step_size=[1, 1, 1])),
         (r"feature 1 has \[3, 2\]", lambda: InputSpace(([0, 3], [1, 2]))),
         (r"feature 0 has \[nan", lambda: InputSpace(([math.nan, 0], 1))),
+        ("no bound, give -inf or inf", lambda: InputSpace((0, [1, None]))),
         ("all the lowest values", lambda: InputSpace([(0, 1), (0, 2), (0, 3)])),
         (r"shapes \(2,\) and \(3,\)", lambda: InputSpace(([0, 0], [1, 1, 1]))),
         ("numbers of columns", lambda: InputSpace(mask=[0, 2])),
@@ -123,6 +126,18 @@ def test_a_wrong_shape_names_the_setting(name, attack):
 def test_mistakes_are_named(message, mistake):
     with pytest.raises((ValueError, TypeError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize("load", [datasets.load_wine, datasets.load_breast_cancer, datasets.load_digits])
+def test_raw_columns_are_not_taken_for_standardised_ones(load):
+    table = load().data
+    scaler = StandardScaler().fit(table)
+    space = InputSpace((0, math.inf), scaler.mean_, scaler.scale_)
+    with pytest.raises(ValueError, match=r"raw values.*no mean and std"):
+        space.check(torch.tensor(table[:64]))
+    standardised = torch.tensor(scaler.transform(table)).float()
+    for column in standardised.T:  # not even the batch of a column's outliers
+        space.check(standardised[column.topk(8).indices])
 
 
 def test_checks_for_images_leave_tables_alone():

@@ -16,8 +16,10 @@ from lightning_robust.core.threat.per_feature import PerFeature, Values, for_one
 PerChannel = float | Sequence[float]
 
 _FEWEST_VALUES_TO_JUDGE = 64
-_FEWEST_LEVELS = 8
+_FEWEST_LEVELS = _FEWEST_ROWS_TO_JUDGE = 8
+_USUAL_DEVIATIONS, _IMPLAUSIBLE_DEVIATIONS = 3, 10
 _ROUNDING_OF_A_LEVEL = 0.01  # by a normalisation and its inverse
+_FOR_NO_BOUND = "Where there is no bound, give -inf or inf, which YAML writes as -.inf and .inf."
 
 
 @dataclass(frozen=True)
@@ -142,9 +144,12 @@ class InputSpace:
         lowest, highest = self._span(x)
         if rarely(~torch.maximum(-lowest, highest).isfinite()):
             raise ValueError("The inputs contain NaN or infinity. Replace or drop those samples.")
+        if x.ndim == 2 and max(len(cast(tuple[float], values or ())) for values in (self.mean, self.std)) > 1:
+            self._refuse_raw_columns(x, holder)
+        elif not self._has_bounds_per_feature:
+            self._refuse_plain_pixels(x, holder)
         if self._has_bounds_per_feature:
             return self._check_each_feature(x)
-        self._refuse_plain_pixels(x, holder)
         if self.bounds is None:
             return
         low, high = self._limits
@@ -173,6 +178,21 @@ class InputSpace:
                     "widen them, or clip the data. If batches arrive standardised, give InputSpace that mean and std."
                 )
 
+    def _refuse_raw_columns(self, x: Tensor, holder: str) -> None:
+        """Taken for standardised ones, they would move by eps / std, and open bounds would not show it."""
+        if len(x) < _FEWEST_ROWS_TO_JUDGE:
+            return
+        x = at_least_float32(x)
+        mean, std = (along_channels(cast(tuple[float], values), x) for values in (self.mean, self.std))
+        fits_raw = (x - mean).abs() <= _USUAL_DEVIATIONS * std + _rounding_of(x) * mean.abs()
+        is_near_mean, is_far_from_0 = (2 * f.sum(dim=0) > len(x) for f in (fits_raw, x.abs() > _IMPLAUSIBLE_DEVIATIONS))
+        if rarely(is_near_mean.all() & is_far_from_0.any()):
+            raise ValueError(
+                "The inputs are a table's raw values, but mean and std say that they arrive standardised, which would "
+                f"change what eps means. If the model or its step standardises them, give the {holder} "
+                "space=InputSpace(bounds=...) with no mean and std."
+            )
+
     def _normalised_black(self) -> float:
         """In the channel where it is lowest."""
         mean, std = (torch.as_tensor(values, device="cpu") for values in (self.mean, self.std))
@@ -181,9 +201,6 @@ class InputSpace:
     def _refuse_plain_pixels(self, x: Tensor, holder: str) -> None:
         """Normalised pixels can lie in [0, 1] too, but not on the levels of a byte, nor with many at exactly 0."""
         if self.std is None or x.numel() < _FEWEST_VALUES_TO_JUDGE or self._normalised_black() > -0.1:
-            return
-        # A table that is scaled to [0, 1] column by column would look the same.
-        if x.ndim == 2 and max(len(cast(tuple[float], values)) for values in (self.mean, self.std)) > 1:
             return
         least, most = torch.aminmax(x)
         if can_skip(is_in_range := (least >= 0) & (most > 0) & (most <= 1)):
@@ -207,7 +224,10 @@ def _checked_bounds(bounds: Any) -> tuple[float, float] | tuple[PerFeature, PerF
     wanted = "bounds must be (lowest, highest) with lowest < highest, or None"
     if not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise ValueError(f"{wanted}; got {bounds!r:.200}. For a table, give all the lowest values and all the highest.")
-    low, high = (read_values("Each of the bounds", bound) for bound in bounds)
+    try:
+        low, high = (read_values("Each of the bounds", bound) for bound in bounds)
+    except TypeError as error:
+        raise TypeError(f"{error} {_FOR_NO_BOUND}") from None
     if low.numel() == high.numel() == 1:
         if not low.item() < high.item():
             raise ValueError(f"{wanted}; got {bounds}.")
@@ -223,7 +243,7 @@ def _checked_bounds(bounds: Any) -> tuple[float, float] | tuple[PerFeature, PerF
         first = tuple(is_wrong.nonzero()[0].tolist())
         raise ValueError(
             f"bounds must have low <= high, and feature {', '.join(map(str, first))} has [{low[first]:g}, "
-            f"{high[first]:g}]. Give -inf or inf where there is no bound."
+            f"{high[first]:g}]. {_FOR_NO_BOUND}"
         )
     return PerFeature(low), PerFeature(high)
 
