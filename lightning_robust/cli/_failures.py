@@ -15,11 +15,15 @@ _CLUTTER = re.compile(
     r"Does not validate|Subtypes:|Errors:|Given value type|Given value: [{[N]|.*'NoneType'|Expected a path"
     r"|Subclass types expect|a class path \(str\)|a dict with"
 )
+_TASKS = "for example, --task Regression, or --task Segmentation --task.ignore_index 255."
 # By command and by a part of a message that was written for Python.
 _HINTS = {
     ("audit", "InputSpace("): "Here that is --mean with --std, --bounds or --mask.",
     ("audit", 'model="dotted.path"'): "Here that is --submodule.",
-    ("audit", "the audit task="): "Here that is, for example, --task Segmentation --task.ignore_index 255.",
+    ("audit", "the audit task="): f"Here that is, {_TASKS}",
+    ("audit", 'Parser key "task"'): f"Give a class, {_TASKS}",
+    ("audit", 'Parser key "eps"'): "Give a number, or a list in brackets such as [1, 100, 0.5].",
+    ("audit", 'Parser key "bounds"'): "Give [lowest, highest], each a number or a list, with -.inf or .inf for none.",
     ("", "subclass of Lightning"): "This command takes classes from `lightning`, not from `pytorch_lightning`.",
 }
 _PARSERS = ("jsonargparse", "argparse")

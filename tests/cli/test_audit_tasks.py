@@ -88,6 +88,15 @@ def test_a_tables_radii_bounds_and_mask_are_lists(in_a_file):
     assert report.metrics["mae"]["attacked"] == pytest.approx(worst_errors(1).mean().item(), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("option", "fix"),
+    [("--bounds=[0,inf]", "-.inf or .inf"), ("--eps=1,2", "in brackets"), ("--task=regression", "--task Regression")],
+)
+def test_an_option_that_cannot_be_read_says_how_to_write_it(option, fix, capsys):
+    assert main([*SEGMENTER, option]) == 2
+    assert fix in capsys.readouterr().err
+
+
 def test_the_gate_never_passes_a_regressor(capsys):
     saved(Regressor())
     assert main([*BRIEF, f"--model={__name__}.Regressor", f"--data={__name__}.Values", "--fail-under=0"]) == 2
