@@ -8,10 +8,13 @@ from lightning_robust.audit._intervals import finite
 from lightning_robust.core.precision import in_float64
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.slabs import map_slabs, slabs_of
+from lightning_robust.core.threat.free_entries import FreeEntries
 
 
-def gradient_norms(probed: ProbedModel, x: Tensor, objective: Objective) -> list[float | None]:
-    oracle = GradientOracle(probed)
+def gradient_norms(
+    probed: ProbedModel, x: Tensor, objective: Objective, free: FreeEntries | None = None
+) -> list[float | None]:
+    oracle = GradientOracle(probed, free)
 
     def norms(slab: slice) -> Tensor:
         _, gradient = oracle.logits_and_gradient(x[slab], objective[slab])

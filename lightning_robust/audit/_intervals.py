@@ -8,7 +8,9 @@ import numpy as np
 import scipy.stats
 
 CONFIDENCE = 0.95
+_ENDS = (1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2
 _RESAMPLES, _RESAMPLES_AT_ONCE = 2000, 200
+_ROUNDING = 1e-12
 Estimate = dict[str, float | None]
 
 
@@ -45,24 +47,53 @@ def mean_of_rates(hits: np.ndarray, chances: np.ndarray) -> Estimate:
     return mean(rates.mean() + influence, 0, 1)
 
 
+def mean_error(sums: np.ndarray, counts: np.ndarray) -> Estimate:
+    """Of each sample's sum of errors and their number, with the studentised bootstrap.
+
+    Errors have long tails, so plain percentiles, or Student's interval, would often end below the true mean.
+    """
+    value = sums.sum() / counts.sum()
+    residuals = sums - value * counts
+    table = np.stack([residuals, counts, residuals**2, residuals * counts, counts**2], axis=1)
+    total, count, squares, products, squared_counts = _resampled_totals(table).T
+    shift = total / count
+    spread = squares - 2 * shift * products + shift**2 * squared_counts
+    varies = spread > _ROUNDING * (squares + value**2 * squared_counts)
+    if not varies.any():  # samples that all agree say nothing about the spread
+        return _estimate(value)
+    deviations = np.quantile(total[varies] / np.sqrt(spread[varies]), _ENDS)
+    high, low = value - deviations * np.linalg.norm(residuals) / counts.sum()
+    if math.isclose(low, high):
+        return _estimate(value)
+    # Where a few samples have all the error, the draws without them have no spread to be scaled by.
+    return _estimate(value, np.clip(low, 0, value), max(high, value + np.quantile(shift, _ENDS[1])))
+
+
 def bootstrap(table: Any, of_totals: Callable[[np.ndarray], np.ndarray]) -> list[Estimate]:
-    """Percentile intervals, from drawing the samples again. The draws depend only on the number of samples.
+    """Percentile intervals, from drawing the samples again.
 
     Args:
         table: A dense or sparse array, with a row of statistics for each sample.
-        of_totals: From their sums, with a row for each draw, to the results, which are NaN where undefined.
+        of_totals: From their sums, first over all samples and then with a row for each draw, to the results, which
+            are NaN where undefined. If draws leave them open, it stacks the lowest and the highest on a new first axis.
     """
+    with np.errstate(invalid="ignore", divide="ignore"):
+        results = of_totals(np.vstack([np.ones((1, table.shape[0])) @ table, _resampled_totals(table)]))
+    lowest, highest = np.broadcast_to(results, (2, *results.shape[-2:]))
+    return [_around(least[0], least[1:], most[1:]) for least, most in zip(lowest.T, highest.T, strict=True)]
+
+
+def _resampled_totals(table: Any) -> np.ndarray:
+    """The draws depend only on the number of samples."""
     count, random = table.shape[0], np.random.default_rng(0)
     chances, rounds = np.full(count, 1 / count), range(_RESAMPLES // _RESAMPLES_AT_ONCE)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        (values,) = of_totals(np.ones((1, count)) @ table)
-        draws = np.vstack([of_totals(random.multinomial(count, chances, _RESAMPLES_AT_ONCE) @ table) for _ in rounds])
-    return [_around(value, drawn[np.isfinite(drawn)]) for value, drawn in zip(values, draws.T, strict=True)]
+    return np.vstack([random.multinomial(count, chances, _RESAMPLES_AT_ONCE) @ table for _ in rounds])
 
 
-def _around(value: float, draws: np.ndarray) -> Estimate:
-    ends = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
-    low, high = np.quantile(draws, ends) if len(draws) and math.isfinite(value) else (value, value)
+def _around(value: float, lowest: np.ndarray, highest: np.ndarray) -> Estimate:
+    if not (math.isfinite(value) and np.isfinite(lowest).any()):
+        return _estimate(value)
+    low, high = map(np.nanquantile, (lowest, highest), _ENDS)
     if math.isclose(low, high):  # samples that all agree say nothing about the spread
         return _estimate(value)
     return _estimate(value, min(low, value), max(high, value))

@@ -21,7 +21,7 @@ from lightning_robust.audit._sections.base import DoesNotApply, Row, Section
 from lightning_robust.audit._settings import Settings
 from lightning_robust.audit._tasks.base import TaskAudit
 from lightning_robust.audit._tasks.by_metrics import MetricAudit
-from lightning_robust.audit._tasks.choice import confirm_task, find_task, labels_for
+from lightning_robust.audit._tasks.choice import confirm_task, find_task, in_terms_of_the_audit, labels_for
 from lightning_robust.audit._tasks.classification import ClassifierAudit
 from lightning_robust.core.discovery.batch_view import BatchView, Rows
 from lightning_robust.core.discovery.follower import StepFollower
@@ -71,7 +71,7 @@ class AuditRunner:
         view = self._view(samples.probe(self._has_labels))
         self.device = view.inputs.device
         with self._guarded(view, view.labelled_rows()) as (x, y), warnings_into(self.notes):
-            with with_default_task(settings.task):  # the step's may be in doubt
+            with with_default_task(settings.task), in_terms_of_the_audit():  # the step's may be in doubt
                 check_for_evaluation(settings.pgd(), x)
             self.settings = dataclasses.replace(settings, task=task or find_task(view, x, y))
             with with_default_task(self.settings.task):
@@ -79,8 +79,8 @@ class AuditRunner:
 
     def _choose_sections(self, model: Model, settings: Settings, x: Tensor, y: Tensor) -> None:
         with first_rows(x) as first:
-            x, y, task = first.clone(), y[: len(first)], settings.task
-            self.of_task = ClassifierAudit(model, x) if type(task) is Classification else MetricAudit(task, model, x, y)
+            x, y, is_classifier = first.clone(), y[: len(first)], type(settings.task) is Classification
+            self.of_task = ClassifierAudit(model, x) if is_classifier else MetricAudit(settings, model, x, y)
             for name, build in self.of_task.builders.items():
                 try:
                     if name in settings.skip:

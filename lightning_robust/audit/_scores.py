@@ -13,7 +13,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from lightning_robust.audit._intervals import Estimate, bootstrap, share
+from lightning_robust.audit._intervals import Estimate, bootstrap, mean_error, share
 from lightning_robust.audit._sections.base import Row, as_rows
 from lightning_robust.core.logits import is_invalid
 from lightning_robust.core.precision import float64_on_cpu
@@ -61,7 +61,7 @@ class _CountsByClass(Scores):
         return {"counts": torch.cat([classes, table[classes[:, 0]]], dim=1).tolist()}
 
     def _estimates(self, rows: list[Row], of_totals: Callable[..., np.ndarray]) -> list[Estimate]:
-        """`of_totals` gets the three kinds of counts, each as `(draws, classes)`."""
+        """`of_totals` gets the three kinds of counts, each as `(draws, classes)`. The first holds all samples."""
         entries = np.array([[sample, *entry] for sample, row in enumerate(rows) for entry in row["counts"]], dtype=int)
         samples, classes, *counts = entries.reshape(-1, 5).T
         shape = len(rows), self.num_classes
@@ -93,9 +93,8 @@ class SegmentationScores(_CountsByClass):
 
     def metrics(self, rows: list[Row]) -> dict[str, Estimate]:
         def of_totals(right: np.ndarray, extra: np.ndarray, missed: np.ndarray) -> np.ndarray:
-            ious = self._ious(right, extra, missed)
-            miou = np.nansum(ious, axis=1) / np.isfinite(ious).sum(axis=1)
-            return np.stack([miou, right.sum(axis=1) / (right + missed).sum(axis=1)], axis=1)
+            miou = _mean_over_classes(self._ious(right, extra, missed))
+            return np.stack(np.broadcast_arrays(miou, right.sum(axis=1) / (right + missed).sum(axis=1)), axis=2)
 
         return dict(zip(("miou", "pixel_accuracy"), self._estimates(rows, of_totals), strict=True))
 
@@ -125,17 +124,28 @@ class MultiLabelScores(_CountsByClass):
     def metrics(self, rows: list[Row]) -> dict[str, Estimate]:
         def of_totals(*counts: np.ndarray) -> np.ndarray:
             micro = _f1(*(kind.sum(axis=1) for kind in counts))
-            return np.stack([micro, _f1(*counts).mean(axis=1)], axis=1)
+            by_label = _f1(*counts)
+            by_label[:, np.isnan(by_label[0])] = 0
+            return np.stack(np.broadcast_arrays(np.nan_to_num(micro), _mean_over_classes(by_label)), axis=2)
 
         micro, macro = self._estimates(rows, of_totals)
         return {"exact_match": share(not self._errors(row) for row in rows), "micro_f1": micro, "macro_f1": macro}
 
     def by_class(self, rows: list[Row]) -> list[Estimate]:
-        return self._estimates(rows, _f1)
+        return self._estimates(rows, lambda *counts: np.nan_to_num(_f1(*counts)))
 
 
 def _f1(right: np.ndarray, extra: np.ndarray, missed: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(2 * right / (2 * right + extra + missed))
+    return 2 * right / (2 * right + extra + missed)
+
+
+def _mean_over_classes(scores: np.ndarray) -> np.ndarray:
+    """The lowest and the highest for each draw, over the classes of the first, which holds all samples.
+
+    A class that a draw lacks may have any score. Rare ones tend to be the worst, so leaving it out would flatter.
+    """
+    scores = scores[:, np.isfinite(scores[0])]
+    return np.stack([np.nan_to_num(scores, nan=end).sum(axis=1) for end in (0, 1)]) / scores.shape[1]
 
 
 class RegressionScores(Scores):
@@ -151,12 +161,9 @@ class RegressionScores(Scores):
         return {key: None if None in (first[key], second[key]) else max(first[key], second[key]) for key in first}
 
     def metrics(self, rows: list[Row]) -> dict[str, Estimate]:
-        def of_totals(totals: np.ndarray) -> np.ndarray:
-            absolute, squared, count = totals.T
-            return np.stack([absolute / count, np.sqrt(squared / count)], axis=1)
-
-        table = np.array([[row["absolute"], row["squared"], row["count"]] for row in rows], dtype=float)
-        return dict(zip(("mae", "rmse"), bootstrap(table, of_totals), strict=True))
+        absolute, squared, counts = np.array([[r["absolute"], r["squared"], r["count"]] for r in rows], dtype=float).T
+        rmse = {key: end and math.sqrt(end) for key, end in mean_error(squared, counts).items()}
+        return {"mae": mean_error(absolute, counts), "rmse": rmse}
 
 
 def scores_for(task: Task, probed: ProbedModel, y: Tensor) -> Scores:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_robust import Ensemble, InputSpace
+from lightning_robust import Ensemble, InputSpace, RobustnessWarning
 from lightning_robust.attacks import PGD
 from lightning_robust.audit import Report, audit
 from lightning_robust.audit._sections.by_metrics import MetricCurveSection
@@ -78,6 +78,28 @@ def test_each_row_of_a_linear_classifier_gets_its_exact_answer(preset, skip):
 
 
 @slow
+@pytest.mark.parametrize("fixing", [{}, {"eps": [*EPS[:3], 0], "space": InputSpace((LOW, HIGH))}])
+def test_a_fixed_column_that_is_an_index_never_moves(fixing):
+    net, embedding, y = regressor(), nn.Embedding.from_pretrained(torch.zeros(3, 1)), (extremes(0)[0] > 0).long()
+    report = run(lambda x: net(x) + embedding(x[:, 3].long() + 1), y, skip="curve", **fixing)
+    least, largest = extremes(1)
+    assert report.robust_accuracy == pytest.approx(((least > 0) | (largest < 0)).float().mean())
+    assert "as indices" in report.skipped["masking"]
+
+
+@slow
+def test_a_gradient_that_only_fixed_features_have_is_a_doubt():
+    with pytest.warns(RobustnessWarning, match="For 30 of 30 samples the gradient is zero"):
+        run(lambda x: x[:, 3] + (x[:, 1] - 1.5).relu(), TARGETS, skip="curve")
+
+
+@slow
+def test_radii_with_an_axis_for_the_batch_are_listed_too():
+    run(regressor(), TARGETS, [EPS], folder=".", skip="curve")
+    assert "23000Nobound" in "".join(Page(Path("report.html")).text.split())
+
+
+@slow
 def test_the_files_say_what_could_change():
     run(regressor(), TARGETS, folder=".")
     settings, text = Report.load(".").to_dict()["settings"], "".join(Page(Path("report.html")).text.split())
@@ -128,6 +150,7 @@ def test_a_patch_of_an_image_limits_the_attacks_and_not_the_transforms():
         ({"eps": [1, 2, 3]}, r"eps has shape \(3,\)"),
         ({"space": InputSpace(None, mask=[True, False])}, r"mask has shape \(2,\)"),
         ({"space": InputSpace(([0] * 5, 1e4))}, r"bounds has shape \(5,\)"),
+        ({"space": None}, "give the audit space="),
         ({"norm": "l2"}, 'needs norm="linf"'),
         ({"eps": [0] * 4}, "above 0"),
         ({"extra_attacks": [PGD([2, 0.5, 300, 1], space=SPACE)]}, "leaves the audit's ball"),

@@ -230,6 +230,8 @@ def test_intervals_are_as_wide_as_the_samples_spread():
     mae = scores.metrics(scores.statistics(errors, 0 * errors))["mae"]
     assert mae["high"] - mae["low"] == pytest.approx(2 * 1.96 * errors.abs().std().item() / 20, rel=0.1)
     assert scores.metrics(scores.statistics(errors[:1], 0 * errors[:1]))["mae"]["low"] is None
+    one_miss = torch.eye(30)[:, :1]  # in 1.7% of the draws it comes over three times, and in 7.7% over twice
+    assert scores.metrics(scores.statistics(one_miss, 0 * one_miss))["mae"]["high"] == pytest.approx(3 / 30)
 
 
 @slow
@@ -241,6 +243,21 @@ def test_the_interval_of_the_miou_covers_it_when_an_images_pixels_err_together()
         miou = scores.metrics(scores.statistics((signs * (2 * y - 1))[:, None], y))["miou"]
         covered += miou["low"] <= 0.7 / 1.3 <= miou["high"]
     assert 0.89 < covered / 150 < 0.99
+
+
+@slow
+def test_the_intervals_of_errors_with_a_long_tail_seldom_end_below_the_truth():
+    scores, errors = RegressionScores(), torch.empty(400, 30, 1).exponential_()
+    found = [scores.metrics(scores.statistics(drawn, 0 * drawn)) for drawn in errors]
+    for name, truth, most in (("mae", 1, 0.055), ("rmse", 2**0.5, 0.11)):
+        assert np.mean([each[name]["high"] < truth for each in found]) < most
+        assert np.mean([each[name]["low"] > truth for each in found]) < 0.05
+
+
+def test_a_rare_class_widens_the_interval_of_the_miou_at_both_ends():
+    scores = SegmentationScores(Segmentation(), torch.Size([4, 2]), torch.zeros(1, 2))
+    rows = [{"counts": [[0, 9, 0, 0]]}] * 19 + [{"counts": [[0, 9, 0, 0], [2, 1, 1, 3]]}]
+    assert scores.metrics(rows)["miou"] == pytest.approx({"value": (1 + 0.2) / 2, "low": 0.5, "high": 1})
 
 
 def test_an_extra_attack_joins_the_worst_case_and_the_curve():
@@ -339,6 +356,7 @@ IMAGES = [([torch.rand(3, 4, size) for size in (4, 5)], [{"boxes": torch.zeros(1
         (maps(stride=2), [(X, MASKS)], {}, "upsample its logits"),
         (maps(1), [(X, 255.0 * (MASKS == 0))], {}, r"from 0 to 255, may be real numbers.*task=Regression\(\)"),
         (vectors(1), [(X, 2.0 * LABELS[:, 0] - 1)], {}, "from -1 to 1, may be real numbers"),
+        (vectors(1), [(X, torch.arange(12))], {}, r"predicts a number, give the audit task=Regression\(\)"),
         (vectors(), [(X, VALUES.sigmoid())], {}, "may be real numbers to predict or may be labels"),
         (maps(2), [(X, F.one_hot(MASKS)[..., 1:].movedim(3, 1))], {}, "one-hot with ignored pixels, or"),
         (

@@ -106,10 +106,11 @@ def _briefly(values: Any) -> str:
 def _features(settings: Row) -> list[tuple[Any, ...]]:
     """The radius, the bounds and the mask of each column, if those of a table differ."""
     space = settings["space"]
-    columns = settings["eps"], *(space["bounds"] or (None, None)), space.get("mask", True)
-    if max(map(np.ndim, columns)) != 1:
+    given = settings["eps"], *(space["bounds"] or (None, None)), space.get("mask", True)
+    columns = np.broadcast_arrays(*(np.array(values, dtype=object) for values in given))
+    if (shape := columns[0].shape)[:-1] not in ((), (1,)) or not shape:  # `keepdim` leaves an axis for the batch
         return []
-    return list(zip(*np.broadcast_arrays(*(np.array(column, dtype=object) for column in columns)), strict=True))
+    return list(zip(*(column.flatten() for column in columns), strict=True))
 
 
 def _png(picture: Row) -> str:

@@ -18,12 +18,13 @@ from lightning_robust.audit._sections.attack_checks import (
     judge_masking,
     optimises_at_test_time,
 )
-from lightning_robust.audit._sections.base import Findings, Row, Section, as_rows
+from lightning_robust.audit._sections.base import DoesNotApply, Findings, Row, Section, as_rows
 from lightning_robust.audit._sections.ensemble import has_members
 from lightning_robust.audit._settings import Settings
 from lightning_robust.core.logits import Model, is_correct
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import on_rows
+from lightning_robust.core.threat.free_entries import free_entries
 from lightning_robust.metrics import MaskingChecks
 
 EXTRA = "Extra: "
@@ -118,6 +119,9 @@ def _choose_attacks(settings: Settings, probed: ProbedModel, x: Tensor) -> dict[
 
 class MaskingSection(Section):
     def __init__(self, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
+        has_fixed_entries = free_entries(settings.eps, settings.space, x).places is not None
+        if has_fixed_entries and probed.is_partly_opaque and x.ndim < 4:
+            raise DoesNotApply("Its unbounded run would move fixed features, which this model may use as indices.")
         self._is_random, self._norm = probed.is_random, settings.norm
         self._metric = MaskingChecks(settings.pgd(), queries=settings.budget.masking_queries, members=settings.members)
         in_the_ball = {"white_box": self._metric.attack, **self._metric._weaker}

@@ -14,11 +14,12 @@ from lightning_robust.audit._intervals import finite
 from lightning_robust.audit._scores import scores_for
 from lightning_robust.audit._sections.base import DoesNotApply, Row, Section
 from lightning_robust.audit._sections.by_metrics import MetricAttacksSection, MetricCurveSection
+from lightning_robust.audit._settings import Settings
 from lightning_robust.audit._tasks.base import CleanBatch, TaskAudit
 from lightning_robust.audit._tasks.choice import KINDS, in_terms_of_the_audit
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
-from lightning_robust.tasks import Task
+from lightning_robust.core.threat.free_entries import free_entries
 
 _ONLY_FOR_CLASSES = {
     "masking": "Its checks count misclassified samples. In {}, the audit looks only for gradients that are missing.",
@@ -32,15 +33,16 @@ _ONLY_FOR_CLASSES = {
 class MetricAudit(TaskAudit):
     """A record has the sample's statistics, `clean` and `attacked`."""
 
-    def __init__(self, task: Task, model: Model, x: Tensor, y: Tensor) -> None:
-        self._task = task
+    def __init__(self, settings: Settings, model: Model, x: Tensor, y: Tensor) -> None:
+        self._settings, self._task = settings, settings.task
         self.probed, y = self._read(model, x, y)
-        self._scores = scores_for(task, self.probed, y)
+        self._scores = scores_for(self._task, self.probed, y)
         self.num_classes = self._scores.num_classes
+        kind = KINDS[type(self._task)]
         self.builders = {
             "attacks": partial(MetricAttacksSection, self._scores),
             "curve": partial(MetricCurveSection, self._scores),
-            **{name: partial(_refuse, text.format(KINDS[type(task)])) for name, text in _ONLY_FOR_CLASSES.items()},
+            **{name: partial(_refuse, text.format(kind)) for name, text in _ONLY_FOR_CLASSES.items()},
         }
 
     def _read(self, model: Model, x: Tensor, y: Tensor) -> tuple[ProbedModel, Tensor]:
@@ -51,8 +53,9 @@ class MetricAudit(TaskAudit):
     def measure_clean(self, model: Model, x: Tensor, y: Tensor) -> CleanBatch:
         probed, y = self._read(model, x, y)
         outputs, blend = probed.logits(x), Objective(y, self._task).with_surrogate(_blend)
-        own = gradient_norms(probed.unadapted(), x, blend)
-        followed = gradient_norms(probed, x, blend) if probed.is_adapted else own
+        free = free_entries(self._settings.eps, self._settings.space, x)
+        own = gradient_norms(probed.unadapted(), x, blend, free)
+        followed = gradient_norms(probed, x, blend, free) if probed.is_adapted else own
         records = [
             {"clean": statistics, "has_gradient": bool(norm) and not probed.is_partly_opaque}
             for statistics, norm in zip(self._scores.statistics(outputs, y), followed, strict=True)

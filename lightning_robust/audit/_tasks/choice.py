@@ -1,5 +1,6 @@
 """The task of an audit: the one that was given, or the step's, or the one that the shapes leave no doubt about."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -67,11 +68,11 @@ def confirm_task(task: Task, view: BatchView, x: Tensor, y: Tensor) -> None:
 
 @contextmanager
 def in_terms_of_the_audit() -> Iterator[None]:
-    """For the errors of tasks, which are written for the user of an attack."""
+    """For the errors of tasks and of the input space, which are written for the user of an attack."""
     try:
         yield
     except ValueError as error:
-        raise ValueError(str(error).replace("the attack task=", "the audit task=")) from None
+        raise ValueError(re.sub("the attack (?=task=|space=|no mean)", "the audit ", str(error))) from None
 
 
 def _task_of(view: BatchView, x: Tensor, y: Tensor) -> StepTask:

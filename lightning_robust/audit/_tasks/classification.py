@@ -37,7 +37,12 @@ class ClassifierAudit(TaskAudit):
         }
 
     def measure_clean(self, model: Model, x: Tensor, y: Tensor) -> CleanBatch:
-        classes = hard_classes(y, len(x), self.probed.num_classes)
+        try:
+            classes = hard_classes(y, len(x), self.probed.num_classes)
+        except ValueError as error:
+            if self.probed.num_classes != 2:  # as a single output counts
+                raise
+            raise ValueError(f"{error} If the model predicts a number, give the audit task=Regression().") from None
         probed = ProbedModel(model, x, classes)
         records, norms = _clean_records(probed, x, classes), gradient_norms(probed.unadapted(), x, Objective(classes))
         responses = [[record["margin"], norm] for record, norm in zip(records, norms, strict=True)]
