@@ -49,7 +49,27 @@ def two_kinds_of_classes(m, x, y, values):
     return F.cross_entropy(m.first(m.net(x)), y) + F.cross_entropy(m.second(m.net(x)), values.argmax(dim=1))
 
 
+def mixed_up(m, x, y, values):
+    logits, labels = m.first(m.net(0.1 * x + 0.9 * x.roll(1, 0))), (values > 0).float()
+    own, others = (F.binary_cross_entropy_with_logits(logits, each) for each in (labels, labels.roll(1, 0)))
+    return 0.1 * own + 0.9 * others
+
+
+def columns_of_one_tensor(m, x, y, values):
+    features, labels = m.net(x), (values > 0).float()
+    attributes = F.binary_cross_entropy_with_logits(m.second(features)[:, 1:], labels[:, 1:])
+    return F.cross_entropy(m.first(features), labels[:, 0].long()) + attributes
+
+
+def labels_that_agree_by_chance(m, x, y, values):
+    others = y.new_tensor([0, 1, 2, 0, 1, 2, 0, 1]) + 0 * values[:, 0].long()
+    return F.cross_entropy(m.first(m.net(x)), y) + F.cross_entropy(m.second(m.net(x)), others)
+
+
 STEPS = {
+    "MixUp on several labels": mixed_up,
+    "columns of one tensor": columns_of_one_tensor,
+    "labels that agree by chance": labels_that_agree_by_chance,
     "two heads": two_heads,
     "two errors": on_scores(lambda z, y, values: 0.1 * F.mse_loss(z, values) + F.l1_loss(z, values)),
     "two losses on one head": on_scores(lambda z, y, values: F.cross_entropy(z, y) + F.mse_loss(z, values)),
@@ -117,6 +137,47 @@ def test_a_clean_share_stays_clean():
     module = module_with(two_heads, **parts())
     expected = torch.cat([X[:2], one_step(lambda x: two_heads(module, x, Y, VALUES), X)[2:]])
     torch.testing.assert_close(trained_on(module, batches(X, Y, VALUES), FGSM(EPS), clean_share=0.25)[0], expected)
+
+
+def test_a_detached_network_is_passed_and_a_stop_gradient_is_kept():
+    def step(m, x, cut):
+        features, first = m.net(x), m.first(m.net(x))
+        return (m.second(features) * cut(first)).sin().mean()
+
+    hidden = module_with(lambda m, x, y: step(m, x, torch.detach), **parts())
+    expected = one_step(lambda x: step(hidden, x, torch.clone), X)
+    torch.testing.assert_close(trained_on(hidden, batches(X, Y), FGSM(EPS))[0], expected)
+
+    def siamese(m, x, y):
+        features = m.net(x)
+        return (m.second(features) * features.detach()[:, :3]).sin().mean()
+
+    stopped = module_with(siamese, **parts())
+    expected = one_step(lambda x: siamese(stopped, x, Y), X)
+    torch.testing.assert_close(trained_on(stopped, batches(X, Y), FGSM(EPS))[0], expected)
+
+
+def test_later_steps_cost_one_pass_more_than_by_hand_and_still_notice_a_rounding():
+    passes = []
+
+    def step(m, x, y, values):
+        return two_heads(m, (x * 1e5).round() / 1e5 if y[0] == 1 else x, y, values)
+
+    class Count(pl.Callback):
+        def on_train_batch_start(self, *_):
+            passes.append(0)
+
+    def count(*_):
+        passes[-1] += 1
+
+    module = module_with(step, **parts())
+    hook = module.net.register_forward_hook(count)
+    trainer = make_trainer(AdversarialTraining(FGSM(EPS)), Count(), limit_val_batches=0)
+    trainer.fit(module, batches(X, Y, VALUES, size=2))
+    hook.remove()
+    assert passes[1] == 3
+    expected = one_step(lambda x: two_heads(module, x, Y[4:6], VALUES[4:6]), X[4:6])
+    torch.testing.assert_close(module.seen[2][0], expected)
 
 
 class Autoencoder(pl.LightningModule):
@@ -215,8 +276,7 @@ def test_a_detector_on_images_of_different_sizes(count, callback):
     assert [image.shape for image in seen] == [image.shape for image in images]
     for attacked, by_hand, image in zip(seen, expected, images, strict=True):
         assert (attacked - image).abs().max() == pytest.approx(EPS, abs=1e-6)
-        # Ours also follows the proposals, which torchvision detaches.
-        assert attacked.isclose(by_hand).float().mean() > 0.95
+        torch.testing.assert_close(attacked, by_hand)
 
 
 @pytest.mark.parametrize("callback", [AdversarialTraining(Triage(EPS)), RobustnessMonitor({"clean": CleanAccuracy()})])

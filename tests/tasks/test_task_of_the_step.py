@@ -7,6 +7,7 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional as F
+from torchvision.models.segmentation import FCN
 
 from lightning_robust.attacks import PGD, SEA, Triage, WorstCase
 from lightning_robust.callbacks import RobustnessMonitor
@@ -76,6 +77,13 @@ WITH_A_LOSS = {
     "whole numbers": case(lambda: vectors(1), -100.0 * LABELS[:, :1], F.mse_loss, Regression()),
     "scaled targets": case(vectors, VALUES, lambda z, y: F.mse_loss(z, y / 4), Regression(), seen=lambda y: y / 4),
     "flattened values": case(vectors, VALUES, lambda z, y: F.mse_loss(z.view(-1), y.view(-1)), Regression()),
+    "one-hot sequences": case(
+        lambda: nn.Sequential(maps(), nn.Flatten(2)),
+        F.one_hot(MASKS.flatten(1)).mT.float(),
+        F.cross_entropy,
+        Segmentation(),
+        seen=lambda y: y.argmax(dim=1),
+    ),
     "depth": case(lambda: maps(1), MASKS[:, None] / 3, F.l1_loss, Regression("absolute")),
 }
 JACCARD = torchmetrics.functional.classification.multiclass_jaccard_index
@@ -135,6 +143,35 @@ def test_so_does_the_monitor(name):
     module, loader, model, targets, task = built(name)
     expected = Attacked(PGD(0.1, 3, task=task))(model, X, targets).item()
     assert monitored(module, loader, Attacked(PGD(0.1, 3))) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 11], ids=["every batch", "the last batch"])
+@pytest.mark.parametrize(
+    ("loss", "task"), [(F.binary_cross_entropy_with_logits, Segmentation()), (F.mse_loss, Regression())]
+)
+def test_a_map_that_is_squeezed_keeps_its_task_on_a_single_sample(loss, task, size):
+    net, count = maps(1), 2 if size == 1 else 12
+    module = module_with(lambda m, x, y: loss(m.net(x).squeeze(), y.squeeze()), net=net)
+    x, y = X[:count], BINARY[:count]
+    expected = Attacked(PGD(0.1, 2, task=task))(net, x, y).item()
+    assert monitored(module, batches(x, y, size=size), Attacked(PGD(0.1, 2))) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("order", [("out", "aux"), ("aux", "out")])
+def test_the_main_head_of_a_torchvision_segmenter_needs_no_forward(order):
+    class Backbone(nn.Conv2d):
+        def forward(self, x):
+            return dict.fromkeys(("out", "aux"), super().forward(x).tanh())
+
+    def step(m, x, y):
+        outputs = m.net(x)
+        losses = {name: void_ignored(outputs[name], y) for name in order}
+        return losses["out"] + 0.5 * losses["aux"]
+
+    net = FCN(Backbone(2, 2, 3, stride=2), maps(), maps())
+    expected = Attacked(PGD(0.1, 3, task=Segmentation(255)))(lambda x: net(x)["out"], X, WITH_VOID).item()
+    found = monitored(module_with(step, net=net), batches(X, WITH_VOID), Attacked(PGD(0.1, 3)))
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("decide", [lambda z: z.sigmoid() > 0.7, lambda z: z > math.log(0.7 / 0.3)])

@@ -19,6 +19,7 @@ from lightning_robust.core.discovery.choice.step_labels import (
     Labels,
     computed_labels,
     usual_label_path,
+    with_classes_of_sequences,
     without_ignored,
 )
 from lightning_robust.core.discovery.choice.task_reader import TaskReader
@@ -263,6 +264,7 @@ class StepFollower:
             ignore_index = TORCH_IGNORE_INDEX if use is None else use.ignore_index
             labels = without_ignored(item_at(batch, plan.label_path), ignore_index)
         check_batch(inputs, labels.values)
+        labels = with_classes_of_sequences(labels, use)
         task = self._tasks.read(plan.runner.name, plan.prediction, labels.values, self._is_training)
         of_step = plan.refusal_of_prediction(), plan.scores_of(self._named), task, plan.runner.name
         if plan.findings.is_direct:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_robust.core.probe.graph import nodes_behind
 from lightning_robust.core.probe.quantised import is_quantised_call
 from lightning_robust.core.torch_calls import CASTS, Function, is_in_place, is_metadata, name_of, tensors_in
 
@@ -28,6 +29,8 @@ class Cut(enum.Flag):
     """By torch calls that `StraightThrough` can give a gradient."""
     OPAQUE = enum.auto()
     """By code outside torch, or by quantised kernels, of which not all have a form on floats."""
+    DETACHED = enum.auto()
+    """Only while a pass is watched. In the end it counts as passable, or not at all."""
 
 
 def is_live(value: object) -> bool:
@@ -74,12 +77,17 @@ class GradientCuts(TorchFunctionMode):
         self._shape, self._gradients_off = shape, GradientsOff()
         self._cuts: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._has_rounded, self._out_of_sight = False, Cut.NONE
+        self._detached_nodes: set[Any] = set()
         self.called: set[str] = set()
 
-    def before(self, output: Tensor) -> Cut:
+    def before(self, output: Tensor, is_loss: bool = False) -> Cut:
+        """A loss may detach what it also has a gradient through, as a detector does its proposals. That is no cut."""
+        cut = self._cuts.get(output, Cut.NONE)
         # A rounding counts wherever it leads, since TorchScript would hide its way to the output.
         is_passable = self._has_rounded or ((self._cuts or self._out_of_sight) and not output.requires_grad)
-        return self._cuts.get(output, Cut.NONE) | (Cut.PASSABLE if is_passable else Cut.NONE)
+        if Cut.DETACHED in cut and not (is_loss and self._detached_nodes <= nodes_behind(output)):
+            is_passable = True
+        return cut & ~Cut.DETACHED | (Cut.PASSABLE if is_passable else Cut.NONE)
 
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -106,10 +114,13 @@ class GradientCuts(TorchFunctionMode):
             is_cast = name in (*CASTS, "setitem") and is_whole_numbers(args[0] if name == "setitem" else result)
             has_rounded = is_cast or is_quantised or rounds(name, kwargs) or name in REMAINDERS
             self._has_rounded |= has_rounded
-            is_detached = name in DETACHES or (name in IMPORTS and not is_live(result))
+            if name in DETACHES:
+                cut |= Cut.DETACHED
+                self._detached_nodes.add(tensors[0].grad_fn)
+            is_imported = name in IMPORTS and not is_live(result)
             # torch gives no gradient at a clamp's bounds, which is where black and white pixels lie.
             clamps_input = name in CLAMPS and tensors[0].shape == self._shape and self.called.isdisjoint(_LAYERS)
-            cut |= Cut.PASSABLE if has_rounded or is_off or is_detached or clamps_input else Cut.NONE
+            cut |= Cut.PASSABLE if has_rounded or is_off or is_imported or clamps_input else Cut.NONE
         self._out_of_sight |= Cut.OPAQUE if name in EXPORTS and cut else Cut.NONE
         for tensor in tensors[:1] if is_in_place(func) else tensors_in(result):
             if cut or (self._out_of_sight and name not in IMPORTS):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_robust.core.errors import DEPENDS_ON_BATCH, warn
 from lightning_robust.core.guard import refuse_bound_inputs
@@ -26,7 +26,7 @@ from lightning_robust.core.random_state import RandomState, forked_random_state,
 from lightning_robust.core.repeated_passes import speculate
 from lightning_robust.core.rows import PROBE_SIZE, first_rows, on_rows, runs_whole_batch
 from lightning_robust.core.sharding import is_sharded
-from lightning_robust.core.speculation import Speculation, expecting, rarely
+from lightning_robust.core.speculation import Speculation, expecting, once_confirmed, rarely
 
 _REPEATS_WHEN_DRAWING = 16
 
@@ -60,6 +60,17 @@ class ModelTraits:
         return samples <= self.samples and (self.is_random or not self.draws)
 
 
+class BatchLoss(nn.Module):
+    """A model that gives a training step's loss, on batch after batch.
+
+    Each trial pass costs a whole step, so it keeps its traits, and one pass for each call confirms them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.traits: dict[tuple[OutputForm, bool], ModelTraits] = {}
+
+
 def probe_model(
     model: Model, x: Tensor, form: OutputForm, forward_only: bool, known: ModelTraits | None = None
 ) -> ModelTraits:
@@ -67,16 +78,20 @@ def probe_model(
 
     If the first pass confirms the `known` traits of an earlier batch, it is the only one.
     """
-    return speculate(partial(_probe, model, x, form, forward_only, known), model, x, Speculation())
+    kept, key = model.traits if isinstance(model, BatchLoss) else {}, (form, forward_only)
+    traits = speculate(partial(_probe, model, x, form, forward_only, known or kept.get(key)), model, x, Speculation())
+    once_confirmed(partial(kept.update, {key: traits}))
+    return traits
 
 
 def _probe(model: Model, x: Tensor, form: OutputForm, forward_only: bool, known: ModelTraits | None) -> ModelTraits:
     sharded, trace, before = is_sharded(model), CallTrace(), RandomState({x.device}, generators_of(model))
     with first_rows(x) as probe:
+        is_loss, ranges = isinstance(model, BatchLoss), ValueRanges(probe)
         with (
-            nullcontext() if sharded or forward_only else trace,
+            nullcontext() if sharded or forward_only or is_loss else trace,
             torch.no_grad() if forward_only and not sharded else nullcontext(),
-            ValueRanges(probe) as ranges,
+            nullcontext() if form == "values" else ranges,
             GradientCuts(probe.shape) as cuts,
         ):
             first, takes_gradients = _first_call(model, probe)
@@ -84,7 +99,7 @@ def _probe(model: Model, x: Tensor, form: OutputForm, forward_only: bool, known:
         draws, reader = before.has_advanced(), OutputReader(form, takes_gradients)
         reference = reader.shaped(output, len(probe)).detach()
         kind = ranges.kind_of(output, model, probe, form)
-        cut = cuts.before(output) if takes_gradients else Cut.PASSABLE | Cut.OPAQUE
+        cut = cuts.before(output, is_loss) if takes_gradients else Cut.PASSABLE | Cut.OPAQUE
         signature = frozenset(cuts.called), cut, draws, kind, rarely(is_invalid(reference))
         is_new = known is None or not known.hold_for(len(probe)) or known.signature != signature
         if not (on_any_rank(is_new) if sharded else is_new) and known is not None:

@@ -1,6 +1,6 @@
 """Choosing, from what a watched step did, the scores that are its prediction and the labels that go with them."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -122,8 +122,14 @@ class Chooser:
         return Prediction(uses[-1].scores, uses[-1], is_one_of_several=True)
 
     def _of_the_main_head(self, watch: Watch, uses: list[Use]) -> list[Use]:
-        """Of the items that `forward` returns, the one whose loss weighs most, or else its logits."""
+        """Of the items that `forward` returns, the one whose loss weighs most, or else its logits.
+
+        The step's only network will do too if it names its logits, as torchvision's segmenters do.
+        """
         calls = [call for call in watch.calls if call.module is self._module]
+        networks = [call for call in watch.calls if call.is_network]
+        if len(networks) == 1 and isinstance(networks[0].output, Mapping) and logits_of(networks[0]) is not None:
+            calls = networks
         heads = [use for use in uses if any(item.point == use.scores.point for call in calls for item in call.items)]
         weights = {use.scores.point: watch.clues.loss_weights.get(use.scores.point, 1) for use in heads}
         heaviest = [point for point, weight in weights.items() if weight == max(weights.values())]
@@ -145,11 +151,18 @@ def _ignoring_as_the_loss(prediction: Prediction, uses: list[Use]) -> Prediction
 
 
 def _unflattened(watch: Watch, prediction: Prediction) -> Prediction | None:
-    """With a row for each sample again, if the step gives its loss one for each pixel or entry of its targets."""
+    """With a row for each sample again, if the step gives its loss one for each pixel or entry of its targets.
+
+    So it does for each line of a map, where `squeeze()` takes the batch axis from a single sample.
+    """
     scores, use = prediction.scores, prediction.use
     if use is None or not scores.value.ndim or use.labels.shape[:1] != scores.value.shape[:1]:
         return None
     shapes = [shape for shape in watch.shapes_of(use.label_origin) if shape[:1] == (watch.size,)]
+    is_squeezed = watch.size == 1 and not has_rows(scores, 1) and scores.value.shape == use.labels.shape
+    if is_squeezed and any([size for size in shape if size > 1] == list(use.labels.shape) for shape in shapes):
+        scores = replace(scores, unflattened=(*use.labels.shape, 1))
+        return prediction._replace(scores=scores, use=replace(use, labels=use.labels[None]))
     shape = next((shape for shape in shapes if shape.numel() == use.labels.numel() == len(scores.value)), None)
     if shape is None or shape.numel() == watch.size or scores.value.shape[2:].numel() > 1:
         return None

@@ -10,9 +10,11 @@ from lightning_robust.core.discovery.batch_reader import BatchReader, Path
 from lightning_robust.core.discovery.choice.prediction import Prediction
 from lightning_robust.core.discovery.step_runner import CannotFollowError, Point
 from lightning_robust.core.discovery.watch.dataflow import MIXED
+from lightning_robust.core.discovery.watch.score_uses import CLASS_LOSSES, Use
 from lightning_robust.core.discovery.watch.step_watch import Watch
 from lightning_robust.core.host_copies import on_host, read_once, remember
 from lightning_robust.core.labels import are_distributions
+from lightning_robust.core.step_task import TORCH_IGNORE_INDEX
 
 
 class Labels(NamedTuple):
@@ -72,6 +74,15 @@ def computed_labels(prediction: Prediction, size: int, is_multi_label: bool) -> 
     rows, labelled = rows.to(values.device), values.new_zeros(size, dtype=torch.bool)
     labelled[rows] = True if labels.labelled is None else labels.labelled
     return Labels(values.new_zeros(size, *values.shape[1:]).index_put_((rows,), labels.values), labelled)
+
+
+def with_classes_of_sequences(labels: Labels, use: Use | None) -> Labels:
+    """Only the loss tells one-hot rows of shape `(B, K, T)` from a single map, so a task gets their class numbers."""
+    values = labels.values
+    if use is None or use.function not in CLASS_LOSSES or values.ndim != 3 or not values.is_floating_point():
+        return labels
+    largest, classes = values.max(dim=1)
+    return labels._replace(values=classes.where(largest > 0, use.ignore_index or TORCH_IGNORE_INDEX))
 
 
 def _are_smoothed(values: Tensor) -> bool:

@@ -16,6 +16,7 @@ from lightning_robust.core.discovery.python_state import WeightMemory
 from lightning_robust.core.discovery.silence import files_left_alone
 from lightning_robust.core.discovery.step_runner import StepRun, StepRunner
 from lightning_robust.core.guard import guard_without_copies
+from lightning_robust.core.probe.traits import BatchLoss
 from lightning_robust.core.random_state import RandomState, forked_random_state
 from lightning_robust.core.rows import current_rows, in_passes_of_distinct_rows
 from lightning_robust.core.shadowing import do_nothing
@@ -72,7 +73,7 @@ def modules_in_training(root: nn.Module) -> list[nn.Module]:
     return [part for part in parts if getattr(part, "training", False)]
 
 
-class LossModel(nn.Module):
+class LossModel(BatchLoss):
     """Gives each input the loss of the whole batch, as `(B, 1)`. The batch's other samples stay clean."""
 
     def __init__(self, replay: LossReplay) -> None:

@@ -1,6 +1,5 @@
 """Whether the loss that a step returns is that of a known task, or has more to it."""
 
-from collections.abc import Collection
 from typing import Any, Literal
 
 import torch
@@ -11,6 +10,7 @@ from lightning_robust.core.discovery.step_runner import CannotFollowError, Site
 from lightning_robust.core.discovery.watch.dataflow import MIXED
 from lightning_robust.core.discovery.watch.score_uses import Use
 from lightning_robust.core.discovery.watch.step_watch import Watch
+from lightning_robust.core.probe.graph import nodes_behind, reaches
 from lightning_robust.core.torch_calls import Function, name_of, reads_values
 
 Makeup = Literal["known", "unknown", "no gradient"]
@@ -38,24 +38,21 @@ class LossWatch(Watch):
         """`None` if the step skipped the batch."""
         if not (self.losses or self.ran_a_network or self.error or self._is_cut_short):
             return None
-        if not self._reaches_inputs(()):
+        if not reaches(self._loss, self._leaf):
             return "no gradient"
         return "known" if self._is_known() else "unknown"
 
     def _is_known(self) -> bool:
         """Whether the inputs act on the loss only through a known one, or else through a classifier's scores.
 
-        Members, auxiliary heads and MixUp have several losses on the same labels.
+        Members, auxiliary heads and a classifier's MixUp have several losses on the same labels.
         """
-        nodes = _nodes_behind(self._loss, ())
+        nodes = nodes_behind(self._loss)
         terms = [term for term in self._terms if term[1] in nodes]
         if not all(_are_alike(terms[0][0], use) for use, *_ in terms):
             return False
         losses = [node for use, node, entries in terms if _is_whole_loss(use, entries, self.size)]
-        return not self._reaches_inputs([*losses, *self._class_scores])
-
-    def _reaches_inputs(self, barriers: Collection[Any]) -> bool:
-        return any(getattr(node, "variable", None) is self._leaf for node in _nodes_behind(self._loss, barriers))
+        return not reaches(self._loss, self._leaf, barriers=[*losses, *self._class_scores])
 
     def _note_use(self, use: Use, may_stop: bool = True) -> None:
         if use.kind != "regression" and self._has_labels(use) and self._has_one_class_each(use):
@@ -90,10 +87,16 @@ class LossWatch(Watch):
 
 
 def _are_alike(first: Use, other: Use) -> bool:
+    """Whether an attack on the labels of one loss also serves the other."""
     if first.kind != other.kind or (first.kind == "regression" and first.function != other.function):
         return False
-    if MIXED in other.sources or len(first.labels.flatten()) != len(other.labels.flatten()):  # or some are soft
-        return first.label_origin.items == other.label_origin.items and first.kind == "loss"
+    if first.label_origin.items != other.label_origin.items:
+        return False
+    if first.labels.numel() != other.labels.numel():  # some may be soft
+        return first.kind == "loss" and first.scores.value.shape == other.scores.value.shape
+    # The two losses of MixUp are joined into soft labels, which only classes have.
+    if MIXED in other.sources and (first.kind != "loss" or other.labels.numel() == len(other.scores.value)):
+        return first.kind == "loss"
     return torch.equal(first.labels.flatten().float(), other.labels.flatten().float())
 
 
@@ -106,13 +109,3 @@ def _is_whole_loss(use: Use, entries: int, size: int) -> bool:
         or (is_single and use.function in ("huber_loss", "smooth_l1_loss"))
     )
     return is_like_ours and entries <= size
-
-
-def _nodes_behind(loss: Tensor | None, barriers: Collection[Any]) -> set[Any]:
-    seen: set[Any] = set()
-    waiting = [] if loss is None else [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen and node not in barriers:
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    return seen

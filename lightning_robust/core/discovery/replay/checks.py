@@ -13,6 +13,7 @@ from lightning_robust.core.discovery.step_runner import CannotFollowError
 from lightning_robust.core.discovery.watch.step_watch import ModuleCall
 from lightning_robust.core.errors import DEPENDS_ON_BATCH, warn
 from lightning_robust.core.logits import find_logits, with_batch_axis
+from lightning_robust.core.probe.graph import reaches
 from lightning_robust.core.probe.straight_through import StraightThrough
 from lightning_robust.core.rows import rows_of_batch
 from lightning_robust.core.sharding import is_sharded
@@ -120,16 +121,5 @@ class _Trials:
     def _has_gradient(self, x: Tensor) -> bool:
         x = x.clone().requires_grad_()
         scores = find_logits(self._scores(x))
-        return scores.requires_grad and _reaches(scores, x)
-
-
-def _reaches(output: Tensor, leaf: Tensor) -> bool:
-    """Under FSDP2 the parameters keep their gradients, so that an output has one whether or not the inputs do."""
-    seen, waiting = set(), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if getattr(node, "variable", None) is leaf:
-                return True
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    return False
+        # Under FSDP2 the parameters keep their gradients, so that the scores have one whether or not the inputs do.
+        return reaches(scores, x)
