@@ -65,8 +65,20 @@ def test_and_the_losses_of_a_step_with_a_loss_of_its_own():
 
 @slow
 def test_a_detector_is_watched_and_its_checkpoint_holds_no_second_weights():
-    found = logged(Detector(), scenes(3), callback := FastAdversarialTraining(0.05), limit_val_batches=0, max_epochs=2)
-    assert found["clean_loss"] < found["one_step_loss"] <= found["multi_step_loss"]
+    class Seeded(Detector):
+        def loss(self, images, targets):
+            torch.manual_seed(0)
+            return super().loss(images, targets)
+
+    module, loader, callback = Seeded(), scenes(3), FastAdversarialTraining(0.05)
+    found = logged(module, loader, callback, limit_val_batches=0, max_epochs=2)
+    images, targets = next(iter(loader))
+    clean = module.loss(leaves := [image.clone().requires_grad_() for image in images], targets)
+    moved = [x + 0.05 * gradient.sign() for x, gradient in zip(images, torch.autograd.grad(clean, leaves), strict=True)]
+    # The loss jumps where other proposals are chosen, so a step need not raise it.
+    expected = [clean.item(), module.loss(moved, targets).item()]
+    assert [found["clean_loss"], found["one_step_loss"]] == pytest.approx(expected, rel=1e-5)
+    assert found["multi_step_loss"] >= found["one_step_loss"]
     assert callback.state_dict()["sound"]["weights"] is None
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torchvision.models.segmentation import FCN
 
 from lightning_robust.attacks import PGD, SEA, Triage, WorstCase
+from lightning_robust.attacks._wrappers import follow_up
 from lightning_robust.callbacks import RobustnessMonitor
 from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy, RobustnessMetric
 from lightning_robust.tasks import MultiLabel, Regression, Segmentation
@@ -25,6 +26,13 @@ WITH_VOID = MASKS.masked_fill(torch.rand(12, 4, 6, generator=_generator) < 0.2, 
 BINARY = (MASKS == 0).float()
 LABELS = torch.randint(2, (12, 3), generator=_generator)
 VALUES = torch.randn(12, 3, generator=_generator)
+
+
+@pytest.fixture(autouse=True)
+def short_black_box_search(monkeypatch):
+    """A few steps gain nothing on some of these tiny images, and Square then follows on both sides of a comparison."""
+    search = follow_up.black_box_search
+    monkeypatch.setattr(follow_up, "black_box_search", lambda *arguments: search(*arguments)._replace(queries=5))
 
 
 def maps(classes=3, **settings):
