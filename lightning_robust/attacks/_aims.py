@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -20,22 +21,28 @@ _LABELS_TRIED = 5
 
 
 def aims_of(
-    objective: Objective, oracle: GradientOracle, feasible: FeasibleSet, purpose: Purpose, uses_gradients: bool
+    objective: Objective,
+    oracle: GradientOracle,
+    feasible: FeasibleSet,
+    purpose: Purpose,
+    *,
+    uses_gradients: bool,
+    iterates: bool,
 ) -> list[Objective]:
     """What to climb, in turn. A subclass that has a loss of its own gets that alone."""
     loss = type(objective.task).loss
     if loss is Regression.loss and oracle.probed.num_classes == 1 and purpose != "one run":
         return [objective.with_surrogate(_output), objective.with_surrogate(_negated_output)]
     if loss is Segmentation.loss or (loss is MultiLabel.loss and purpose in ("one run", "training")):
-        return [flipping_many(objective)]
+        return [_flipping_many(objective, iterates)]
     if loss is MultiLabel.loss:
         singly = _nearest_labels(objective, oracle, feasible, uses_gradients)
-        return [*([flipping_many(objective)] if purpose == "strongest" else []), objective, *singly]
+        return [*([_flipping_many(objective, iterates)] if purpose == "strongest" else []), objective, *singly]
     return [objective]
 
 
-def flipping_many(objective: Objective) -> Objective:
-    return replace(objective, surrogate=_masked_cross_entropy, gauge=_mean_cross_entropy)
+def _flipping_many(objective: Objective, iterates: bool) -> Objective:
+    return replace(objective, surrogate=partial(_masked_cross_entropy, holds=iterates), gauge=_mean_cross_entropy)
 
 
 def decisions_of(objective: Objective) -> ManyDecisions:
@@ -51,8 +58,8 @@ def _negated_output(objective: Objective, outputs: Tensor) -> Tensor:
     return -outputs.flatten()
 
 
-def _masked_cross_entropy(objective: Objective, outputs: Tensor) -> Tensor:
-    losses, is_wanted = decisions_of(objective)._losses_to_climb(outputs, objective.y)
+def _masked_cross_entropy(objective: Objective, outputs: Tensor, holds: bool) -> Tensor:
+    losses, is_wanted = decisions_of(objective)._losses_to_climb(outputs, objective.y, holds)
     return losses.where(is_wanted, 0).mean(dim=1)
 
 

@@ -37,6 +37,7 @@ class BallAttack(Attack):
     eps: Radius
     _uses_oracle = True
     _norms: tuple[str, ...] = ("linf", "l2")
+    _iterates = True
     _blurs = False
     """Whether its step rules ask for blurred gradients."""
 
@@ -82,7 +83,9 @@ class BallAttack(Attack):
         oracle = GradientOracle(probed, feasible.free)
         if self._blurs:
             oracle.allow_blur(x)
-        aims = aims_of(objective, oracle, feasible, self._purpose, uses_gradients=self._needs_follow_up)
+        aims = aims_of(
+            objective, oracle, feasible, self._purpose, uses_gradients=self._needs_follow_up, iterates=self._iterates
+        )
         rules = [rule for aim in aims for rule in plan(oracle, aim)]
         self._speed_up(oracle, feasible, aims[0], passes=sum(rule.steps for rule in rules))
         state = SearchState(oracle, x, objective, self.early_stop)

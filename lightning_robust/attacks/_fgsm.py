@@ -23,7 +23,7 @@ class FGSM(BallAttack):
         tensor([[0.2500, 0.7500]])
     """
 
-    early_stop = False
+    early_stop = _iterates = False
     _norms = ("linf", "l2", "l1")
 
     def __init__(

@@ -22,7 +22,7 @@ class NoisyFGSM(BallAttack):
     It leaves the eps-ball, so it is for training alone and is not public.
     """
 
-    early_stop = False
+    early_stop = _iterates = False
     _purpose = "one run"
 
     def __init__(self, eps: Values, noise: float, space: InputSpace | None = None, seed: int = 0) -> None:

@@ -15,7 +15,7 @@ from lightning_robust.callbacks import RobustnessMonitor
 from lightning_robust.metrics import AdversarialAccuracy, CleanAccuracy, RobustnessMetric
 from lightning_robust.tasks import MultiLabel, Regression, Segmentation
 from tests.core.test_following_steps import batches, module_with, trained_on
-from tests.support import make_trainer
+from tests.support import Function, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Predictions have collapsed")
 
@@ -179,6 +179,18 @@ def test_the_main_head_of_a_torchvision_segmenter_needs_no_forward(order):
     net = FCN(Backbone(2, 2, 3, stride=2), maps(), maps())
     expected = Attacked(PGD(0.1, 3, task=Segmentation(255)))(lambda x: net(x)["out"], X, WITH_VOID).item()
     found = monitored(module_with(step, net=net), batches(X, WITH_VOID), Attacked(PGD(0.1, 3)))
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_under_deep_supervision_the_finest_head_is_the_prediction(order):
+    def step(m, x, y):
+        outputs, masks = m.net(x), (y, y[:, ::2, ::2])
+        return sum(F.cross_entropy(outputs[head], masks[head]) for head in order)
+
+    net = Function(nn.ModuleList([maps(), maps(stride=2)]), lambda heads, x: [head(x) for head in heads])
+    expected = Attacked(PGD(0.1, 3, task=Segmentation()))(net.inner[0], X, MASKS).item()
+    found = monitored(module_with(step, net=net), batches(X, MASKS), Attacked(PGD(0.1, 3)))
     assert found == pytest.approx(expected, abs=1e-4)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_robust.core.discovery.watch.dataflow import Scores
 from lightning_robust.core.discovery.watch.score_uses import Use
@@ -23,11 +23,17 @@ class Prediction(NamedTuple):
 
 
 def covers(watch: Watch, scores: Scores, sources: frozenset[Hashable]) -> bool:
-    """Whether no network gave other scores of this shape beside them, as a second member or head does."""
+    """Whether no network gave other scores of this shape beside them, as a second member does, or finer maps."""
     others = (item for call in watch.calls if call.is_network for item in call.items)
     beside = (item for item in others if item.point not in sources and item.point != scores.point)
     shape = scores.value.squeeze().shape
-    return not scores.origin.is_picked and all(item.value.squeeze().shape != shape for item in beside)
+    rivals = (item.value.squeeze().shape == shape or _is_finer(item.value, scores.value) for item in beside)
+    return not scores.origin.is_picked and not any(rivals)
+
+
+def _is_finer(maps: Tensor, others: Tensor) -> bool:
+    is_alike = maps.ndim == others.ndim and maps.shape[:2] == others.shape[:2]
+    return is_alike and maps.numel() > others.numel() and others.shape[2:].numel() > 1
 
 
 def feeds(call: ModuleCall, sources: frozenset[Hashable]) -> bool:
