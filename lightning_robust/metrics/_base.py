@@ -67,7 +67,7 @@ class RobustnessMetric(Metric):
         self._sums = tuple(zeros)
         self._needs_classes = is_ours(self.measure)  # a user's metric may be for any task
         self._batches_drawn = 0
-        self._probes = ProbeCache()
+        self._with_known_probes = ProbeCache().in_use
 
     @abstractmethod
     def measure(self, model: Model, x: Tensor, y: Tensor) -> Tensor | Mapping[str, Tensor]:
@@ -94,7 +94,7 @@ class RobustnessMetric(Metric):
                 return
             with (
                 evaluation_guard(model, x, y.to(x.device)) as (x, y),
-                self._probes.in_use(),
+                self._with_known_probes(),
                 nullcontext() if is_ours(self.measure) else following_up(),
             ):
                 self._draw_afresh(x.device)
@@ -104,7 +104,7 @@ class RobustnessMetric(Metric):
     def reset(self) -> None:
         """Start a new pass."""
         super().reset()
-        self._probes = ProbeCache()
+        self._with_known_probes = ProbeCache().in_use
 
     def _keep_results_of(self, twin: Any) -> None:
         """The monitor measures with copies. For a metric that holds more than the numbers which are logged."""

@@ -105,7 +105,7 @@ class CorruptionAccuracy(RobustnessMetric):
         like = next((torch.empty(0, dtype=t.dtype, device=t.device) for t in state if t.is_floating_point()), None)
         like = torch.empty(0) if like is None else like
         for index in torch.arange(len(self._files.labels), device="cpu").split(check_count("batch_size", batch_size)):
-            with lockstep(model), evaluation_guard(model, like), self._probes.in_use():
+            with lockstep(model), evaluation_guard(model, like), self._with_known_probes():
                 probed = ProbedModel(model, self._inputs(self._files, self.corruptions[0], 1, index, like))
                 measured = self._judge_published(probed, self._files, index, like)
             self._add(measured, len(index))

@@ -19,10 +19,10 @@ from lightning_robust.attacks.internal import (
 )
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.slabs import map_slabs, slabs_of
+from lightning_robust.core.step_task import in_step_with
 from lightning_robust.metrics._any_metric.aimed_tasks import AimedClassification
 from lightning_robust.metrics._any_metric.reading import Reading
-from lightning_robust.metrics._any_metric.task_kind import kind_of, stated_kind
-from lightning_robust.metrics._any_metric.traits import traits_of
 from lightning_robust.metrics._any_metric.wrapper import MetricWrapper
 from lightning_robust.tasks import Classification, Task
 
@@ -55,18 +55,27 @@ class UnderAttack(MetricWrapper):
         self._needs_classes = needs_classes(self.attack)
 
     def measure(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-        own, readings = self._readings(model, x, y, _named_task(self.attack))
-        found: dict[Hashable, Tensor] = {}  # members of a collection share an attack where the same one fits them
+        with in_step_with(None):  # SEA would pass off the step's task as its own, and make the metric ignore a class
+            named = self.attack.task if names_its_task(self.attack) else None
+        own, readings = self._readings(model, x, y, named)
+        found: dict[Hashable, tuple[Outcome, dict[int, Reading]]] = {}  # members share an attack that fits them all
         for member, reading in enumerate(readings):
             task, targets = reading.aim(y)
             # Elsewhere a sample that is wrong already can still do more harm.
             may_stop = reading.traits.counts_decisions and type(task) in (Classification, AimedClassification)
             if (key := (repr(task), may_stop, *reading.ignored)) not in found:
-                outcome = self._attack(task, may_stop, model, x, targets)
-                outputs = own.logits(outcome.inputs)
+                found[key] = self._attack(task, may_stop, model, x, targets), {}
+            found[key][1][member] = reading
+
+        def feed(slab: slice) -> None:
+            for outcome, members in found.values():
+                outputs = own.logits(outcome.inputs[slab])
                 assert outcome.undecided is not None
-                found[key] = outputs.masked_fill(outcome.undecided.view(-1, *[1] * (outputs.ndim - 1)), torch.nan)
-            self._feed(_ATTACKED, member, reading.arguments(found[key], y))
+                outputs.masked_fill_(outcome.undecided[slab].view(-1, *[1] * (outputs.ndim - 1)), torch.nan)
+                for member, reading in members.items():
+                    self._feed(_ATTACKED, member, reading.arguments(outputs, y[slab]))
+
+        map_slabs(feed, slabs_of(x, own.divisible))
         return {}
 
     def _attack(self, task: Task, may_stop: bool, model: Model, x: Tensor, y: Tensor) -> Outcome:
@@ -74,18 +83,7 @@ class UnderAttack(MetricWrapper):
         followed = followed if may_stop else followed.without_early_stop()
         check_for_evaluation(followed.attack, x)
         probed = ProbedModel(model, x, y, form=task._output_form)
-        return followed.worst_inputs(probed, x, y, probed.logits(x))
+        return followed.worst_inputs(probed, x, y)
 
     def _combine(self, results: dict[str, Any]) -> Any:
         return results[_ATTACKED]
-
-
-def task_against(metric: Metric, attack: Attack, model: Model, x: Tensor, y: Tensor) -> tuple[Task, Tensor]:
-    """Inside the guard: the task that `UnderAttack(metric, attack)` gives the attack, and the targets for that task."""
-    traits, named = traits_of(metric), _named_task(attack)
-    shape = ProbedModel(model, x, form="values", forward_only=True).output_shape
-    return Reading(traits, kind_of(traits, stated_kind(traits, named), shape, y), model, x, y, named).aim(y)
-
-
-def _named_task(attack: Attack) -> Task | None:
-    return attack.task if names_its_task(attack) else None

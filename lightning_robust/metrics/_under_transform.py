@@ -34,8 +34,9 @@ class UnderTransform(MetricWrapper):
         metric: A `Metric` whose `update` takes `(preds, target)`, or a `MetricCollection`. Only copies are updated.
         group: A `Group` or its name. One with up to 17 elements is tested in full.
         outputs: How the targets move: `"invariant"`; `"map"`, of which only pixels in the frame count; or the
-            representation on their last axis. By default labels and single numbers stay, masks and maps with one
-            channel move with the image, and the trajectories of `ADE` and `FDE` are vectors. Others need it.
+            representation on their last axis. By default labels and single numbers stay; masks, maps with one
+            channel and the targets of image metrics move with the image; and the trajectories of `ADE` and `FDE` are
+            vectors. Others need it.
 
     The other settings are those of `EquivarianceError`.
 
@@ -96,7 +97,8 @@ class UnderTransform(MetricWrapper):
                 return "V"
         frame = x.shape[-(len(self.group.shift_sizes) or 2) :]
         is_like_image = on_inputs.is_map and y.shape[1:][-len(frame) :] == frame
-        if is_like_image and (frame.numel() == entries or kinds <= set(_OF_CLASSES)):  # channels may be vectors
+        has_no_vectors = kinds <= set(_OF_CLASSES) or any(reading.traits.is_of_images for reading in readings)
+        if is_like_image and (frame.numel() == entries or has_no_vectors):
             return "map"
         raise ValueError(f"Cannot tell how {self.group} acts on targets of the shape {tuple(y.shape)}. {_SAY_OUTPUTS}")
 

@@ -2,4 +2,3 @@
 
 from lightning_robust.metrics._accuracy import survivors_among
 from lightning_robust.metrics._transfer import PAIRS_LEFT_OUT, draw_rates
-from lightning_robust.metrics._under_attack import task_against

@@ -8,7 +8,7 @@ import torchmetrics as tm
 from torch import nn
 from torch.nn import functional as F
 from torchmetrics import classification as cl
-from torchmetrics.segmentation import DiceScore, MeanIoU
+from torchmetrics.segmentation import DiceScore, GeneralizedDiceScore, HausdorffDistance, MeanIoU
 
 from lightning_robust.metrics import ADE, FDE
 from tests.support import Function
@@ -125,6 +125,8 @@ CASES = {
         lambda: MeanIoU(3, per_class=True), maps(3), one_hot(MASKS), lambda z, y: (one_hot(z.argmax(1)), y)
     ),
     "Dice": Case(lambda: DiceScore(3, False, "macro", input_format="index"), maps(3), MASKS, argmax),
+    "Dice, generalised": Case(lambda: GeneralizedDiceScore(3, input_format="index"), maps(3), MASKS, argmax),
+    "Hausdorff": Case(lambda: HausdorffDistance(3, input_format="index"), maps(3), MASKS, argmax, 0),
     "Dice, one map": Case(lambda: DiceScore(1, average="macro"), maps(1), FOREGROUND, lambda z, y: ((z > 0).long(), y)),
     "Dice, layers": Case(lambda: DiceScore(3, average="macro"), maps(3), LAYERS, lambda z, y: ((z > 0).long(), y)),
     "collection": Case(collection, maps(3), MASKS),

@@ -16,12 +16,11 @@ from torchmetrics import classification as cl
 from torchmetrics.segmentation import DiceScore, MeanIoU
 
 from lightning_robust import InputSpace, RobustnessWarning
-from lightning_robust.attacks import APGD, PGD, SEA, Triage, WorstCase
+from lightning_robust.attacks import APGD, FGSM, PGD, SEA, Triage, WorstCase
 from lightning_robust.callbacks import RobustnessMonitor
-from lightning_robust.core.guard import evaluation_guard
+from lightning_robust.core import slabs
 from lightning_robust.geometric import BoxSearch, Brightness, GeometricAttack
 from lightning_robust.metrics import ADE, FDE, AdversarialAccuracy, CleanAccuracy, UnderAttack, UnderTransform
-from lightning_robust.metrics.internal import task_against
 from lightning_robust.tasks import Regression, Segmentation, Task
 from tests.contracts.matrix import matrix
 from tests.contracts.rank_pair import RankPair
@@ -43,7 +42,7 @@ from tests.metrics.any_metric_cases import (
     vectors,
     with_void,
 )
-from tests.support import Flat, make_trainer
+from tests.support import Flat, Function, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`", "ignore:No positive samples")
 
@@ -173,9 +172,9 @@ def test_an_attack_that_helps_changes_nothing(name):
     case = CASES[name]
 
     def helps(model, x, y):
-        task, y = task_against(case.metric(), PGD(0), model, x, y)
-        logits = model(x.requires_grad_())
-        loss = F.cross_entropy(logits, y) if isinstance(task, Segmentation) else task.loss(logits, y).sum()
+        loss_of = {"MAE": F.l1_loss, "F1, labels": F.binary_cross_entropy_with_logits}.get(name)
+        outputs = model(x.requires_grad_())
+        loss = F.cross_entropy(outputs, y) if loss_of is None else loss_of(outputs.view(y.shape), y.float())
         return x - 1e-3 * torch.autograd.grad(loss, x)[0].sign()
 
     helped = UnderAttack(case.metric(), helps)(case.model, X, case.y)
@@ -202,6 +201,45 @@ def test_a_dead_gradient_is_followed_up(name):
 
     (clean, attacked), (_, masked) = result(lambda x: x), result(Flat.apply)
     assert (masked - clean) / (attacked - clean) > 0.9
+
+
+class Reversed(Flat):
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+@matrix(task=(["pixels", "labels", "values"], ["pixels"]))
+def test_a_gradient_that_points_the_wrong_way_is_followed_up_also_where_the_start_gained(task):
+    """Each output reads one input, so the worst case moves all of them by eps. It is one of four corners."""
+    x = torch.randn(40, 1, 1, 2, generator=torch.Generator().manual_seed(0))
+    y, metric = (x > 0).long(), cl.BinaryAccuracy()
+    if task == "labels":
+        x, y = x.flatten(1), y.flatten(1)
+    worst = (x.abs() > 0.5).float().mean()
+    if task == "values":
+        y, metric, worst = x + 2, tm.MeanAbsoluteError(), torch.tensor(2.5)
+    assert_close(UnderAttack(metric, PGD(0.5, 2, space=FREE))(Reversed.apply, x, y), worst)
+
+
+@pytest.mark.parametrize("attack", [FGSM(0.02), PGD(1e-5, 2)], ids=["pixels turn right", "nothing changes"])
+def test_a_sound_gradient_that_gains_nothing_needs_no_black_box_search(attack):
+    x, passes = torch.rand(8, 2, 32, 32, generator=torch.Generator().manual_seed(0)), []
+    model = Function(maps(3), lambda net, x: passes.append(len(x)) or net(x))
+    best, second, _ = model(x).argsort(dim=1, descending=True).unbind(dim=1)
+    y = second.clone()
+    y[:, ::6, ::6] = best[:, ::6, ::6]  # most pixels are wrong, and many of those only just
+    UnderAttack(cl.MulticlassJaccardIndex(3), attack)(model, x, y)
+    assert len(passes) < 50
+
+
+@matrix(name=(["Jaccard, void", "Dice", "AUROC, pixels", "Pearson", "collection"], ["collection"]))
+def test_a_large_batch_never_has_all_its_outputs_at_once(name, monkeypatch):
+    case, passes = CASES[name], []
+    model = Function(case.model, lambda net, x: passes.append(len(x)) or net(x))
+    whole = UnderAttack(case.metric(), SHORT)(case.model, X, case.y)
+    for limit in ("_WHOLE_BYTES", "_SLAB_BYTES"):
+        monkeypatch.setattr(slabs, limit, X[:4].nbytes)
+    assert_close(UnderAttack(case.metric(), SHORT)(model, X, case.y), whole)
+    assert max(passes) == 4
 
 
 @pytest.mark.parametrize("name", ["Jaccard", "Dice", "top 2", "F1, sigmoid", "F1, labels", "AUROC, binary", "MAE"])
@@ -252,8 +290,6 @@ def test_the_attacks_own_task_comes_first():
     net, x = linear(1)
     found = UnderAttack(tm.MeanAbsoluteError(), PGD(0.2, 10, space=FREE, task=Raise()))(net, x, net(x) + 0.1)
     assert_close(found, (0.2 * net.weight.abs().sum() - 0.1).abs())
-    with evaluation_guard(net, x):
-        assert repr(task_against(tm.MeanAbsoluteError(), PGD(0.2), net, x, net(x))[0]) == "Regression(loss='absolute')"
 
 
 @matrix(name=(["AUROC, binary", "Pearson", "collection", "a user's own"], ["AUROC, binary"]))
@@ -391,6 +427,24 @@ def test_the_monitor_logs_dicts_and_vectors_without_the_pixels_that_the_loss_ign
     each = cl.MulticlassJaccardIndex(3, None, ignore_index=255)(maps(3)(X), y)
     assert [found.pop(f"test/m/iou/{index}") for index in range(3)] == each.tolist()
     assert sum(found[f"test/m/all/{row}/{column}"] for row in range(3) for column in range(3)) == (y != 255).sum()
+
+
+def test_a_module_may_hold_one_while_a_monitor_watches_its_step():
+    def build():
+        return UnderAttack(cl.MulticlassJaccardIndex(3), FGSM(0.04))
+
+    def step(module, x, y):
+        F.cross_entropy(module(x), y)
+        module.metric(module, x, y)
+
+    found, expected = logged(Module(maps(3), step, build()), MASKS, same=build()), build()(maps(3), X, MASKS)
+    assert found["own"] == found["test/same"] == pytest.approx(expected.item())
+
+
+def test_sea_counts_a_class_that_only_the_loss_ignores():
+    module = Module(maps(3), lambda self, x, y: F.cross_entropy(self(x), y, ignore_index=0))
+    found = logged(module, MASKS, iou=UnderAttack(cl.MulticlassJaccardIndex(3), SEA(0)))
+    assert found["test/iou"] == pytest.approx(cl.MulticlassJaccardIndex(3)(maps(3)(X), MASKS).item())
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import torchmetrics as tm
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torchmetrics import classification as cl
+from torchmetrics.image import PeakSignalNoiseRatio, StructuralSimilarityIndexMeasure
 from torchmetrics.segmentation import MeanIoU
 from torchvision.transforms.functional import InterpolationMode, rotate
 
@@ -155,3 +156,11 @@ def test_the_equivariance_error_of_a_step_that_regresses(y):
     module = Module(vectors(1), lambda self, x, y: F.mse_loss(3 * self(1 - x).squeeze(1) + 2, y.float()))
     expected = EquivarianceError("C4", "relative")(lambda x: 3 * vectors(1)(1 - x) + 2, X, NUMBERS)
     assert logged(module, y, error=EquivarianceError("C4", "relative"))["test/error"] == pytest.approx(expected.item())
+
+
+def test_the_targets_of_an_image_metric_move_with_the_image():
+    y, turned = maps(2)(X).detach() + 0.1, lambda images: torch.cat([images.rot90(k, (2, 3)) for k in (1, 2, 3)])
+    found = UnderTransform(PeakSignalNoiseRatio(1.0), "C4")(maps(2), X, y)["transformed"]
+    assert_close(found, PeakSignalNoiseRatio(1.0)(maps(2)(turned(X)), turned(y)))
+    with pytest.raises(ValueError, match="needs whole images"):
+        UnderTransform(StructuralSimilarityIndexMeasure(kernel_size=3, sigma=0.3), "SO(2)")(maps(2), X, y)

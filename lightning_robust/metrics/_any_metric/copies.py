@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,9 @@ from lightning_robust.core.step_task import TORCH_IGNORE_INDEX
 from lightning_robust.metrics._any_metric.traits import traits_of, working_parts
 
 AnyMetric = Metric | MetricCollection
+_Module = TypeVar("_Module", bound=nn.Module)
+
+_METHODS, _LEFT_OUT = ("forward", "update", "compute", "reset"), object()
 
 
 def members_of(metric: AnyMetric) -> list[Metric]:
@@ -26,14 +30,25 @@ def metrics_in(module: nn.Module) -> list[Metric]:
     return [part for part in module.modules() if isinstance(part, Metric)]
 
 
+def plain_copy(module: _Module) -> _Module:
+    """Without the graph of a last result, or the methods that listen in while a callback watches a step."""
+    parts = [vars(part) for part in module.modules()]
+    memo: dict[int, Any] = {id(value): value.detach().clone() for value in tree_leaves(parts) if _is_in_graph(value)}
+    memo |= {id(part[name]): _LEFT_OUT for part in parts for name in _METHODS if isinstance(part.get(name), partial)}
+    twin = copy.deepcopy(module, memo)
+    for part, name in product(map(vars, twin.modules()), _METHODS):
+        if part.get(name) is _LEFT_OUT:
+            del part[name]
+    return twin
+
+
 def private_copy(metric: AnyMetric) -> AnyMetric:
     """Empty, and set to take what a `Reading` gives. It never talks to other ranks."""
     if isinstance(metric, MetricCollection):
         # Its groups would join members whose states tie after one batch.
         members: dict[str, Any] = {name: private_copy(member) for name, member in metric._modules.items()}  # type: ignore[arg-type]
         return MetricCollection(members, prefix=metric.prefix, postfix=metric.postfix, compute_groups=False)
-    in_graphs = [value for value in tree_leaves([vars(part) for part in metrics_in(metric)]) if _is_in_graph(value)]
-    twin = copy.deepcopy(metric, {id(tensor): tensor.detach().clone() for tensor in in_graphs})
+    twin = plain_copy(metric)
     twin.reset()
     for part in metrics_in(twin):
         part.distributed_available_fn = _is_never_distributed

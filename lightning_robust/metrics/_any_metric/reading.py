@@ -236,7 +236,7 @@ class Reading:
             return found * counted, targets * counted
         classes = torch.arange(self._classes, device=targets.device).view(-1, *[1] * (targets.ndim - 1))
         classes = classes[1:] if is_yes_or_no and self.traits.num_classes != 2 else classes
-        predicted, true = (((mask[:, None] == classes) & counted[:, None]).long() for mask in (found, targets))
+        predicted, true = ((mask[:, None] == classes) & counted[:, None] for mask in (found, targets))
         return predicted, true
 
     def _as_they_are(self, outputs: Tensor, y: Tensor, in_frame: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -250,6 +250,11 @@ class Reading:
         y = y if self.traits.takes_outputs else y.to(torch.promote_types(y.dtype, outputs.dtype))
         if in_frame is None:
             return outputs.contiguous(), y.contiguous()
+        if self.traits.reads_neighbours:
+            raise ValueError(
+                "The metric needs whole images, and this group leaves corners of the frame empty. Use a group that "
+                'fills it, such as "D4", or a metric of single pixels, such as PeakSignalNoiseRatio.'
+            )
         if self.traits.ignore_index is not None and y.numel() == len(y) * in_frame.numel():
             return outputs, y.to(torch.promote_types(y.dtype, torch.int64)).where(in_frame, self.traits.ignore_index)
         return outputs[..., in_frame, None].contiguous(), y[..., in_frame, None].contiguous()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from torchmetrics import Metric, classification, regression
+from torchmetrics import Metric, classification, image, regression
 
 from lightning_robust.core.errors import is_ours
 from lightning_robust.metrics._any_metric.aimed_tasks import Displacement
@@ -23,6 +23,7 @@ _ABSOLUTE_ERRORS = (
     *(regression.MeanAbsoluteError, regression.MeanAbsolutePercentageError, regression.LogCoshError),
     *(regression.SymmetricMeanAbsolutePercentageError, regression.WeightedMeanAbsolutePercentageError),
 )
+_OF_SINGLE_PIXELS = (image.PeakSignalNoiseRatio, image.SpectralAngleMapper)
 _FAMILIES: dict[str, Family] = {
     "torchmetrics.classification.Binary": "binary",
     "torchmetrics.classification.Multiclass": "multiclass",
@@ -42,6 +43,8 @@ class MetricTraits(NamedTuple):
         counts_decisions: It sees only which answer wins, and not by how much.
         threshold: The probability above which it takes a yes or no as yes.
         regression: For a metric of values, the task whose loss fits it.
+        is_of_images: Its targets are pictures, whose channels are no vectors.
+        reads_neighbours: It needs whole pictures, as SSIM does.
     """
 
     family: Family = "unknown"
@@ -52,6 +55,8 @@ class MetricTraits(NamedTuple):
     top_k: int = 1
     num_classes: int | None = None
     regression: Regression | None = None
+    is_of_images: bool = False
+    reads_neighbours: bool = False
 
 
 def traits_of(metric: Metric) -> MetricTraits:
@@ -61,6 +66,7 @@ def traits_of(metric: Metric) -> MetricTraits:
     if family == "unknown" or any(_family_of(part) != family for part in parts):
         return MetricTraits(ignore_index=_setting(metric, "ignore_index", int))
     is_of_classes = family != "values"
+    of_images = [part for part in parts if any(name.startswith("torchmetrics.image.") for name in _class_names(part))]
     return MetricTraits(
         family,
         takes_outputs=not all(map(_has_known_update, parts)),
@@ -70,6 +76,8 @@ def traits_of(metric: Metric) -> MetricTraits:
         top_k=_setting(first, "top_k", int, 1),
         num_classes=_setting(first, "num_classes", int),
         regression=None if is_of_classes else _regression_for(first),
+        is_of_images=bool(of_images),
+        reads_neighbours=not all(isinstance(part, _OF_SINGLE_PIXELS) for part in of_images),
     )
 
 
@@ -84,8 +92,12 @@ def working_parts(metric: Metric) -> Iterator[Metric]:
     yield from [found for part in inner for found in working_parts(part)] or [metric]
 
 
+def _class_names(metric: Metric) -> list[str]:
+    return [".".join([*kind.__module__.split(".")[:2], kind.__name__]) for kind in type(metric).__mro__]
+
+
 def _family_of(metric: Metric) -> Family:
-    names = [".".join([*kind.__module__.split(".")[:2], kind.__name__]) for kind in type(metric).__mro__]
+    names = _class_names(metric)
     return next((family for start, family in _FAMILIES.items() for name in names if name.startswith(start)), "unknown")
 
 

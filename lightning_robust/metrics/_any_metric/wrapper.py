@@ -1,6 +1,5 @@
 """The base of the metrics that run a metric of predictions and targets on a model."""
 
-import copy
 import inspect
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -63,7 +62,7 @@ class MetricWrapper(RobustnessMetric):
     def compute(self) -> Any:
         """Over all samples of all ranks. NaN if there were none."""
         own_total = self._cache["total"] if self._is_synced and self._cache is not None else self.total
-        return self._result(copy.deepcopy(self.metrics), bool(own_total), self._is_synced)
+        return self._result(copies.plain_copy(self.metrics), bool(own_total), self._is_synced)
 
     def reset(self) -> None:
         """Start a new pass."""
