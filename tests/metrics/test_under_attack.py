@@ -225,10 +225,20 @@ def test_a_sound_gradient_that_gains_nothing_needs_no_black_box_search(attack):
     x, passes = torch.rand(8, 2, 32, 32, generator=torch.Generator().manual_seed(0)), []
     model = Function(maps(3), lambda net, x: passes.append(len(x)) or net(x))
     best, second, _ = model(x).argsort(dim=1, descending=True).unbind(dim=1)
-    y = second.clone()
-    y[:, ::6, ::6] = best[:, ::6, ::6]  # most pixels are wrong, and many of those only just
+    y = best.where(model(x).topk(2, dim=1).values.diff(dim=1)[:, 0] < -2, second)  # far from wrong, or wrong already
     UnderAttack(cl.MulticlassJaccardIndex(3), attack)(model, x, y)
-    assert len(passes) < 50
+    assert len(passes) < 100  # Square would take 250 or more
+
+
+def test_an_attack_that_turns_more_pixels_right_than_wrong_is_followed_by_pgd():
+    x, metric = (
+        torch.rand(8, 2, 32, 32, generator=torch.Generator().manual_seed(0)),
+        cl.MulticlassStatScores(3, 1, "micro"),
+    )
+    best, y, _ = maps(3)(x).argsort(dim=1, descending=True).unbind(dim=1)
+    y[:, ::6, ::6] = best[:, ::6, ::6]  # most pixels are wrong, and many of those only just
+    clean, by_fgsm = (metric(maps(3)(each), y)[0] for each in (x, FGSM(0.02, task=Segmentation())(maps(3), x, y)))
+    assert UnderAttack(metric, FGSM(0.02))(maps(3), x, y)[0] < clean < by_fgsm
 
 
 @matrix(name=(["Jaccard, void", "Dice", "AUROC, pixels", "Pearson", "collection"], ["collection"]))

@@ -38,6 +38,7 @@ class Findings:
     Attributes:
         took_gradients: Whether the first attack did.
         stuck: The samples on which its gradient was dead or lowered the loss.
+        unharmed: Those on which none of its iterates beat the clean input, if it compares them.
         undecided: Those that the first attack could not decide.
         by_black_box: Those that only Square broke.
     """
@@ -76,6 +77,8 @@ class Findings:
         self.by_black_box = nobody if first.by_black_box is None else first.by_black_box
         self.had_no_gradient = nobody if first.stuck is None else first.stuck
         self.stuck = self._is_stuck(first, outputs, self.best.everyone)
+        kept_best = self.took_gradients and self._objective.has_built_in_search and probed.repeatable
+        self.unharmed = self.is_flat & has_more_to_lose(self._objective, outputs) if kept_best else nobody
 
     @property
     def is_open(self) -> Tensor:

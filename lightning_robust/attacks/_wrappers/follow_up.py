@@ -49,6 +49,7 @@ class FollowedUp(AttackWrapper):
     - else `PGD` on the scores from before any squashes that the model ends in;
     - a search by way of each option, if the model makes a hard choice, as a canonicaliser does;
     - `PGD`, where a user's loss, a user's attack or one that only seeks a wrong class may have fallen short;
+    - `PGD`, where an attack on pixels, labels or real numbers has done no harm;
     - `PGD` and then `Square`, where the gradient was dead, left out a part of the model, or led away from an error.
 
     After Triage's staged search, that search takes the place of `PGD`, and of `MORA` unless a vote may be won without
@@ -148,7 +149,7 @@ class FollowedUp(AttackWrapper):
         if not (paths or has_mora) and (unsquashed := probed.unsquashed(x)) is not None:
             stuck = stuck & results.add(staged or pgd, results.is_open, unsquashed)
         results.add_options(threat, self.seed)
-        doubtful = stuck | results.in_doubt(threat, own) | doubts_all if staged is None else stuck
+        doubtful = stuck | results.unharmed | results.in_doubt(threat, own) | doubts_all if staged is None else stuck
         if not len(probed.rows_to_run(doubtful & results.is_open)):
             return  # each of the following would wait for the device to find that out
         if staged is None:
