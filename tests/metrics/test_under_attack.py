@@ -225,7 +225,7 @@ def test_a_sound_gradient_that_gains_nothing_needs_no_black_box_search(attack):
     x, passes = torch.rand(8, 2, 32, 32, generator=torch.Generator().manual_seed(0)), []
     model = Function(maps(3), lambda net, x: passes.append(len(x)) or net(x))
     best, second, _ = model(x).argsort(dim=1, descending=True).unbind(dim=1)
-    y = best.where(model(x).topk(2, dim=1).values.diff(dim=1)[:, 0] < -2, second)  # far from wrong, or wrong already
+    y = best.where(model(x).topk(2, dim=1).values.diff(dim=1)[:, 0] < -0.6, second)  # far from wrong, or wrong already
     UnderAttack(cl.MulticlassJaccardIndex(3), attack)(model, x, y)
     assert len(passes) < 100  # Square would take 250 or more
 
