@@ -114,7 +114,7 @@ def scores(model: nn.Module, attack: str, x: Tensor, masks: Tensor) -> tuple[flo
 
 
 def with_scaled_logits(module: Segmenter, factor: float) -> Segmenter:
-    """The same predictions, with a cross-entropy that saturates."""
+    """The same predictions, with a cross-entropy that saturates or is flat."""
     scaled = copy.deepcopy(module)
     for parameter in (*scaled.coarse[-1].parameters(), *scaled.detail.parameters()):
         parameter.data *= factor
@@ -132,7 +132,7 @@ def main() -> None:
     print(describe_machine())
     x, masks = scenes(options.split, options.scenes)
     models = {method: trained(method, options.seed) for method in options.methods}
-    models["plain, logits times 100"] = with_scaled_logits(models["plain"], 100)
+    models |= {f"plain, logits times {factor}": with_scaled_logits(models["plain"], factor) for factor in (100, 0.01)}
     for name, model in models.items():
         for attack in options.attacks:
             start = time.perf_counter()

@@ -42,7 +42,7 @@ def aims_of(
 
 
 def _flipping_many(objective: Objective, iterates: bool) -> Objective:
-    return replace(objective, surrogate=partial(_masked_cross_entropy, holds=iterates), gauge=_mean_cross_entropy)
+    return replace(objective, surrogate=partial(_masked_cross_entropy, iterates=iterates), gauge=_mean_cross_entropy)
 
 
 def decisions_of(objective: Objective) -> ManyDecisions:
@@ -58,8 +58,8 @@ def _negated_output(objective: Objective, outputs: Tensor) -> Tensor:
     return -outputs.flatten()
 
 
-def _masked_cross_entropy(objective: Objective, outputs: Tensor, holds: bool) -> Tensor:
-    losses, is_wanted = decisions_of(objective)._losses_to_climb(outputs, objective.y, holds)
+def _masked_cross_entropy(objective: Objective, outputs: Tensor, iterates: bool) -> Tensor:
+    losses, is_wanted = decisions_of(objective)._losses_to_climb(outputs, objective.y, iterates)
     return losses.where(is_wanted, 0).mean(dim=1)
 
 

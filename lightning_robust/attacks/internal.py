@@ -22,6 +22,7 @@ from lightning_robust.attacks._checks import (
 from lightning_robust.attacks._diagnostics.clever import CleverEstimator
 from lightning_robust.attacks._diagnostics.masking import (
     direct_signs,
+    may_index_by_fixed_features,
     member_attack,
     unbounded_radius,
     weaker_attacks,

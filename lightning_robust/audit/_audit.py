@@ -26,7 +26,7 @@ from lightning_robust.audit._samples import Samples
 from lightning_robust.audit._sections.base import Row, findings_of
 from lightning_robust.audit._sections.budget import WithinBudget
 from lightning_robust.audit._settings import OPTIONAL_SECTIONS, PRESETS, Settings
-from lightning_robust.audit._tasks.choice import KINDS, auditable
+from lightning_robust.audit._tasks.choice import auditable
 from lightning_robust.core.discovery.batch_reader import BatchReader
 from lightning_robust.core.discovery.follower import StepFollower
 from lightning_robust.core.discovery.model import find_model
@@ -44,6 +44,7 @@ from lightning_robust.core.threat.threat_model import ThreatModel, as_plain, che
 from lightning_robust.geometric import Search, Transform
 from lightning_robust.symmetry import Group, as_group
 from lightning_robust.tasks import Task
+from lightning_robust.tasks.internal import KINDS
 
 _LIBRARIES = ("torch", "lightning", "torchmetrics", "numpy", "scipy")
 

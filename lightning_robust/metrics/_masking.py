@@ -12,6 +12,7 @@ from lightning_robust.attacks.internal import (
     check_inputs,
     direct_signs,
     is_ensemble,
+    may_index_by_fixed_features,
     member_attack,
     require_misclassification,
     untargeted_attack,
@@ -108,6 +109,11 @@ class MaskingChecks(RobustnessMetric):
             return self._check(probed, x, y)
 
     def _check(self, probed: ProbedModel, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        if may_index_by_fixed_features(probed, self._threat, x):
+            raise ValueError(
+                "MaskingChecks' unbounded run would move fixed features, which this model may use as indices. Compare "
+                "AdversarialAccuracy under your attack with that under Square instead."
+            )
         classes = hard_classes(y, len(x), probed.num_classes)
         masks = {"clean": is_correct(probed.logits(x), classes), **direct_signs(probed, x, classes)}
         unbounded = without_limit(self.attack, self._threat, x)

@@ -4,13 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from lightning_robust.core.step_task import StepTask, current_step_task
+from lightning_robust.core.step_task import StepTask, TaskKind, current_step_task
 from lightning_robust.tasks._base import Task
 from lightning_robust.tasks._classification import Classification
 from lightning_robust.tasks._multi_label import MultiLabel
 from lightning_robust.tasks._regression import Regression
 from lightning_robust.tasks._segmentation import Segmentation
 from lightning_robust.tasks._step_loss import StepLoss
+
+KINDS: dict[type[Task], TaskKind] = {
+    Classification: "classification",
+    Segmentation: "segmentation",
+    MultiLabel: "multi-label classification",
+    Regression: "regression",
+}
+"""The targets of each can look like those of the ones before it."""
 
 _CLASSIFICATION = Classification()  # a step's ignored samples never reach an attack
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lightning_robust.tasks._base import Task
 
-# Past this mean margin, most decisions have too small a share of the gradient to steer a step.
-_LARGEST_MEAN_MARGIN = 10
+# Below this range of mean margins, decisions out of reach steer a step as much as near ones. Above it, too few steer.
+_LEAST_MEAN_MARGIN, _LARGEST_MEAN_MARGIN = 6, 10
+_LEAST_MARGIN_TO_SCALE = 1e-12
 # A decision that is let go at the boundary turns right again in the next step.
 _HELD_UNTIL = 0.5
 
@@ -43,18 +44,19 @@ class ManyDecisions(Task):
         distance = math.log(margins.shape[1]) - margins.masked_fill(is_wrong, math.inf).neg_().logsumexp(dim=1)
         return is_wrong.sum(dim=1) + 0.5 / (1 + distance.clamp(min=0))
 
-    def _losses_to_climb(self, outputs: Tensor, y: Tensor, holds: bool = True) -> tuple[Tensor, Tensor]:
-        """The cross-entropies, at a temperature at which they have gradients, and which decisions to work on.
+    def _losses_to_climb(self, outputs: Tensor, y: Tensor, iterates: bool = True) -> tuple[Tensor, Tensor]:
+        """The cross-entropies, at a temperature that keeps the logits' scale from mattering, and which to work on.
 
-        Those are the right ones and, if it `holds` them, those that are barely wrong. If none is right, they are all:
-        a gradient of zero would pass for a masked one.
+        Those are the right ones and, for an attack that `iterates`, those that are barely wrong. If none is right, they
+        are all: a gradient of zero would pass for a masked one.
         """
         margins = self._margins(outputs.detach(), y)
         is_right = (margins >= 0) & margins.isfinite()
         count = is_right.sum(dim=1, keepdim=True)
         mean_margin = margins.where(is_right, 0).sum(dim=1, keepdim=True) / count.clamp(min=1)
-        temperature = (mean_margin / _LARGEST_MEAN_MARGIN).clamp(min=1)
-        is_wanted = margins >= -_HELD_UNTIL * temperature if holds else is_right
+        wanted_margin = mean_margin.clamp(_LEAST_MEAN_MARGIN if iterates else 0, _LARGEST_MEAN_MARGIN)
+        temperature = (mean_margin / wanted_margin).where(mean_margin > _LEAST_MARGIN_TO_SCALE, 1)
+        is_wanted = margins >= -_HELD_UNTIL * temperature if iterates else is_right
         return self._cross_entropies(outputs, y, temperature), is_wanted | (count == 0)
 
 

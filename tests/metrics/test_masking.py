@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_robust import Ensemble, RobustnessWarning
+from lightning_robust import Ensemble, InputSpace, RobustnessWarning
 from lightning_robust.attacks import APGD, BPDA, FGSM, MORA, PGD, AutoAttack, TorchAttack, WorstCase
 from lightning_robust.metrics import AccuracyCurve, AdversarialAccuracy, MaskingChecks
 from tests.support import Function, counting, fitted, samples, small_cnn, survivors
@@ -154,3 +154,10 @@ def test_a_curve_reaches_through_wrappers(model):
 def test_bad_settings(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_a_table_whose_model_embeds_a_fixed_column_is_refused():
+    net, embedding = torch.nn.Linear(3, 2), torch.nn.Embedding(2, 2)
+    x, space = torch.rand(8, 3).round(), InputSpace(bounds=None, mask=[True, True, False])
+    with pytest.raises(ValueError, match="may use as indices"):
+        MaskingChecks(PGD(0.1, space=space))(lambda x: net(x) + embedding(x[:, 2].long()), x, x[:, 0].long())

@@ -172,6 +172,18 @@ def test_ignored_pixels_count_for_nothing(attack):
     assert (attacked - x).abs().max() <= 0.1 + 1e-6
 
 
+def test_the_scale_of_the_logits_does_not_decide_the_result():
+    net, x = nn.Conv2d(2, 3, 3, padding=1), torch.rand(8, 2, 12, 12)
+    y = net(x - 0.5).argmax(dim=1)
+
+    def accuracy(scale):
+        attacked = PGD(0.03, task=Segmentation())(lambda x: scale * net(x - 0.5), x, y)
+        return (net(attacked - 0.5).argmax(dim=1) == y).float().mean().item()
+
+    assert 0.3 < accuracy(1) < 0.9
+    assert [accuracy(1e-3), accuracy(1e4)] == pytest.approx([accuracy(1)] * 2, abs=0.02)
+
+
 def test_an_image_that_is_all_wrong_is_not_taken_for_a_masked_gradient(recwarn):
     x, y, _ = pixels()
     attacked = PGD(0.01, task=Segmentation())(OUTPUTS["logits"], x, 1 - y)

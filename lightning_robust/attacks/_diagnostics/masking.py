@@ -15,6 +15,7 @@ from lightning_robust.attacks._square import Square
 from lightning_robust.attacks._wrappers.transfer import Transfer
 from lightning_robust.core.logits import is_invalid, log_odds_against, rounding_tolerance
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.threat.free_entries import free_entries
 from lightning_robust.core.threat.per_feature import PerFeature, Values, largest
 from lightning_robust.core.threat.space import at_least_float32
 from lightning_robust.core.threat.threat_model import ThreatModel, diameter
@@ -55,6 +56,11 @@ def without_limit(attack: Attack, threat: ThreatModel, x: Tensor) -> Attack:
     if threat.norm == "linf" and isinstance(widths := high - low, PerFeature):  # steps then suit each feature's scale
         radius = widths.tensor.nan_to_num(posinf=unbounded_radius(threat, x))
     return attack._replace(eps=radius) if space == threat.space else attack._replace(eps=radius, space=space)
+
+
+def may_index_by_fixed_features(probed: ProbedModel, threat: ThreatModel, x: Tensor) -> bool:
+    """As a table's model does that embeds a column. `without_limit` would then move it out of range."""
+    return x.ndim < 4 and probed.is_partly_opaque and free_entries(threat.eps, threat.space, x).places is not None
 
 
 def direct_signs(probed: ProbedModel, x: Tensor, classes: Tensor) -> dict[str, Tensor]:

@@ -7,7 +7,12 @@ from typing import Any, cast
 from torch import Tensor
 
 from lightning_robust.attacks import MORA, Attack, AutoAttack, SummedLogits, Triage, WorstCase
-from lightning_robust.attacks.internal import AttackFunction, check_for_evaluation, require_misclassification
+from lightning_robust.attacks.internal import (
+    AttackFunction,
+    check_for_evaluation,
+    may_index_by_fixed_features,
+    require_misclassification,
+)
 from lightning_robust.audit._examples import Gallery, before_and_after
 from lightning_robust.audit._intervals import share
 from lightning_robust.audit._sections.attack_checks import (
@@ -24,7 +29,7 @@ from lightning_robust.audit._settings import Settings
 from lightning_robust.core.logits import Model, is_correct
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import on_rows
-from lightning_robust.core.threat.free_entries import free_entries
+from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.metrics import MaskingChecks
 
 EXTRA = "Extra: "
@@ -119,8 +124,7 @@ def _choose_attacks(settings: Settings, probed: ProbedModel, x: Tensor) -> dict[
 
 class MaskingSection(Section):
     def __init__(self, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
-        has_fixed_entries = free_entries(settings.eps, settings.space, x).places is not None
-        if has_fixed_entries and probed.is_partly_opaque and x.ndim < 4:
+        if may_index_by_fixed_features(probed, ThreatModel(settings.eps, settings.norm, settings.space), x):
             raise DoesNotApply("Its unbounded run would move fixed features, which this model may use as indices.")
         self._is_random, self._norm = probed.is_random, settings.norm
         self._metric = MaskingChecks(settings.pgd(), queries=settings.budget.masking_queries, members=settings.members)

@@ -16,10 +16,11 @@ from lightning_robust.audit._sections.base import DoesNotApply, Row, Section
 from lightning_robust.audit._sections.by_metrics import MetricAttacksSection, MetricCurveSection
 from lightning_robust.audit._settings import Settings
 from lightning_robust.audit._tasks.base import CleanBatch, TaskAudit
-from lightning_robust.audit._tasks.choice import KINDS, in_terms_of_the_audit
+from lightning_robust.audit._tasks.choice import in_terms_of_the_audit
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.free_entries import free_entries
+from lightning_robust.tasks.internal import KINDS
 
 _ONLY_FOR_CLASSES = {
     "masking": "Its checks count misclassified samples. In {}, the audit looks only for gradients that are missing.",

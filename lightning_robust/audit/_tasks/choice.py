@@ -10,17 +10,9 @@ from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.discovery.choice.step_labels import Labels, without_ignored
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import first_rows
-from lightning_robust.core.step_task import StepTask, TaskKind, kind_from_shapes
-from lightning_robust.tasks import Classification, MultiLabel, Regression, Segmentation, Task
-from lightning_robust.tasks.internal import checked_task, task_for
-
-KINDS: dict[type[Task], TaskKind] = {
-    Classification: "classification",
-    Segmentation: "segmentation",
-    MultiLabel: "multi-label classification",
-    Regression: "regression",
-}
-"""The targets of each can look like those of the ones before it."""
+from lightning_robust.core.step_task import StepTask, kind_from_shapes
+from lightning_robust.tasks import Classification, MultiLabel, Task
+from lightning_robust.tasks.internal import KINDS, checked_task, task_for
 
 _FIX = "Give the audit task=Regression(), task=MultiLabel() or task=Segmentation(), whichever the model is for."
 _MOST_CODES = 3  # yes, no and unknown

@@ -156,7 +156,7 @@ def _within(values: Iterable[Any], depth: int) -> Iterator[Any]:
         if is_torchmetric(value):
             yield from value.modules()
         elif depth and not isinstance(value, nn.Module | Tensor | type | ModuleType):
-            held = value.values() if isinstance(value, Mapping) else value
+            held = list(value.values()) if isinstance(value, Mapping) else value
             held = held if isinstance(value, Mapping | list | tuple) else attributes_of(value).values()
             if len(held) <= LARGEST_CONTAINER_TO_SEARCH:
                 yield from _within(held, depth - 1)

@@ -5,17 +5,11 @@ from torch import Tensor
 
 from lightning_robust.core.step_task import TaskKind, current_step_task, kind_from_shapes, kind_of_binary_targets
 from lightning_robust.metrics._any_metric.traits import MetricTraits
-from lightning_robust.tasks import Classification, MultiLabel, Regression, Segmentation, Task
+from lightning_robust.tasks import Task
+from lightning_robust.tasks.internal import KINDS
 
 MULTI_LABEL: TaskKind = "multi-label classification"
 UNKNOWN: TaskKind = "a loss of its own"
-
-_KINDS: dict[type[Task], TaskKind] = {
-    Classification: "classification",
-    Segmentation: "segmentation",
-    MultiLabel: MULTI_LABEL,
-    Regression: "regression",
-}
 
 
 def stated_kind(traits: MetricTraits, named: Task | None = None, way_out: str | None = "") -> TaskKind | None:
@@ -24,7 +18,7 @@ def stated_kind(traits: MetricTraits, named: Task | None = None, way_out: str | 
     A step that does not show its task is refused, unless the metric says what is missing or `way_out` is `None`.
     """
     if named is not None:
-        return next((kind for base, kind in _KINDS.items() if isinstance(named, base)), UNKNOWN)
+        return next((kind for base, kind in KINDS.items() if isinstance(named, base)), UNKNOWN)
     if (step := current_step_task()) is None or step.doubt is None:
         return None if step is None else step.kind
     says_what_counts = traits.family == "multilabel" or (traits.family != "values" and traits.ignore_index is not None)
