@@ -1,7 +1,6 @@
 """The base of all attacks: the call, the guard around it, and their use in training."""
 
 import copy
-import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -331,11 +330,6 @@ def search_with_options(attack: Attack, probed: ProbedModel, x: Tensor, y: Tenso
     return after_options(attack, probed, x, y, outcome)
 
 
-def ends_at_an_error(attack: Attack) -> bool:
-    """Whether a broken sample needs no more work. Without early stopping, one with several labels can lose more."""
-    return attack.early_stop or isinstance(attack.task, Classification)
-
-
 def owes_options(attack: Attack, probed: ProbedModel) -> bool:
     """Training has no time for that search, and gives no figure."""
     return probed.makes_choices and attack._tries_options and not is_in_training(attack)
@@ -418,18 +412,6 @@ def check_inputs(attack: Attack, x: Tensor) -> None:
         part._check_task()
     for part in nested_attacks(attack):
         part._check_inputs(x)
-
-
-def names_its_task(attack: Attack) -> bool:
-    """Otherwise it takes that of the step, whatever that is."""
-    searching = (part for part in nested_attacks(attack) if not part._inner())
-    return any(type(inspect.getattr_static(part, "task")) is not DefaultTask for part in searching)
-
-
-def needs_classes(attack: Attack) -> bool:
-    """Whatever the step does."""
-    is_set = names_its_task(attack) and isinstance(attack.task, Classification)
-    return is_set or any(part._needs_classes or part.targeted for part in nested_attacks(attack))
 
 
 def threat_models_of(attack: Attack) -> set[ThreatModel | None]:

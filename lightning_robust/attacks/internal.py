@@ -4,8 +4,6 @@ from lightning_robust.attacks._base import (
     AttackFunction,
     Outcome,
     check_inputs,
-    names_its_task,
-    needs_classes,
     nested_attacks,
     speculate_on,
     takes_gradient_transforms,
@@ -44,6 +42,7 @@ from lightning_robust.attacks._loop import ActiveSamples, StepRule, last_iterate
 from lightning_robust.attacks._noisy_fgsm import NoisyFGSM
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import GradientOracle
+from lightning_robust.attacks._task_needs import names_its_task, needs_classes
 from lightning_robust.attacks._weight_perturbation import weight_perturbation
 from lightning_robust.attacks._wrappers.base import AttackWrapper
 from lightning_robust.attacks._wrappers.bpda import as_seen_by

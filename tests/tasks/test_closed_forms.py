@@ -98,7 +98,12 @@ def test_the_exact_robust_accuracy_of_a_linear_multi_label_model(attack, norm, l
 
 @pytest.mark.parametrize(
     "read",
-    [lambda z: z.sigmoid(), lambda z: (300 * z).sigmoid(), lambda z: 1000 * z, Flat.apply],
+    [
+        lambda z: z.sigmoid(),
+        lambda z: (300 * z).sigmoid(),
+        lambda z: 1000 * z,
+        pytest.param(Flat.apply, marks=pytest.mark.slow),
+    ],
     ids=["probabilities", "saturated", "scaled", "no gradient"],
 )
 def test_no_form_of_the_outputs_flatters_a_multi_label_model(read):

@@ -10,7 +10,6 @@ from lightning_robust.attacks._base import (
     Attack,
     AttackRunner,
     Outcome,
-    ends_at_an_error,
     inner_attacks_run_by,
     search_with,
     search_with_options,
@@ -25,6 +24,7 @@ from lightning_robust.attacks._ensemble.mora import MORA
 from lightning_robust.attacks._function import run_attack
 from lightning_robust.attacks._pgd import PGD
 from lightning_robust.attacks._square import Square, black_box_search
+from lightning_robust.attacks._task_needs import ends_at_an_error
 from lightning_robust.attacks._triage.staged_search import StagedSearch
 from lightning_robust.attacks._wrappers.base import AttackWrapper
 from lightning_robust.attacks._wrappers.findings import Findings

@@ -15,10 +15,8 @@ from lightning_robust.attacks._base import (
     Attack,
     AttackFunction,
     Outcome,
-    ends_at_an_error,
     guarded_call,
     inner_runner,
-    names_its_task,
     owes_options,
     probe_for,
     slabs_for,
@@ -29,6 +27,7 @@ from lightning_robust.attacks._function import as_attack, run_attack
 from lightning_robust.attacks._objective import Objective
 from lightning_robust.attacks._oracle import GradientOracle
 from lightning_robust.attacks._search_state import SearchState
+from lightning_robust.attacks._task_needs import ends_at_an_error, names_its_task
 from lightning_robust.attacks._wrappers.follow_up import after_options
 from lightning_robust.attacks._wrappers.transfer import has_sharded_surrogate
 from lightning_robust.core.errors import check_count
