@@ -21,6 +21,7 @@ from lightning_robust.core.errors import check_count, check_number, warn
 from lightning_robust.core.frameworks import is_lightning
 from lightning_robust.core.probe.cache import ProbeCache
 from lightning_robust.core.progress import listen_to_progress
+from lightning_robust.core.slabs import release_free_memory
 from lightning_robust.metrics import RobustnessMetric
 
 _SANITY_SAMPLES = 2
@@ -188,6 +189,7 @@ class RobustnessMonitor(RobustCallback):
                 view.samples(rows, metric if is_ours else None) as (x, y),
             ):
                 (_fresh_copy(metric) if are_stand_ins else metric).update(view.model, x, y)
+            release_free_memory()
 
     def _progress_printer(self, trainer: Trainer, label: str) -> Callable[[float], None] | None:
         bar, interval = trainer.progress_bar_callback, self.progress_seconds

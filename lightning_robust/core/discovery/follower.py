@@ -34,7 +34,7 @@ from lightning_robust.core.discovery.watch.start_hooks import attributes_from_st
 from lightning_robust.core.discovery.watch.step_watch import Watch
 from lightning_robust.core.discovery.watch.survey import Survey, surveying
 from lightning_robust.core.guard import guard_without_copies
-from lightning_robust.core.host_copies import cloned, true_rows
+from lightning_robust.core.host_copies import true_rows
 from lightning_robust.core.lockstep import lockstep
 from lightning_robust.core.logits import Model
 from lightning_robust.core.precision import without_tf32
@@ -257,6 +257,8 @@ class StepFollower:
         return view
 
     def _view(self, plan: StepPlan, batch: Any, indices: tuple[int, ...]) -> BatchView:
+        if not plan.findings.is_direct:  # the real step may change its batch in place
+            batch = _copy_of(batch, self.reader.inputs(batch))
         inputs, use = self.reader.inputs(batch), plan.prediction.use
         if plan.label_path is None:
             labels = computed_labels(plan.prediction, len(inputs), self._tasks.is_multi_label)
@@ -270,8 +272,6 @@ class StepFollower:
         if plan.findings.is_direct:
             return BatchView(self._direct_model(), inputs, labels, False, False, *of_step)
         everyone = torch.arange(len(inputs), device=inputs.device)
-        batch = _copy_of(batch, inputs)  # since the real step may change its batch in place
-        inputs, labels = self.reader.inputs(batch), labels._replace(values=cloned(labels.values))
         labelled = everyone if labels.labelled is None else true_rows(labels.labelled).to(inputs.device)
         spare_rows = labelled if len(labelled) else everyone
         random_state = self._random_state if plan.draws and self._is_training else None
