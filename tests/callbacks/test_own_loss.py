@@ -279,6 +279,25 @@ def test_a_detector_on_images_of_different_sizes(count, callback):
         torch.testing.assert_close(attacked, by_hand)
 
 
+class Dimmed(AdversarialTraining):
+    def change_batch(self, step):
+        return step.with_inputs(step.x / 2)
+
+
+def test_a_subclass_can_replace_a_list_of_images():
+    module, loader = Detector(), scenes(2)
+    make_trainer(Dimmed(FGSM(EPS)), limit_val_batches=0).fit(module, loader)
+    torch.testing.assert_close(module.seen, [tuple(image / 2 for image in next(iter(loader))[0])])
+
+
+def test_a_subclass_can_replace_a_batch_that_is_one_tensor():
+    changed, by_hand = Autoencoder(by_hand=False), Autoencoder(by_hand=False)
+    for module, callbacks, x in ((changed, [Dimmed(FGSM(EPS))], X), (by_hand, [], X / 2)):
+        torch.manual_seed(0)
+        make_trainer(*callbacks).fit(module, DataLoader(x, 4))
+    assert_same(weights(changed), weights(by_hand))
+
+
 @pytest.mark.parametrize("callback", [AdversarialTraining(Triage(EPS)), RobustnessMonitor({"clean": CleanAccuracy()})])
 def test_what_needs_a_prediction_refuses_a_list_of_images(callback):
     with pytest.raises(ValueError, match=r"a list with a tensor for each sample.*AdversarialTraining"):

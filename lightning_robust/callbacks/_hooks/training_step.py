@@ -92,7 +92,7 @@ class TrainingStep:
         if self._inputs is not None:
             return self._inputs.replaced(self.batch, x)
         assert self._follower is not None
-        return self._follower.reader.with_inputs(self.batch, self._view.inputs_with(self._rows, x))
+        return self._follower.with_inputs(self.batch, self._view.inputs_with(self._rows, x))
 
     def outputs(self, x: Tensor) -> Any:
         """`model(x)`, with gradients, in a pass that leaves batch norm's running statistics as they are."""
