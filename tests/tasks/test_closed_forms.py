@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_robust import InputSpace
+from lightning_robust import Ensemble, InputSpace
 from lightning_robust.attacks import (
     APGD,
     BPDA,
@@ -73,6 +73,24 @@ def test_wrappers_take_a_task(wrap):
     y = model(x)[:, 0] + 0.01
     attacked = wrap(PGD(0.1, space=UNBOUNDED), model, Regression())(model, x, y)
     torch.testing.assert_close((model(attacked)[:, 0] - y).abs(), (0.01 + 0.1 * model[1].weight.abs().sum()).expand(20))
+
+
+@pytest.mark.parametrize(
+    ("task", "layer", "shape", "targets"),
+    [
+        (Regression(), lambda: nn.Linear(6, 1), (6,), lambda outputs: outputs[:, 0] + 0.01),
+        (MultiLabel(), lambda: nn.Linear(6, 3), (6,), lambda outputs: (outputs > 0).float()),
+        (Segmentation(), lambda: nn.Conv2d(2, 3, 1), (2, 4, 4), lambda outputs: outputs.argmax(dim=1)),
+    ],
+    ids=["regression", "labels", "masks"],
+)
+def test_transfer_finds_the_members_of_any_task(task, layer, shape, targets):
+    members, x = [layer().requires_grad_(False) for _ in range(2)], torch.randn(20, *shape)
+    y, attack = targets(members[0](x)), FGSM(0.3, space=UNBOUNDED, task=task)
+    attacked = Transfer(attack, Ensemble(members, combine="logits"), per_member=True)(members[0], x, y)
+    is_made_on = [(attacked == Transfer(attack, each)(members[0], x, y)).flatten(1).all(dim=1) for each in members]
+    assert (is_made_on[0] | is_made_on[1]).all()
+    assert is_made_on[0].sum() > 15
 
 
 def linear_labels(labels, eps, norm):

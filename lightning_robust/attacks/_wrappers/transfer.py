@@ -96,7 +96,8 @@ class Transfer(AttackWrapper):
         surrogate: Any = _matched(self.surrogate, x)
         results = []
         with lockstep(surrogate), evaluation_guard(surrogate, x):
-            for source in find_members(surrogate, x, self.members) if self.per_member else [surrogate]:
+            form = self.task._output_form
+            for source in find_members(surrogate, x, self.members, form=form) if self.per_member else [surrogate]:
                 probed = probe_for(self, source, x, y, afresh=False)
                 if probed.num_classes != num_classes:
                     unit = "classes" if isinstance(self.task, Classification) else "outputs"
