@@ -24,6 +24,7 @@ from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.repeated_passes import speculate
 from lightning_robust.core.rows import on_rows
+from lightning_robust.core.shadowing import set_inside
 from lightning_robust.core.slabs import map_slabs, slabs_of
 from lightning_robust.core.speculation import Speculation, warn_if
 from lightning_robust.core.threat.feasible_set import FeasibleSet
@@ -428,7 +429,7 @@ def threat_model_of(attack: Attack) -> ThreatModel | None:
 
 def early_stop_inside(allowed: bool) -> AbstractContextManager[None]:
     """For the attacks of this library that a user's code calls."""
-    return _set_inside(_runs_every_step, _runs_every_step.get() or not allowed)
+    return set_inside(_runs_every_step, _runs_every_step.get() or not allowed)
 
 
 def inner_runner() -> AttackRunner | None:
@@ -437,16 +438,7 @@ def inner_runner() -> AttackRunner | None:
 
 def inner_attacks_run_by(runner: AttackRunner) -> AbstractContextManager[None]:
     """For the same. The runner gets each of them inside its guard."""
-    return _set_inside(_runner, runner)
-
-
-@contextmanager
-def _set_inside(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+    return set_inside(_runner, runner)
 
 
 def warn_if_stuck(attack: Attack, stuck: Tensor | None) -> None:

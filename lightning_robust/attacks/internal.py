@@ -32,7 +32,6 @@ from lightning_robust.attacks._diagnostics.overfitting import (
     Losses,
     OverfittingRule,
     compare_attacks,
-    count_survivors,
     read_comparison,
 )
 from lightning_robust.attacks._divergence import DivergencePGD, kl_divergence

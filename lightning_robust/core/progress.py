@@ -1,8 +1,10 @@
 """A channel through which a long computation tells whoever started it how far it is."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
+
+from lightning_robust.core.shadowing import set_inside
 
 _listener: ContextVar[Callable[[float], None] | None] = ContextVar("progress_listener", default=None)
 
@@ -13,13 +15,8 @@ def report_progress(share_done: float) -> None:
         listener(share_done)
 
 
-@contextmanager
-def listen_to_progress(listener: Callable[[float], None] | None) -> Iterator[None]:
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+def listen_to_progress(listener: Callable[[float], None] | None) -> AbstractContextManager[None]:
+    return set_inside(_listener, listener)
 
 
 def progress_of_part(part: int, parts: int) -> AbstractContextManager[None]:

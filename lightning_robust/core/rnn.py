@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from lightning_robust.core.shadowing import ProcessWideChange, shadowed
+from lightning_robust.core.shadowing import ProcessWideChange, set_inside, shadowed
 from lightning_robust.core.torch_calls import Function, name_of
 
 _KERNELS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -26,12 +26,8 @@ _scripts_with_rnn: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()  # i
 @contextmanager
 def differentiable_rnns(*, twice: bool = False) -> Iterator[None]:
     """Inside, RNNs compute the same, and can be differentiated in either mode. See also `avoid_cudnn_if_compiled`."""
-    token = _is_twice.set(twice)
-    try:
-        with _restoring_cudnn(), _stand_ins.in_force():
-            yield
-    finally:
-        _is_twice.reset(token)
+    with set_inside(_is_twice, twice), _restoring_cudnn(), _stand_ins.in_force():
+        yield
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.logits import find_logits
+from lightning_robust.core.shadowing import set_inside
 from lightning_robust.core.speculation import rarely
 
 PROBE_SIZE = 4
@@ -39,14 +40,11 @@ class _Selection(NamedTuple):
 _current: ContextVar[_Selection | None] = ContextVar("rows", default=None)
 
 
-@contextmanager
-def rows_of_batch(rows: Tensor | None, whole_batch_size: int | None = None, may_repeat: bool = True) -> Iterator[None]:
+def rows_of_batch(
+    rows: Tensor | None, whole_batch_size: int | None = None, may_repeat: bool = True
+) -> AbstractContextManager[None]:
     """Inside, inputs stand for these rows of the step's batch. `None` says that it does not matter."""
-    token = _current.set(None if rows is None else _Selection(rows, whole_batch_size, may_repeat))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+    return set_inside(_current, None if rows is None else _Selection(rows, whole_batch_size, may_repeat))
 
 
 def on_rows(index: Index | None) -> AbstractContextManager[None]:

@@ -1,8 +1,12 @@
-"""Putting something in place of a module's method for a while."""
+"""Putting something in place of a module's method, or of a context variable's value, for a while."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+_Value = TypeVar("_Value")
 
 
 @contextmanager
@@ -17,6 +21,15 @@ def shadowed(owner: object, name: str, replacement: object) -> Iterator[None]:
             vars(owner)[name] = previous
         else:
             del vars(owner)[name]
+
+
+@contextmanager
+def set_inside(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class ProcessWideChange:

@@ -5,8 +5,8 @@ at the end. If one was set, the work is done again with each flag read on the sp
 warnings and results are therefore the CPU's.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust.core.errors import warn
+from lightning_robust.core.shadowing import set_inside
 
 _Result = TypeVar("_Result")
 
@@ -32,11 +33,8 @@ class _Attempt:
         flags[message] = flags[message] | flag if message in flags else flag
 
     def run(self, compute: Callable[[], _Result]) -> _Result:
-        token = _attempt.set(self)
-        try:
+        with set_inside(_attempt, self):
             return compute()
-        finally:
-            _attempt.reset(token)
 
     def conclude(self) -> bool:
         """Read the flags, and say whether the guesses were right. If so, give the warnings and have the effects."""
@@ -90,14 +88,9 @@ def once_confirmed(effect: Callable[[], None]) -> None:
         effect()
 
 
-@contextmanager
-def outside_speculation() -> Iterator[None]:
+def outside_speculation() -> AbstractContextManager[None]:
     """For work whose result is kept, and so must not rest on a guess that is checked later."""
-    token = _attempt.set(None)
-    try:
-        yield
-    finally:
-        _attempt.reset(token)
+    return set_inside(_attempt, None)
 
 
 def can_skip(flags: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """What the step that is being followed does, for the attacks and metrics that run on its batch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from lightning_robust.core.host_copies import on_host
 from lightning_robust.core.labels import are_distributions, are_real_targets
+from lightning_robust.core.shadowing import set_inside
 
 TORCH_IGNORE_INDEX = -100
 
@@ -37,13 +37,8 @@ def current_step_task() -> StepTask | None:
     return _current.get()
 
 
-@contextmanager
-def in_step_with(task: StepTask | None) -> Iterator[None]:
-    token = _current.set(task)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def in_step_with(task: StepTask | None) -> AbstractContextManager[None]:
+    return set_inside(_current, task)
 
 
 def kind_from_shapes(shape: torch.Size, targets: Tensor) -> TaskKind | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 Function = Callable[..., Any]
@@ -18,6 +19,7 @@ _IN_PLACE_OPERATORS = frozenset(
     | {"__iand__", "__ifloordiv__", "__ilshift__", "__irshift__"}
 )
 _VALUE_READS = frozenset({"__array__", "__bool__", "__float__", "__index__", "__int__", "item", "numpy", "tolist"})
+BACKWARD = (Tensor.backward, torch.autograd.backward)
 CASTS = frozenset(
     {"bfloat16", "double", "float", "half", "byte", "char", "short", "int", "long"}
     | {"cpu", "cuda", "to", "to_copy", "type", "type_as"}
@@ -33,6 +35,11 @@ def is_metadata(func: Function) -> bool:
 def reads_values(func: Function) -> bool:
     """Whether it takes a tensor's values into Python, where their use cannot be seen."""
     return getattr(func, "__name__", None) in _VALUE_READS
+
+
+def detached_for_numpy(func: Function, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A step may hand a tensor to NumPy, as for logging, since its inputs have no gradient. Ours have one."""
+    return (args[0].detach(), *args[1:]) if getattr(func, "__name__", None) in ("numpy", "__array__") else args
 
 
 def name_of(func: Function) -> str:

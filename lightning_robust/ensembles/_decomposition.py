@@ -64,8 +64,7 @@ def diversity_decomposition(
         True
     """
     space = space or InputSpace()
-    if space.mask is not None:
-        raise ValueError("The decomposition holds for a whole ball, and not for a mask. Leave out mask=.")
+    refuse_mask(space)
     std = along_channels(space.std or 1.0, in_float64(x[:0]), space.channel_axis)
     ball = LpBall(check_number("eps", eps), norm_order(norm), 1 / std)
     loss = check_choice("loss", loss, LOSSES)
@@ -74,6 +73,11 @@ def diversity_decomposition(
         raise ValueError("members must be a list of one or more networks. For an Ensemble, pass its .members.")
     with evaluation_guard(nn.ModuleList(members), x, y.to(x.device)) as (x, y):
         return decompose([probed_member(member, x, loss) for member in members], x, y, ball)
+
+
+def refuse_mask(space: InputSpace) -> None:
+    if space.mask is not None:
+        raise ValueError("The decomposition holds for a whole ball, and not for a mask. Leave out mask=.")
 
 
 def norm_order(norm: str | float) -> float:

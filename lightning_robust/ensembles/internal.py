@@ -1,6 +1,6 @@
 """What the other packages of this library use beyond the public names. None of it is public."""
 
-from lightning_robust.ensembles._decomposition import LOSSES, norm_order, probed_member, scalar_targets
+from lightning_robust.ensembles._decomposition import LOSSES, norm_order, probed_member, refuse_mask, scalar_targets
 from lightning_robust.ensembles._dverge import distil
 from lightning_robust.ensembles._igat import WRONG_CLASS_RULES
 from lightning_robust.ensembles._inner_layers import layer_at

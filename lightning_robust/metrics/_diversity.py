@@ -18,7 +18,7 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import checked_space
 from lightning_robust.ensembles import Decomposition, diversity_decomposition
-from lightning_robust.ensembles.internal import LOSSES, norm_order, probed_member, scalar_targets
+from lightning_robust.ensembles.internal import LOSSES, norm_order, probed_member, refuse_mask, scalar_targets
 from lightning_robust.metrics._base import RobustnessMetric
 from lightning_robust.tasks import Task
 
@@ -60,8 +60,7 @@ class DiversityDecomposition(RobustnessMetric):
     ) -> None:
         parts = Decomposition._fields + (() if pgd_steps is None else ("pgd_loss",))
         super().__init__(parts, **kwargs)
-        if checked_space(space).mask is not None:
-            raise ValueError("The decomposition holds for a whole ball, and not for a mask. Leave out mask=.")
+        refuse_mask(checked_space(space))
         self.eps = check_number("eps", eps)
         self.norm = f"l{norm_order(norm):.15g}"
         self.loss = check_choice("loss", loss, LOSSES)

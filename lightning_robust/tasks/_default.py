@@ -1,9 +1,9 @@
 """The task of an attack that was given none."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
+from lightning_robust.core.shadowing import set_inside
 from lightning_robust.core.step_task import StepTask, TaskKind, current_step_task
 from lightning_robust.tasks._base import Task
 from lightning_robust.tasks._classification import Classification
@@ -30,14 +30,9 @@ def default_task() -> Task:
     return _chosen.get() or task_for(current_step_task() or StepTask())
 
 
-@contextmanager
-def with_default_task(task: Task) -> Iterator[None]:
+def with_default_task(task: Task) -> AbstractContextManager[None]:
     """Inside, it comes before that of the step."""
-    token = _chosen.set(task)
-    try:
-        yield
-    finally:
-        _chosen.reset(token)
+    return set_inside(_chosen, task)
 
 
 def task_for(step: StepTask) -> Task:

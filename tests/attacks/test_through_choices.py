@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from benchmarks.exact_symmetry import survive_each_pose
 from lightning_robust import Ensemble, InputSpace
 from lightning_robust.attacks import PGD, AutoAttack, Square, Triage, WorstCase, clever_estimates
-from lightning_robust.attacks.internal import count_survivors
+from lightning_robust.attacks._diagnostics.overfitting import count_survivors
 from lightning_robust.callbacks import RobustnessMonitor
 from lightning_robust.metrics import AdversarialAccuracy, AdversarialDistance
 from lightning_robust.modules import CanonicalizedClassifier

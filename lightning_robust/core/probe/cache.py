@@ -1,7 +1,7 @@
 """Probing a model once for a whole evaluation pass."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +14,7 @@ from lightning_robust.core.probe.output_kind import OutputForm
 from lightning_robust.core.probe.traits import ModelTraits, probe_model
 from lightning_robust.core.random_state import forked_random_state, generators_of
 from lightning_robust.core.rows import PROBE_SIZE, runs_whole_batch
+from lightning_robust.core.shadowing import set_inside
 from lightning_robust.core.sharding import is_sharded
 from lightning_robust.core.speculation import outside_speculation
 
@@ -31,14 +32,9 @@ class ProbeCache:
     def __reduce__(self) -> tuple[Any, ...]:
         return ProbeCache, ()
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[None]:
         """Inside, `traits_of` uses this cache, unless one for a longer pass is in use already."""
-        token = _current.set(_current.get() or self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+        return set_inside(_current, _current.get() or self)
 
     def entries_of(self, model: Model) -> _Entries:
         try:

@@ -20,9 +20,13 @@ from lightning_robust.core.probe.traits import BatchLoss
 from lightning_robust.core.random_state import RandomState, forked_random_state
 from lightning_robust.core.rows import current_rows, in_passes_of_distinct_rows
 from lightning_robust.core.shadowing import do_nothing
-from lightning_robust.core.torch_calls import Function, is_in_place, name_of, reads_values, tensors_in
-
-_BACKWARD = (Tensor.backward, torch.autograd.backward)
+from lightning_robust.core.torch_calls import (
+    BACKWARD,
+    Function,
+    detached_for_numpy,
+    is_in_place,
+    tensors_in,
+)
 
 
 class NoLossError(ValueError):
@@ -113,10 +117,8 @@ class _RunToEnd(StepRun):
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in _BACKWARD:
+        if func in BACKWARD:
             return self.note_backward(args[0])
         if is_in_place(func) and any(map(self._weights.holds, tensors_in(args[:1]))):
             return args[0]  # such as the update of an averaged copy
-        if reads_values(func) and name_of(func) in ("numpy", "array"):  # as for logging, where inputs have no gradient
-            args = (args[0].detach(), *args[1:])
-        return func(*args, **(kwargs or {}))
+        return func(*detached_for_numpy(func, args), **(kwargs or {}))

@@ -8,10 +8,10 @@ from torch import Tensor
 from lightning_robust.core.discovery.own_loss.loss_model import LossReplay, total_loss
 from lightning_robust.core.discovery.step_runner import CannotFollowError, Site
 from lightning_robust.core.discovery.watch.dataflow import MIXED
-from lightning_robust.core.discovery.watch.score_uses import Use
+from lightning_robust.core.discovery.watch.score_uses import BINARY_LOSSES, Use
 from lightning_robust.core.discovery.watch.step_watch import Watch
 from lightning_robust.core.probe.graph import nodes_behind, reaches
-from lightning_robust.core.torch_calls import Function, name_of, reads_values
+from lightning_robust.core.torch_calls import Function, detached_for_numpy
 
 Makeup = Literal["known", "unknown", "no gradient"]
 
@@ -60,9 +60,7 @@ class LossWatch(Watch):
         self.uses.append(use)
 
     def _compute(self, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], use: Use | None) -> Any:
-        if reads_values(func) and name_of(func) in ("numpy", "array"):
-            args = (args[0].detach(), *args[1:])
-        result = func(*args, **kwargs)
+        result = func(*detached_for_numpy(func, args), **kwargs)
         if use is not None and use.kind != "prediction" and self._has_labels(use) and isinstance(result, Tensor):
             self._terms.append((use, result.grad_fn, result.numel()))
         return result
@@ -83,7 +81,7 @@ class LossWatch(Watch):
             shape[1:].numel() > scores.shape[1:].numel() for shape in self.shapes_of(use.label_origin)
         ):
             return False
-        return use.labels.numel() == len(scores) or not (use.function or "").startswith("binary")
+        return use.labels.numel() == len(scores) or use.function not in BINARY_LOSSES
 
 
 def _are_alike(first: Use, other: Use) -> bool:

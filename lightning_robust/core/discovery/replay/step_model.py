@@ -23,9 +23,7 @@ from lightning_robust.core.guard import is_guarded
 from lightning_robust.core.logits import with_batch_axis
 from lightning_robust.core.random_state import RandomState, forked_random_state
 from lightning_robust.core.rows import current_rows, in_passes_of_distinct_rows, runs_whole_batch
-from lightning_robust.core.torch_calls import Function, name_of, reads_values, tensors_in
-
-_BACKWARD = (Tensor.backward, torch.autograd.backward)
+from lightning_robust.core.torch_calls import BACKWARD, Function, detached_for_numpy, name_of, tensors_in
 
 
 @dataclass
@@ -150,10 +148,9 @@ class _RunToPoint(StepRun):
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         site = site_of(func) if func in self._callees else None
-        if site in self._left_out or func in _BACKWARD:
+        if site in self._left_out or func in BACKWARD:
             return args[0]
-        if reads_values(func) and name_of(func) in ("numpy", "array"):  # as for logging, where inputs have no gradient
-            args = (args[0].detach(), *args[1:])
+        args = detached_for_numpy(func, args)
         with ExitStack() as stack:
             if self._wants_gradients and torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(False))
