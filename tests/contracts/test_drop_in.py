@@ -148,8 +148,10 @@ def test_same_weights_as_by_hand(name, setting):
         with pytest.raises((ValueError, RobustnessWarning), match=r"LBFGS|frozen"):
             train(SETTINGS[setting], CALLBACKS[name].build())
         return
-    atol = max(SETTINGS[setting].atol, CALLBACKS[name].atol * (1e-7 if setting == "float64" else 1))
     row, setting = CALLBACKS[name], SETTINGS[setting]
+    if row.atol and setting.base is WithLBFGS:  # its line search branches on differences of float32's rounding
+        setting = setting._replace(trainer=lambda: {**SETTINGS["LBFGS"].trainer(), "precision": "64-true"})
+    atol = max(setting.atol, row.atol * (1e-7 if setting.trainer().get("precision") == "64-true" else 1))
     with row.while_compared():
         expected = train(setting, by_hand=row.by_hand, prepare=False)
         assert_same(train(setting, row.build()), expected, atol)
