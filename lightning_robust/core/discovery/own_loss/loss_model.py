@@ -20,13 +20,7 @@ from lightning_robust.core.probe.traits import BatchLoss
 from lightning_robust.core.random_state import RandomState, forked_random_state
 from lightning_robust.core.rows import current_rows, in_passes_of_distinct_rows
 from lightning_robust.core.shadowing import do_nothing
-from lightning_robust.core.torch_calls import (
-    BACKWARD,
-    Function,
-    detached_for_numpy,
-    is_in_place,
-    tensors_in,
-)
+from lightning_robust.core.torch_calls import BACKWARD, Function, detached_for_numpy, is_in_place, tensors_in
 
 
 class NoLossError(ValueError):
