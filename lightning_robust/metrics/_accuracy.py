@@ -26,6 +26,7 @@ from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.metrics._base import RobustnessMetric
+from lightning_robust.metrics._found_errors import report_errors
 from lightning_robust.tasks import Classification, Task
 
 
@@ -95,7 +96,7 @@ class AdversarialAccuracy(_Accuracy):
         require_verdicts(self.attack, type(self).__name__)
         check_for_evaluation(self.attack, x)
         probed, y = probed_for_task(self.attack.task, model, x, y)
-        return {"correct": FollowedUp(self.attack).survivors(probed, x, y)}
+        return {"correct": FollowedUp(self.attack).survivors(probed, x, y, None, report_errors)}
 
 
 def _attack_or_triage(user: str, attack: Attack | AttackFunction | None, **ball: Any) -> Attack | AttackFunction:
@@ -134,8 +135,9 @@ def survivors_among(
         if clean is None:
             inputs, logits, *_ = run_attack(attack, probed, x[index], y[index])
             correct = is_correct(probed.logits(inputs) if logits is None else logits, y[index])
+            report_errors(attack, x[index], inputs, y[index], among[index] & ~correct)
         else:
-            correct = FollowedUp(attack).survivors(probed, x[index], y[index], clean[index])
+            correct = FollowedUp(attack).survivors(probed, x[index], y[index], clean[index], report_errors)
     return among & among.index_put((index,), correct)
 
 

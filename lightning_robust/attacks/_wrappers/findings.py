@@ -111,11 +111,12 @@ class Findings:
         if len(self._probed.rows_to_run(unmoved)) and (unmoved & self._probed.gives_labels(self._x)).any():
             raise ValueError(LABELS_FOR_SCORES)
 
-    def verdict(self) -> Tensor:
+    def verdict(self) -> tuple[Tensor, Tensor]:
+        """The samples that survive, and those that only an attack broke."""
         broken = self.best.is_reached
         if not self._probed.repeatable:
             broken = self._objective.is_reached(self._probed.logits(self.best.inputs))
-        return ~(broken | self._was_broken | self.undecided)
+        return ~(broken | self._was_broken | self.undecided), broken & ~self._was_broken
 
     def add(self, attack: Attack, wanted: Tensor, seen_as: ProbedModel | None = None) -> Tensor:
         """Attack those of these samples that are open. Returns which of them this attack was stuck on."""

@@ -1,5 +1,6 @@
 """An attack as a metric runs it: followed by others wherever its own gradient cannot be trusted."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -69,11 +70,20 @@ class FollowedUp(AttackWrapper):
         results = self._results(probed, x, y, None)
         return Outcome(results.best.inputs, undecided=results.undecided, by_black_box=results.by_black_box)
 
-    def survivors(self, probed: ProbedModel, x: Tensor, y: Tensor, clean: Tensor | None = None) -> Tensor:
-        """Which samples are unbroken both as they are and after the attacks. `clean` is `probed.logits(x)`."""
+    def survivors(
+        self, probed: ProbedModel, x: Tensor, y: Tensor, clean: Tensor | None, report: Callable[..., None]
+    ) -> Tensor:
+        """Which samples are unbroken both as they are and after the attacks.
+
+        `clean` is `probed.logits(x)`, if that is known. For each slab, `report` gets the attack, the inputs, the
+        attacked inputs, the labels, and which samples only the attacks broke.
+        """
 
         def verdict(slab: slice) -> Tensor:
-            return self._results(probed, x[slab], y[slab], None if clean is None else clean[slab]).verdict()
+            results = self._results(probed, x[slab], y[slab], None if clean is None else clean[slab])
+            survives, broken = results.verdict()
+            report(self.attack, x[slab], results.best.inputs, y[slab], broken)
+            return survives
 
         return torch.cat(map_slabs(verdict, slabs_for(self, probed, x, y)))
 
