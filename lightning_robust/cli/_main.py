@@ -14,13 +14,14 @@ _COMMANDS = {
     "validate": "Run the validation loop, with a RobustnessMonitor's metrics.",
     "test": "Run the test loop, with a RobustnessMonitor's metrics.",
     "audit": "Measure a checkpoint's robustness, and write report.html and report.json.",
+    "compare": "Test whether one audit's result differs from another's, on the same samples.",
 }
 
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run `lightning-robust` with `args`, or those of the process, and return its exit status.
 
-    That is 0, or 1 for an audit that does not pass `--fail-under`, or 2 after an error.
+    That is 0, or 1 for a result that does not pass `--fail-under` or `--fail-if-worse`, or 2 after an error.
     """
     args = list(sys.argv[1:] if args is None else args)
     parser = argparse.ArgumentParser("lightning-robust", epilog="For its options, run: lightning-robust COMMAND --help")
@@ -35,8 +36,12 @@ def main(args: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, args: list[str]) -> int:
-    import_extra("jsonargparse", "cli")
     # Imported late, so that --help is quick and a missing extra gets its message.
+    if command == "compare":
+        from lightning_robust.cli._compare import run_compare
+
+        return run_compare(args)
+    import_extra("jsonargparse", "cli")
     if command == "audit":
         from lightning_robust.cli._audit import run_audit
 
