@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torchmetrics import Metric
 
 from lightning_robust import __version__
 from lightning_robust.attacks import Attack
 from lightning_robust.attacks.internal import AttackFunction, by_name
 from lightning_robust.audit._data_checks import check_data
 from lightning_robust.audit._digests import digest
+from lightning_robust.audit._extra_metrics import checked_metrics
 from lightning_robust.audit._intervals import CONFIDENCE
+from lightning_robust.audit._kept_inputs import assemble
 from lightning_robust.audit._ranks import Ranks, joined_ranks
 from lightning_robust.audit._report.page import require_page_libraries
 from lightning_robust.audit._report.report import FORMAT_VERSION, Report
@@ -24,7 +27,7 @@ from lightning_robust.audit._resume_log import ResumeLog
 from lightning_robust.audit._runner import AuditRunner, warnings_into
 from lightning_robust.audit._samples import Samples
 from lightning_robust.audit._sections.base import Row, findings_of
-from lightning_robust.audit._sections.budget import WithinBudget
+from lightning_robust.audit._sections.budget import WithinBudget, in_space
 from lightning_robust.audit._settings import OPTIONAL_SECTIONS, PRESETS, Settings
 from lightning_robust.audit._tasks.choice import auditable
 from lightning_robust.core.discovery.batch_reader import BatchReader
@@ -43,7 +46,7 @@ from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import ThreatModel, as_plain, checked_eps, checked_space
 from lightning_robust.geometric import Search, Transform
 from lightning_robust.symmetry import Group, as_group
-from lightning_robust.tasks import Task
+from lightning_robust.tasks import Classification, Task
 from lightning_robust.tasks.internal import KINDS
 
 _LIBRARIES = ("torch", "lightning", "torchmetrics", "numpy", "scipy")
@@ -54,6 +57,12 @@ class Submodule(NamedTuple):
 
     module: nn.Module
     path: str
+
+
+class Unlabelled(NamedTuple):
+    """What the command line passes as the loader for images without classes. Its labels mean nothing."""
+
+    loader: Iterable[Any]
 
 
 @torch.compiler.disable
@@ -69,7 +78,10 @@ def audit(
     folder: str | Path | None = None,
     max_samples: int | None = None,
     skip: Sequence[str] | str = (),
+    attacks: Sequence[Attack | AttackFunction] | Mapping[str, Attack | AttackFunction] | None = None,
     extra_attacks: Sequence[Attack | AttackFunction] | Mapping[str, Attack | AttackFunction] = (),
+    metrics: Sequence[Metric] | Mapping[str, Metric] | None = None,
+    keep_adversarial: bool = False,
     group: Group | str | None = None,
     transform: Transform | None = None,
     search: Search | None = None,
@@ -102,8 +114,12 @@ def audit(
         max_samples: Audit a random choice of this many. Of a stream, the first.
         skip: Sections to leave out: `"curve"`, `"masking"`, `"equivariance"`, `"geometric"`, `"transfer"` or
             `"diversity"`.
+        attacks: They replace the preset's, and may have a threat of their own, such as another norm or a transform.
         extra_attacks: They join the preset's in the worst case, such as a `BPDA` or `Transfer` made for this model.
             One that returns an input outside `eps`, the bounds or the mask is refused.
+        metrics: More to measure: metrics with `update(model, x, y)`, or any of torchmetrics, which is measured both
+            clean and under attack. The audit works on copies.
+        keep_adversarial: Save the input that broke each sample, in safetensors files under `folder`.
         group: For the equivariance error. By default `"C4"`, for images.
         transform: The range of the geometric verdicts, in place of the preset's.
         search: Their search, in place of the preset's.
@@ -128,26 +144,39 @@ def audit(
     started, submodule = time.monotonic(), None
     if isinstance(model, Submodule):
         model, submodule = model
+    if is_unlabelled := isinstance(loader, Unlabelled):
+        loader, task = loader.loader, task or Classification()
+        if not isinstance(task, Classification):
+            raise ValueError("Data without labels can only test a classifier's stability. Give it targets.")
     model = _whole_model(model, submodule)
     if is_sharded(model):
         raise ValueError("An audit needs the whole model on each rank. Load the checkpoint without fully_shard.")
     threat = ThreatModel(checked_eps(eps, norm, positive=True), norm_name(norm), checked_space(space))
-    extras = extra_attacks if isinstance(extra_attacks, Mapping) else by_name(_listed(extra_attacks))
+    if attacks is not None and not _named(attacks):
+        raise ValueError("attacks is empty, and without an attack every sample would pass for robust. Leave it out.")
+    if keep_adversarial and folder is None:
+        raise ValueError('keep_adversarial needs a place for its files. Give the audit a folder, as in folder="audit".')
     settings = Settings(
         eps=threat.eps,
         norm=threat.norm,
         preset=check_choice("preset", preset, PRESETS),
         space=threat.space,
         seed=check_count("seed", seed, at_least=0),
-        extra_attacks={title: WithinBudget(attack, title, threat) for title, attack in extras.items()},
+        attacks=None if attacks is None else {key: in_space(own, threat.space) for key, own in _named(attacks).items()},
+        extra_attacks={key: WithinBudget(extra, key, threat) for key, extra in _named(extra_attacks).items()},
         group=None if group is None else as_group(group),
         transform=transform,
         search=search,
         members=members,
         skip=sorted({check_choice("A section to skip", entry, OPTIONAL_SECTIONS) for entry in _listed(skip)}),
         examples=check_count("examples", examples, at_least=0),
+        keep_adversarial=bool(keep_adversarial),
+        is_labelled=not is_unlabelled,
     )
-    task = None if task is None else auditable(task)
+    task, extra_metrics = (
+        None if task is None else auditable(task),
+        checked_metrics(_named(() if metrics is None else metrics)),
+    )
     limit = None if max_samples is None else check_count("max_samples", max_samples)
     names = None if class_names is None else [str(entry) for entry in class_names]
     if folder is not None:
@@ -168,7 +197,7 @@ def audit(
             caveats = [*dict.fromkeys([*_listed(caveats), *record.doubts_about(getattr(loader, "dataset", None))])]
         samples = Samples(loader, reader, hooks, ranks, limit, settings.seed)
         follower = StepFollower(model, hooks.step, reader, submodule if is_lightning_module(model) else None)
-        runner = AuditRunner(follower, settings, task, samples, ranks)
+        runner = AuditRunner(follower, settings, task, extra_metrics, samples, ranks)
         settings, of_task = runner.settings, runner.of_task
         names = None if of_task.num_classes is None else names
         if names is not None and len(names) != of_task.num_classes:
@@ -180,7 +209,10 @@ def audit(
         galleries = of_task.take_examples(records, settings.examples)
         with warnings_into(runner.notes):
             parts = {key: part.summarise([record[key] for record in records]) for key, part in runner.sections.items()}
-            findings = findings_of(records, runner.sections)
+            findings, measured = findings_of(records, runner.sections), runner.metrics.results(ranks)
+        kept = None
+        if settings.keep_adversarial:
+            kept = assemble(resume_log.inputs_folder, runner.kept, ranks, _describe(settings))
         doubts += findings.doubts
         class_name = getattr(model, "__name__", "model") if module is None else type(module).__name__
         report = Report(
@@ -188,6 +220,7 @@ def audit(
                 "format_version": FORMAT_VERSION,
                 "name": class_name if name is None else str(name),
                 "task": KINDS[type(settings.task)],
+                "labels": "given" if settings.is_labelled else "predicted",
                 "settings": {**_describe(settings), "max_samples": limit, "selection": samples.selection},
                 "model": {"class": class_name, "weights_sha256": weights},
                 "details": {str(key): str(value) for key, value in (details or {}).items()},
@@ -200,6 +233,8 @@ def audit(
                     "resumed_outcomes": runner.resumed,
                 },
                 **of_task.results(records),
+                "extra_metrics": measured,
+                "adversarial": kept,
                 "class_names": names,
                 "parts": parts,
                 "skipped": runner.skipped,
@@ -211,8 +246,10 @@ def audit(
         )
         if folder is not None:
             if ranks.rank == 0:
+                report._folder = resume_log.inputs_folder
                 with warnings_into(after_saving):
                     report.save(folder)
+            report._folder = folder.absolute()
             ranks.gather(None)  # the progress stays until the report is safe
             resume_log.discard()
     for message in (*report.warnings, *after_saving):
@@ -239,12 +276,20 @@ def _listed(values: Any) -> list[Any]:
     return [values] if isinstance(values, str) or callable(values) else list(values)
 
 
+def _named(values: Any) -> dict[str, Any]:
+    """Attacks or metrics: one, a list, or by name."""
+    if hasattr(values, "items"):
+        return {str(name): value for name, value in values.items()}
+    return by_name(_listed(values))
+
+
 def _describe(settings: Settings) -> Row:
     given = settings.space
     space = {name: as_plain(getattr(given, name)) for name in ("bounds", "mean", "std")}
     space |= {} if given.channel_axis == 1 else {"channel_axis": given.channel_axis}
     space |= {} if given.mask is None else {"mask": as_plain(given.mask)}
     plain = {name: getattr(settings, name) for name in ("norm", "preset", "seed", "members", "skip", "examples")}
+    plain |= {"attacks": settings.attacks and list(settings.attacks), "own_threat": settings.has_own_threat}
     task = repr(settings.task)
     return {"eps": as_plain(settings.eps), **plain, "task": task, "space": space, "confidence": CONFIDENCE}
 

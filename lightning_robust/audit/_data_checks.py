@@ -85,17 +85,22 @@ def _count_trained_on(trainer: Any, dataset: data.Dataset, indices: Iterable[int
         drawn = stated_indices(loader) or ()
         if drawn and isinstance(loader.sampler, data.WeightedRandomSampler):
             drawn = loader.sampler.weights.nonzero().flatten().tolist()
-        trained.update(_origin(loader.dataset, index) for index in drawn)
-    return sum(_origin(dataset, index) in trained for index in indices) if trained else 0
+        trained.update(_place_in_memory(loader.dataset, index) for index in drawn)
+    return sum(_place_in_memory(dataset, index) in trained for index in indices) if trained else 0
 
 
-def _origin(dataset: Any, index: int) -> Hashable:
-    """Where an item is stored. Subclasses may look theirs up in another way."""
+def origin_of(dataset: Any, index: int) -> tuple[Any, int]:
+    """The data set that holds an item, and its index there. Subclasses may look theirs up in another way."""
     if type(dataset) is data.Subset:
-        return _origin(dataset.dataset, int(dataset.indices[index]))
+        return origin_of(dataset.dataset, int(dataset.indices[index]))
     if type(dataset) is data.ConcatDataset:
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
-        return _origin(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+        return origin_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+    return dataset, index
+
+
+def _place_in_memory(dataset: Any, index: int) -> Hashable:
+    dataset, index = origin_of(dataset, index)
     if type(dataset) is data.TensorDataset:
         return tuple(tensor.data_ptr() + index * tensor.stride(0) * tensor.element_size() for tensor in dataset.tensors)
     return id(dataset), index

@@ -34,7 +34,8 @@ def take_examples(records: list[Row], section: str, limit: int) -> list[Row]:
     for record in records:
         pictures = record.get(section, {}).pop("pictures", None)
         if pictures is not None and gallery.admits(record["label"]):
-            examples.append({"index": record["index"], "label": record["label"], **record[section], **pictures})
+            sample = {key: record[key] for key in ("index", "name", "label") if key in record}
+            examples.append(sample | record[section] | pictures)
     return examples
 
 

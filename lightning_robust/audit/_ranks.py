@@ -39,6 +39,10 @@ class Ranks:
     def agree_on(self, value: object) -> bool:
         return all(other == value for other in self.gather(value))
 
+    def adopt(self, metric: Any) -> None:
+        """Make a metric of torchmetrics sum over these ranks, and not over all that there are."""
+        metric.process_group, metric.distributed_available_fn = self._group, lambda: self.world_size > 1
+
     def raise_if_another_failed(self) -> None:
         """It does not wait."""
         if self.world_size > 1 and (self._comparison is None or self._comparison.is_completed()):

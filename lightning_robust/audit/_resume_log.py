@@ -2,11 +2,13 @@
 
 import json
 import math
+import shutil
 import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from lightning_robust.audit._kept_inputs import KEPT, Kept
 from lightning_robust.audit._sections.base import Row
 
 _ROUNDING = 1e-3
@@ -21,11 +23,16 @@ class SampleFingerprint(NamedTuple):
 
 
 class ResumeLog:
-    """Each process appends to a file of its own, and reads those of all earlier runs with the same digest."""
+    """Each process appends to a file of its own, and reads those of all earlier runs with the same digest.
+
+    Attributes:
+        inputs_folder: For adversarial inputs that are kept, if the audit has a folder. A row names its file there.
+    """
 
     def __init__(self, folder: Path | None, digest: str) -> None:
         self._folder = None if folder is None else folder / "progress"
         self._prefix = digest[:32]
+        self.inputs_folder = (self._folder or Path()) / self._prefix
         self._own_file = f"{self._prefix}-{uuid.uuid4().hex}.jsonl"
         self._entries: dict[tuple[str, int, str], tuple[list[float | None], Row, list[str]]] = {}
         if self._folder is not None:
@@ -43,7 +50,10 @@ class ResumeLog:
     def find(self, section: str, fingerprint: SampleFingerprint) -> tuple[Row, list[str]] | None:
         """The outcome, and the warnings that came with its batch."""
         entry = self._entries.pop((section, fingerprint.position, fingerprint.content), None)
-        return entry[1:] if entry is not None and all(map(_agree, entry[0], fingerprint.response)) else None
+        if entry is None or not all(map(_agree, entry[0], fingerprint.response)):
+            return None
+        kept = entry[1].get(KEPT)
+        return entry[1:] if kept is None or (self.inputs_folder / Kept(*kept).file).exists() else None
 
     def append(self, section: str, fingerprints: list[SampleFingerprint], rows: list[Row], notes: list[str]) -> None:
         if self._folder is not None:
@@ -55,6 +65,7 @@ class ResumeLog:
             for path in self._files():
                 path.unlink(missing_ok=True)
         if self._folder is not None:
+            shutil.rmtree(self.inputs_folder, ignore_errors=True)
             with suppress(OSError):  # it may hold the progress of other settings
                 self._folder.rmdir()
 

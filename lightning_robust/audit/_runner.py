@@ -3,21 +3,27 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
+from torchmetrics import Metric
 
 from lightning_robust.attacks.internal import check_for_evaluation, takes_slabs
+from lightning_robust.audit._batch_size import BatchSplitter
 from lightning_robust.audit._digests import digest
+from lightning_robust.audit._extra_metrics import ExtraMetrics
+from lightning_robust.audit._kept_inputs import KEPT, Kept, keep
+from lightning_robust.audit._progress_bar import ProgressBar
 from lightning_robust.audit._ranks import Ranks
 from lightning_robust.audit._resume_log import ResumeLog, SampleFingerprint
+from lightning_robust.audit._sample_identity import identify
 from lightning_robust.audit._samples import Batch, Samples
-from lightning_robust.audit._sections.base import DoesNotApply, Row, Section
+from lightning_robust.audit._sections.attacks import AttacksSection
+from lightning_robust.audit._sections.base import ADVERSARIAL, DoesNotApply, Row, Section
+from lightning_robust.audit._sections.by_metrics import MetricAttacksSection
 from lightning_robust.audit._settings import Settings
 from lightning_robust.audit._tasks.base import TaskAudit
 from lightning_robust.audit._tasks.by_metrics import MetricAudit
@@ -30,16 +36,12 @@ from lightning_robust.core.guard import guard_without_copies, seed_global_genera
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.cache import ProbeCache
 from lightning_robust.core.probe.probed_model import ProbedModel
-from lightning_robust.core.progress import listen_to_progress, progress_of_part, report_progress
 from lightning_robust.core.random_state import RandomState, generators_of
 from lightning_robust.core.rows import first_rows, on_rows
 from lightning_robust.core.slabs import map_slabs, slabs_of
 from lightning_robust.core.threat.noise import derive_seed
 from lightning_robust.tasks import Classification, Task
 from lightning_robust.tasks.internal import with_default_task
-
-_BAR = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
-_BAR_OF_A_STREAM = "{desc}: {n:.0f} samples, {elapsed}{postfix}"
 
 
 class AuditRunner:
@@ -52,17 +54,27 @@ class AuditRunner:
         skipped: The reason for each of the others.
         notes: The texts of the `RobustnessWarning`s so far, which are held back.
         resumed: How many outcomes came from the resume log.
+        metrics: The user's.
+        kept: Where this rank's adversarial inputs are, by the index of their sample.
     """
 
     of_task: TaskAudit
 
     def __init__(
-        self, follower: StepFollower, settings: Settings, task: Task | None, samples: Samples, ranks: Ranks
+        self,
+        follower: StepFollower,
+        settings: Settings,
+        task: Task | None,
+        metrics: Mapping[str, Metric],
+        samples: Samples,
+        ranks: Ranks,
     ) -> None:
         self._follower, self._given_task, self._samples, self._ranks = follower, task, samples, ranks
         self._space, self._seed = settings.space, settings.seed
-        extras = settings.extra_attacks.values()
-        self._has_foreign_attacks = not all(map(takes_slabs, extras))
+        users = [*(settings.attacks or {}).values(), *settings.extra_attacks.values()]
+        self._has_foreign_attacks = not all(map(takes_slabs, users))
+        self._split = BatchSplitter(self._has_foreign_attacks)
+        self.kept: dict[int, Kept] = {}
         self.sections: dict[str, Section] = {}
         self.skipped: dict[str, str] = {}
         self.notes: set[str] = set()
@@ -76,11 +88,13 @@ class AuditRunner:
             self.settings = dataclasses.replace(settings, task=task or find_task(view, x, y))
             with with_default_task(self.settings.task):
                 self._choose_sections(view.model, self.settings, x, y)
+            attacks = cast(AttacksSection | MetricAttacksSection, self.sections["attacks"])
+            self.metrics = ExtraMetrics(metrics, attacks, task, x.device)
 
     def _choose_sections(self, model: Model, settings: Settings, x: Tensor, y: Tensor) -> None:
         with first_rows(x) as first:
             x, y, is_classifier = first.clone(), y[: len(first)], type(settings.task) is Classification
-            self.of_task = ClassifierAudit(model, x) if is_classifier else MetricAudit(settings, model, x, y)
+            self.of_task = ClassifierAudit(settings, model, x) if is_classifier else MetricAudit(settings, model, x, y)
             for name, build in self.of_task.builders.items():
                 try:
                     if name in settings.skip:
@@ -92,50 +106,55 @@ class AuditRunner:
     def run(self, resume_log: ResumeLog, progress: bool) -> list[Row]:
         """Every rank's records, one for each labelled sample, by index. `notes` and `resumed` then cover all ranks."""
         own: list[Row] = []
-        total, hidden = self._samples.own_count, not progress or self._ranks.rank > 0
-        layout = _BAR_OF_A_STREAM if total is None else _BAR
-        with tqdm(desc="Audit", total=total, bar_format=layout, miniters=0, smoothing=0, disable=hidden) as bar:
-
-            def show(section: str, share_done: float) -> None:
-                self._ranks.raise_if_another_failed()
-                if not hidden:
-                    bar.set_postfix_str(section, refresh=False)
-                    bar.update(max(0, finished + int(len(batch.indices) * share_done) - bar.n))
-
-            finished = 0
+        self._resume_log = resume_log
+        with closing(ProgressBar(self._samples.own_count, progress, self._ranks)) as bar:
             for batch in self._samples:
-                own += self._measure_batch(batch, resume_log, show)
-                show("", 1)
-                finished += len(batch.indices)
+                with bar.of_batch(len(batch.indices)):
+                    own += self._measure_batch(batch, bar)
         records, notes, resumed = zip(*self._ranks.gather((own, self.notes, self.resumed)), strict=True)
         self.notes, self.resumed = set().union(*notes), sum(resumed)
         return sorted(itertools.chain(*records), key=lambda record: record["index"])
 
-    def _measure_batch(self, batch: Batch, resume_log: ResumeLog, show: Callable[[str, float], None]) -> list[Row]:
-        """`show` gets the section at work, and the share of the batch done."""
+    def _measure_batch(self, batch: Batch, bar: ProgressBar) -> list[Row]:
+        """Each slab goes through all sections before the next, so that the first shows how long the audit will take."""
         view = self._view(batch)
         self._batches += 1
         if not view.count(rows := view.labelled_rows()):
             return []
         with self._guarded(view, rows) as (x, y), with_default_task(self.settings.task):
-            if self._given_task is None:
-                with warnings_into(self.notes):
-                    confirm_task(self.settings.task, view, x, y)
             indices = torch.tensor(batch.indices, device=x.device)[rows].tolist()
-            # A random model gets new draws in each batch, and every section judges it on the same ones.
-            seed_global_generators(derive_seed(self._seed, batch.indices[0]), x.device)
-            draws = RandomState({x.device}, generators_of(view.model) if self.of_task.probed.is_random else ())
             with warnings_into(self.notes):
-                probed, y, clean, responses = self.of_task.measure_clean(view.model, x, y)
-            records = [{"index": index, **record} for index, record in zip(indices, clean, strict=True)]
-            fingerprints = list(map(SampleFingerprint, indices, map(digest, x, y.cpu()), responses))
-            for number, name in enumerate(self.sections):
-                draws.restore()
-                with listen_to_progress(partial(show, name)), progress_of_part(number, len(self.sections)):
-                    report_progress(0)
-                    outcomes = self._rows(name, probed, x, y, fingerprints, resume_log)
-                for record, row in zip(records, outcomes, strict=True):
-                    record[name] = row
+                if self._given_task is None:
+                    confirm_task(self.settings.task, view, x, y)
+                slabs = self._split(ProbedModel(view.model, x, form=self.settings.task._output_form), x)
+            # A random model, whose batches stay whole, gets new draws in each.
+            seed_global_generators(derive_seed(self._seed, batch.indices[0]), x.device)
+            measured = map_slabs(lambda slab: self._measure_slab(view, indices[slab], x[slab], y[slab], bar), slabs)
+        return list(itertools.chain(*measured))
+
+    def _measure_slab(self, view: BatchView, indices: list[int], x: Tensor, y: Tensor, bar: ProgressBar) -> list[Row]:
+        # Every section judges a random model on the same draws.
+        draws = RandomState({x.device}, generators_of(view.model) if self.of_task.probed.is_random else ())
+        with warnings_into(self.notes):
+            probed, targets, clean, responses = self.of_task.measure_clean(view.model, x, y)
+        records = [
+            {"index": index, **identify(self._samples.dataset, index, x[row : row + 1], self.settings), **clean[row]}
+            for row, index in enumerate(indices)
+        ]
+        fingerprints = list(map(SampleFingerprint, indices, map(digest, x, targets.cpu()), responses))
+        count = len(self.sections) + bool(self.metrics)
+        if self.metrics:  # first, so that one that does not fit the model fails at once
+            draws.restore()
+            with bar.of_section("metrics", 0, count), warnings_into(self.notes), with_default_task(None):
+                self.metrics.update(view, x, y if self.settings.is_labelled else targets)
+        for number, name in enumerate(self.sections, start=bool(self.metrics)):
+            draws.restore()
+            with bar.of_section(name, number, count):
+                outcomes = self._rows(name, probed, x, targets, records, fingerprints)
+            for record, row in zip(records, outcomes, strict=True):
+                record[name] = row
+                if KEPT in row:
+                    self.kept[record["index"]] = Kept(*row.pop(KEPT))
         for record in records:
             self.of_task.conclude(record, self.sections)
         return records
@@ -166,12 +185,12 @@ class AuditRunner:
         probed: ProbedModel,
         x: Tensor,
         y: Tensor,
+        records: list[Row],
         fingerprints: list[SampleFingerprint],
-        resume_log: ResumeLog,
     ) -> list[Row]:
         rows: dict[int, Row] = {}
         for place, fingerprint in enumerate(fingerprints):
-            if (logged := resume_log.find(name, fingerprint)) is not None:
+            if (logged := self._resume_log.find(name, fingerprint)) is not None:
                 rows[place] = logged[0]
                 self.notes.update(logged[1])
         self.resumed += len(rows)
@@ -179,7 +198,8 @@ class AuditRunner:
             notes: set[str] = set()
             with warnings_into(notes):
                 measured = self._measure(name, probed, x, y, missing)
-            resume_log.append(name, [fingerprints[place] for place in missing], measured, sorted(notes))
+                self._keep_inputs(name, probed, y, records, dict(zip(missing, measured, strict=True)))
+            self._resume_log.append(name, [fingerprints[place] for place in missing], measured, sorted(notes))
             rows.update(zip(missing, measured, strict=True))
             self.notes |= notes
         return [rows[place] for place in range(len(x))]
@@ -191,6 +211,20 @@ class AuditRunner:
         may_split = probed.divisible and not (name == "attacks" and self._has_foreign_attacks)
         with on_rows(places):
             return list(itertools.chain(*map_slabs(measure, slabs_of(x[: len(places)], may_split))))
+
+    def _keep_inputs(self, name: str, probed: ProbedModel, y: Tensor, records: list[Row], rows: dict[int, Row]) -> None:
+        """Takes the adversarial inputs out of these rows, which are by their place in the slab."""
+        found = {place: inputs for place, row in rows.items() if (inputs := row.pop(ADVERSARIAL, None)) is not None}
+        places = [
+            place
+            for place in (found if self.settings.keep_adversarial else ())
+            if self.of_task.is_worst_so_far(records[place], name, rows[place], self.sections)
+        ]
+        if places:
+            with on_rows(places):
+                tensors = self.of_task.evidence(probed, torch.stack([found[place] for place in places]), y[places])
+            for place, kept in zip(places, keep(self._resume_log.inputs_folder, tensors), strict=True):
+                rows[place][KEPT] = kept
 
 
 @contextmanager

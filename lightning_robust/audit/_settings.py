@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lightning_robust.attacks import PGD, Attack
+from lightning_robust.attacks.internal import threat_model_of
 from lightning_robust.core.threat.per_feature import Radius
 from lightning_robust.core.threat.space import InputSpace
+from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.geometric import Affine, BoxSearch, Search, Transform
 from lightning_robust.symmetry import Group
 from lightning_robust.tasks import Classification, Task
@@ -57,6 +59,8 @@ class Settings:
     preset: str
     space: InputSpace
     seed: int
+    attacks: dict[str, Attack] | None
+    """The user's, in place of the preset's."""
     extra_attacks: dict[str, Attack]
     group: Group | None
     transform: Transform | None
@@ -64,6 +68,9 @@ class Settings:
     members: str | None
     skip: list[str]
     examples: int
+    keep_adversarial: bool
+    is_labelled: bool
+    """Otherwise the model's own answers serve as labels."""
     task: Task = field(default_factory=Classification)
     """Once it is known."""
     budget: Preset = field(init=False)
@@ -71,6 +78,16 @@ class Settings:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "budget", PRESETS[self.preset])
+
+    @property
+    def threat(self) -> ThreatModel:
+        return ThreatModel(self.eps, self.norm, self.space)
+
+    @property
+    def has_own_threat(self) -> bool:
+        """Whether any of the user's attacks searches something else than the audit's ball, or does not say what."""
+        threats = map(threat_model_of, (self.attacks or {}).values())
+        return not all(own is not None and own.contains(self.threat) and self.threat.contains(own) for own in threats)
 
     def steps_in_its_norm(self, steps: int) -> int:
         return max(steps, _L1_STEPS) if self.norm == "l1" else steps

@@ -33,8 +33,12 @@ def slabs_of(x: Tensor, may_split: bool = True) -> list[slice]:
     """
     if not (may_split and x.is_cpu) or (size := x.numel() * x.element_size()) <= _WHOLE_BYTES:
         return [slice(None)]
-    parts = math.ceil(len(x) / max(_SLAB_BYTES * len(x) // size, 1))
-    return [slice(*ends) for ends in pairwise(len(x) * part // parts for part in range(parts + 1))]
+    return equal_slices(len(x), max(_SLAB_BYTES * len(x) // size, 1))
+
+
+def equal_slices(count: int, longest: int) -> list[slice]:
+    parts = math.ceil(count / longest)
+    return [slice(*ends) for ends in pairwise(count * part // parts for part in range(parts + 1))]
 
 
 def split_into_slabs(x: Tensor) -> list[Tensor]:

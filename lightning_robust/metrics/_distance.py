@@ -14,6 +14,7 @@ from lightning_robust.core.logits import Model
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.metrics._accuracy import probed_for_task
 from lightning_robust.metrics._base import RobustnessMetric
+from lightning_robust.metrics._found_errors import report_errors
 
 
 class AdversarialDistance(RobustnessMetric):
@@ -60,7 +61,9 @@ class AdversarialDistance(RobustnessMetric):
     def measure(self, model: Model, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         check_inputs(self.attack, x)
         probed, y = probed_for_task(self.attack.task, model, x, y)
-        return {"distance": self.attack._nearest(probed, x, y)[1]}
+        nearest, distances = self.attack._nearest(probed, x, y)
+        report_errors(self.attack, x, nearest, y, ((distances > 0) & distances.isfinite()).to(x.device))
+        return {"distance": distances}
 
     def compute(self) -> dict[str, Tensor]:
         """The `"median"` over all samples: the least radius at which at most half survive. NaN if there were none."""

@@ -13,7 +13,7 @@ from lightning_robust import Ensemble, InputSpace, RobustnessWarning, metrics
 from lightning_robust.attacks import PGD, Transfer
 from lightning_robust.audit import audit
 from lightning_robust.audit._intervals import mean, mean_of_rates, share
-from lightning_robust.audit._sections.attacks import MaskingSection
+from lightning_robust.audit._sections.masking import MaskingSection
 from lightning_robust.audit._settings import OPTIONAL_SECTIONS, PRESETS
 from lightning_robust.geometric import Affine, BoxSearch
 from tests.audit.test_audit_samples import errs_in_a_corner, near_the_corner, threshold

@@ -74,7 +74,7 @@ def test_each_row_of_a_linear_classifier_gets_its_exact_answer(preset, skip):
     assert curve == {multiple: survives(multiple).sum() for multiple in curve}
     assert (curve[0] > curve[0.5] > curve[1] > curve[2] > 0, report.doubts) == (True, [])
     assert skip or content["parts"]["masking"]["shares"]["unbounded"]["count"] == 0
-    assert "Robust accuracy, linf 0.25 to 300 by feature, on the 75.0% of entries in the mask" in str(report)
+    assert "its own limit, from 0.25 to 300, in the 75.0% of values that may change (the linf norm)" in str(report)
 
 
 @slow

@@ -1,4 +1,4 @@
-"""Putting a report's two files into a folder, so that they never disagree and no other report is lost."""
+"""Putting a report's files into a folder, so that they never disagree and no other report is lost."""
 
 import itertools
 import json
@@ -10,29 +10,53 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 JSON, PAGE = "report.json", "report.html"
+_ATTACHED = "adversarial"
+
+
+def attachment_name(number: int, digest: str) -> str:
+    """With a hash of the content, so that a report never takes the files of another for its own."""
+    return f"{_ATTACHED}/part-{number:05}-{digest[:12]}.safetensors"
+
+
+def attachments_in(folder: Path | None) -> dict[str, Path]:
+    """By their names in a report. The user's own files in the same subfolder are not among them."""
+    paths = [] if folder is None else sorted(folder.glob(f"{_ATTACHED}/part-[0-9]*-{'[0-9a-f]' * 12}.safetensors"))
+    return {f"{_ATTACHED}/{path.name}": path for path in paths}
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Those of a report, the page first."""
+    """The page and the JSON, in this order."""
     return [folder / name for name in (PAGE, JSON) if (folder / name).exists()]
 
 
-def replace_files(folder: Path, texts: dict[str, str]) -> Path | None:
-    """Write all of `texts`, by file name, or change nothing. Returns where another report went, if one was there."""
-    old, is_a_repeat = files_in(folder), _holds_the_same_result(folder / JSON, texts[JSON])
+def replace_files(folder: Path, texts: dict[str, str], attached: dict[str, Path]) -> Path | None:
+    """Write all of `texts` and copy all of `attached`, by file name, or change nothing.
+
+    Returns where another report went, if one was there.
+    """
+    old, there = files_in(folder), attachments_in(folder)
+    is_a_repeat = _holds_the_same_result(folder / JSON, texts[JSON])
+    # A repeat keeps the inputs that are there, since the report being saved may have lost its own.
+    old += [] if is_a_repeat else there.values()
+    attached = {name: path for name, path in attached.items() if not (is_a_repeat and name in there)}
     with TemporaryDirectory(prefix=".unfinished-", dir=folder) as name:
         staging = Path(name)
         for file, text in texts.items():
             _write(staging / file, text)
-        aside = _new_folder_for(old[-1]) if old else staging
+        for file, source in attached.items():
+            shutil.copyfile(source, staging / Path(file).name)
+        aside = _new_folder_in(folder, min(path.stat().st_mtime for path in old)) if old else staging
         # The page leaves first and comes last, so that not even a kill leaves one beside the JSON of another report.
-        leaving = [(path, aside / path.name) for path in old]
-        coming = [(staging / file, folder / file) for file in (JSON, PAGE) if file in texts]
+        leaving = [(path, aside / path.relative_to(folder)) for path in old]
+        coming = [
+            (staging / Path(file).name, folder / file) for file in (*attached, JSON, PAGE) if file in texts | attached
+        ]
         try:
             _move_all_or_none(leaving + coming)
         finally:
-            with suppress(OSError):  # it is empty only if the old files went back
-                aside.rmdir()
+            for emptied in (folder / _ATTACHED, aside / _ATTACHED, aside):
+                with suppress(OSError):
+                    emptied.rmdir()
     if is_a_repeat:
         shutil.rmtree(aside, ignore_errors=True)  # the new report is in place, even if this fails
     return aside if old and not is_a_repeat else None
@@ -53,10 +77,10 @@ def _write(path: Path, text: str) -> None:
         os.fsync(file.fileno())
 
 
-def _new_folder_for(file: Path) -> Path:
-    stem = f"earlier-{datetime.fromtimestamp(file.stat().st_mtime, timezone.utc):%Y%m%d-%H%M%S}"
+def _new_folder_in(parent: Path, written: float) -> Path:
+    stem = f"earlier-{datetime.fromtimestamp(written, timezone.utc):%Y%m%d-%H%M%S}"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    folder = next(path for path in map(file.with_name, names) if not path.exists())
+    folder = next(path for path in map(parent.joinpath, names) if not path.exists())
     folder.mkdir()
     return folder
 
@@ -64,6 +88,8 @@ def _new_folder_for(file: Path) -> Path:
 def _move_all_or_none(moves: list[tuple[Path, Path]]) -> None:
     try:
         for source, target in moves:
+            if not target.parent.exists():
+                target.parent.mkdir()
             source.replace(target)
     except BaseException:
         for source, target in reversed(moves):

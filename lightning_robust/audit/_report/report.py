@@ -6,12 +6,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lightning_robust.audit._report.files import JSON, PAGE, files_in, replace_files
+from lightning_robust.audit._report.files import JSON, PAGE, attachments_in, files_in, replace_files
 from lightning_robust.audit._report.page import render_page
 from lightning_robust.audit._report.summary import summary_of
 from lightning_robust.core.errors import warn
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Report:
@@ -19,6 +19,7 @@ class Report:
 
     def __init__(self, content: dict[str, Any]) -> None:
         self._stored, self._content = content, _migrated(content)
+        self._folder: Path | None = None  # where its adversarial inputs are
 
     @classmethod
     def load(cls, path: str | Path) -> "Report":
@@ -34,6 +35,7 @@ class Report:
                 f"{file} has format version {version!r}, and this release reads up to version {FORMAT_VERSION}. "
                 "Upgrade lightning_robust."
             )
+        report._folder = file.parent.absolute()
         return report
 
     @property
@@ -72,6 +74,15 @@ class Report:
         return self._content["metrics"]["accuracy"][side]["value"]
 
     @property
+    def extra_metrics(self) -> dict[str, float]:
+        """The results of `metrics=`, with keys such as `"distance/median"` or `"f1/attacked"`. NaN if not finite."""
+        return {
+            f"{metric['name']}/{key}" if key else metric["name"]: math.nan if value is None else value
+            for metric in self._content["extra_metrics"]
+            for key, value in metric["values"].items()
+        }
+
+    @property
     def skipped(self) -> dict[str, str]:
         """The sections that did not run, each with the reason."""
         return dict(self._content["skipped"])
@@ -91,18 +102,25 @@ class Report:
         return copy.deepcopy(self._stored)
 
     def save(self, folder: str | Path) -> None:
-        """Write both `report.json` and `report.html`, or neither. Another report there is moved into a subfolder."""
+        """Write `report.json`, `report.html` and any adversarial inputs, or nothing.
+
+        Another report there is moved into a subfolder.
+        """
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         texts = {JSON: json.dumps(self._stored, allow_nan=False) + "\n"}
+        listed = (self._content["adversarial"] or {}).get("files", [])
+        attached = {name: path for name, path in attachments_in(self._folder).items() if name in listed}
         try:
             texts[PAGE] = render_page(self._content)
         except ModuleNotFoundError:
             if not files_in(folder):  # keep the results, unless that leaves another report's page beside them
-                replace_files(folder, texts)
+                replace_files(folder, texts, attached)
             raise
-        if (aside := replace_files(folder, texts)) is not None:
+        if (aside := replace_files(folder, texts, attached)) is not None:
             warn(f"The folder held another report, which is now in {aside}")
+        if len(attached) < len(listed):
+            warn(f"The report is saved without adversarial inputs that are no longer in {self._folder}.")
 
     def __str__(self) -> str:
         return summary_of(self._content)
@@ -115,4 +133,8 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     if content["format_version"] == 2:  # it was only for classifiers
         accuracy = {"clean": content["clean_accuracy"], "attacked": content["robust_accuracy"]}
         content = content | {"format_version": 3, "task": "classification", "metrics": {"accuracy": accuracy}}
+    if content["format_version"] == 3:  # it always had labels and the preset's attacks
+        settings = content["settings"] | {"attacks": None, "own_threat": False}
+        added = {"labels": "given", "settings": settings, "extra_metrics": [], "adversarial": None}
+        content = content | {"format_version": 4, **added}
     return content

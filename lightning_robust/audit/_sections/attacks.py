@@ -1,4 +1,4 @@
-"""The sections that search the eps-ball: the worst case and the masking checks."""
+"""The section that gives a classifier's worst case over the attacks."""
 
 import re
 from collections.abc import Mapping
@@ -8,9 +8,8 @@ from torch import Tensor
 
 from lightning_robust.attacks import MORA, Attack, AutoAttack, SummedLogits, Triage, WorstCase
 from lightning_robust.attacks.internal import (
-    AttackFunction,
+    FollowedUp,
     check_for_evaluation,
-    may_index_by_fixed_features,
     require_misclassification,
 )
 from lightning_robust.audit._examples import Gallery, before_and_after
@@ -20,28 +19,30 @@ from lightning_robust.audit._sections.attack_checks import (
     OPTIMISES_AT_TEST_TIME,
     TRIAGES_SQUARE,
     check_gain_of_square,
-    judge_masking,
     optimises_at_test_time,
 )
-from lightning_robust.audit._sections.base import DoesNotApply, Findings, Row, Section, as_rows
+from lightning_robust.audit._sections.base import ADVERSARIAL, Findings, Row, Section
 from lightning_robust.audit._sections.ensemble import has_members
 from lightning_robust.audit._settings import Settings
 from lightning_robust.core.logits import Model, is_correct
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import on_rows
-from lightning_robust.core.threat.threat_model import ThreatModel
-from lightning_robust.metrics import MaskingChecks
 
 EXTRA = "Extra: "
-_ALREADY_COUNTED = "{} breaks samples that PGD misses. They count against the robust accuracy, but there may be more."
+_UNDECIDED = "Undecided, and not counted as robust"
 
 
 class AttacksSection(Section):
     def __init__(self, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
-        for extra in settings.extra_attacks.values():
-            require_misclassification(extra, "A classifier's audit")
-        chosen = _choose_attacks(settings, probed, x)
-        self._series = WorstCase(dict(sorted(chosen.items(), key=lambda item: item[0].startswith(AUTOATTACKS_SQUARE))))
+        for attack in (*(settings.attacks or {}).values(), *settings.extra_attacks.values()):
+            require_misclassification(attack, "A classifier's audit")
+        self._has_own_attacks = settings.attacks is not None
+        chosen = _choose_attacks(settings, probed, x) if settings.attacks is None else settings.attacks
+        chosen = chosen | {f"{EXTRA}{name}": attack for name, attack in settings.extra_attacks.items()}
+        chosen = dict(sorted(chosen.items(), key=lambda item: item[0].startswith(AUTOATTACKS_SQUARE)))
+        self.for_metrics = chosen
+        # The preset's attacks follow themselves up. The user's get what AdversarialAccuracy would give them.
+        self._series = WorstCase(chosen | {name: FollowedUp(own) for name, own in (settings.attacks or {}).items()})
         self._optimises = optimises_at_test_time(probed, x)
         self.was_adapted = probed.is_adapted
         self._space, self._gallery = settings.space, Gallery(settings.examples if x.ndim in (4, 5) else 0)
@@ -58,12 +59,16 @@ class AttacksSection(Section):
         else:
             broken |= state.best.is_reached
         rows: list[Row] = []
-        fell_back = self._credit(probed, x, classes, cast(Tensor, outcome.by_black_box) & (found_in == 0))
+        by_square = cast(Tensor, outcome.by_black_box) & (found_in == 0) & (not self._has_own_attacks)
+        fell_back, undecided = self._credit(probed, x, classes, by_square), cast(Tensor, outcome.undecided).tolist()
         for i, (position, is_broken) in enumerate(zip(found_in.tolist(), broken.tolist(), strict=True)):
             name = fell_back.get(i, [*names, "clean"][position])
-            row: Row = {"broken_by": name if is_broken else None, "prediction": predictions[i]}
-            if is_broken and position >= 0 and self._gallery.admits(int(classes[i])):
-                row["pictures"] = before_and_after(x[i : i + 1], outcome.inputs[i : i + 1], self._space)
+            name = name if is_broken else _UNDECIDED if undecided[i] else None
+            row: Row = {"broken_by": name, "prediction": predictions[i]}
+            if is_broken and position >= 0:
+                row[ADVERSARIAL] = outcome.inputs[i]
+                if self._gallery.admits(int(classes[i])):
+                    row["pictures"] = before_and_after(x[i : i + 1], outcome.inputs[i : i + 1], self._space)
             rows.append(row)
         return rows
 
@@ -86,6 +91,8 @@ class AttacksSection(Section):
         turns = list(self._series.attacks.items())
         if any(row["broken_by"] == TRIAGES_SQUARE for row in rows):
             turns.insert(1, (TRIAGES_SQUARE, turns[0][1]))
+        if any(row["broken_by"] == _UNDECIDED for row in rows):
+            turns.append((_UNDECIDED, self._series))
         for name, attack in turns:
             so_far.add(name)
             accuracy = share(row["broken_by"] not in so_far for row in rows)
@@ -103,7 +110,7 @@ def written(attack: Attack) -> str:
     return re.sub(r" at 0x\w+", "", repr(attack))
 
 
-def _choose_attacks(settings: Settings, probed: ProbedModel, x: Tensor) -> dict[str, Attack | AttackFunction]:
+def _choose_attacks(settings: Settings, probed: ProbedModel, x: Tensor) -> dict[str, Attack]:
     budget = settings.budget
     shared: dict[str, Any] = {name: getattr(settings, name) for name in ("eps", "norm", "space", "seed")}
     attacks: dict[str, Attack] = {"Triage": Triage(**shared)}
@@ -119,46 +126,4 @@ def _choose_attacks(settings: Settings, probed: ProbedModel, x: Tensor) -> dict[
             attacks["SummedLogits"] = SummedLogits(settings.pgd(), members=settings.members)
         else:
             attacks["MORA"] = MORA(steps=budget.steps, targets=budget.targets, members=settings.members, **shared)
-    return {**attacks, **{f"{EXTRA}{name}": attack for name, attack in settings.extra_attacks.items()}}
-
-
-class MaskingSection(Section):
-    def __init__(self, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
-        if may_index_by_fixed_features(probed, ThreatModel(settings.eps, settings.norm, settings.space), x):
-            raise DoesNotApply("Its unbounded run would move fixed features, which this model may use as indices.")
-        self._is_random, self._norm = probed.is_random, settings.norm
-        self._metric = MaskingChecks(settings.pgd(), queries=settings.budget.masking_queries, members=settings.members)
-        in_the_ball = {"white_box": self._metric.attack, **self._metric._weaker}
-        self._attack_names = {key: type(attack).__name__ for key, attack in in_the_ball.items()}
-
-    def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
-        outcomes = self._metric.measure(model, x, classes)
-        return as_rows({name: outcomes[name] for name in self._metric._shares if name in outcomes})
-
-    def broken_by(self, row: Row) -> str | None:
-        failed = (attack for key, attack in self._attack_names.items() if not row.get(key, True))
-        return next((f"The masking checks' {attack}" for attack in failed), None)
-
-    def summarise(self, rows: list[Row]) -> Row:
-        shares = {name: share(row[name] for row in rows) for name in rows[0]}
-        return {"shares": shares, "findings": self._failed(rows, len(rows))}
-
-    def findings(self, records: list[Row], sections: Mapping[str, Section]) -> Findings:
-        rows = [record["masking"] for record in records]
-        attacks = cast(AttacksSection, sections["attacks"])
-        survivors = [record["masking"] for record in records if record["attacks"]["broken_by"] is None]
-        # The checks follow the model's own gradient, which the worst case has got past or done without.
-        survivors = [
-            row | {"unbounded": False} if attacks.was_adapted or row["zero_gradients"] else row for row in survivors
-        ]
-        surviving = set(self._failed(survivors, len(rows)))
-        if self._is_random:  # some attack is always lucky on some draw
-            surviving = {check for check in surviving if not check.startswith("only_")}
-        return judge_masking(self._failed(rows, len(rows)), surviving, attacks._series.attacks, self._norm)
-
-    def _failed(self, rows: list[Row], total: int) -> dict[str, str]:
-        """What each check means that these rows, out of `total`, fail."""
-        failed = self._metric._findings({name: sum(row[name] for row in rows) / total for name in next(iter(rows), ())})
-        for name in (name for name in failed if name.startswith("only_")):
-            failed[name] = _ALREADY_COUNTED.format(self._attack_names[name.removeprefix("only_")])
-        return failed
+    return attacks

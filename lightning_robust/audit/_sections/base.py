@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_robust.audit._intervals import finite
+from lightning_robust.audit._settings import Settings
 from lightning_robust.core.logits import Model
 
 Row = dict[str, Any]
 """Plain values that JSON can hold."""
+ADVERSARIAL = "adversarial"
+"""Under this key a section may hand the runner the input behind a row, which does not stay in the row."""
 
 
 class Findings(NamedTuple):
@@ -22,6 +25,11 @@ class Findings(NamedTuple):
 
 class DoesNotApply(Exception):
     """Raised by a section's constructor, with the reason that the report gives."""
+
+
+def require_the_audits_ball(settings: Settings) -> None:
+    if settings.has_own_threat:
+        raise DoesNotApply("It is about changes of up to eps, and your attacks have a threat of their own.")
 
 
 class Section(ABC):

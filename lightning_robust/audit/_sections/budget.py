@@ -1,4 +1,4 @@
-"""Holding a user's extra attack to the audit's budget."""
+"""The user's attacks in an audit: extra ones are held to its budget, and those that replace its own are not."""
 
 from torch import Tensor
 
@@ -7,12 +7,21 @@ from lightning_robust.attacks.internal import (
     AttackFunction,
     AttackWrapper,
     Outcome,
+    evaluation_attack,
     run_attack,
     threat_model_of,
     untargeted_attack,
 )
 from lightning_robust.core.probe.probed_model import ProbedModel
+from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import ThreatModel
+
+
+def in_space(attack: Attack | AttackFunction, space: InputSpace) -> Attack:
+    """A ball with the default space takes the audit's, which says what the batches hold."""
+    attack = evaluation_attack(attack, "An audit", counts_samples=False)
+    own = threat_model_of(attack)
+    return attack._replace(space=space) if own is not None and own.space == InputSpace() != space else attack
 
 
 class WithinBudget(AttackWrapper):

@@ -12,14 +12,14 @@ from lightning_robust.audit._examples import masks_before_and_after
 from lightning_robust.audit._scores import Scores, SegmentationScores
 from lightning_robust.audit._sections.attack_checks import OPTIMISES_AT_TEST_TIME, optimises_at_test_time
 from lightning_robust.audit._sections.attacks import EXTRA, written
-from lightning_robust.audit._sections.base import Findings, Row, Section
+from lightning_robust.audit._sections.base import ADVERSARIAL, Findings, Row, Section
 from lightning_robust.audit._sections.curve import Radii
 from lightning_robust.audit._settings import Settings
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.progress import progress_of_part
 from lightning_robust.core.threat.per_feature import Radius
-from lightning_robust.tasks import Regression, Segmentation
+from lightning_robust.tasks import Regression, Segmentation, Task
 
 _MOST_WITHOUT_GRADIENT = 0.01  # all of a small net's ReLUs may be off for a few samples
 
@@ -29,14 +29,16 @@ class MetricAttacksSection(Section):
 
     def __init__(self, scores: Scores, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
         self._scores, self._form, self._space = scores, settings.task._output_form, settings.space
-        self._attacks = _attacks_at(settings.eps, settings, probed, in_full=True)
-        for name, attack in settings.extra_attacks.items():
+        extras = {f"{EXTRA}{name}": attack for name, attack in settings.extra_attacks.items()}
+        for name, attack in ((settings.attacks or {}) | settings.extra_attacks).items():
             if attack.task._output_form != self._form:
                 raise ValueError(
-                    f"The extra attack {name!r} has the task {attack.task!r}, and the audit has {settings.task!r}. "
-                    "Leave out the attack's task=, or derive its task from the audit's."
+                    f"The {'extra ' * (name in settings.extra_attacks)}attack {name!r} has the task {attack.task!r}, "
+                    f"and the audit has {settings.task!r}. Leave out the attack's task=, or derive its task from the "
+                    "audit's."
                 )
-            self._attacks[f"{EXTRA}{name}"] = attack
+        self._attacks = _attacks_at(settings.eps, settings, probed, in_full=True) | extras
+        self.for_metrics = (settings.attacks or _preset_attacks(settings.eps, settings, None, in_full=True)) | extras
         self._optimises, self._pictures_left = optimises_at_test_time(probed, x), settings.examples
 
     def measure(self, model: Model, x: Tensor, y: Tensor) -> list[Row]:
@@ -55,7 +57,7 @@ class MetricAttacksSection(Section):
                 masks = {"truth": true[i], "prediction": before[i], "attacked_prediction": after[i]}
                 rows[i]["pictures"] = masks_before_and_after(x[i : i + 1], worst_inputs[i : i + 1], masks, self._space)
                 self._pictures_left -= 1
-        return rows
+        return [row | {ADVERSARIAL: inputs} for row, inputs in zip(rows, worst_inputs, strict=True)]
 
     def summarise(self, rows: list[Row]) -> Row:
         return {"turns": [{"name": name, "settings": written(attack)} for name, attack in self._attacks.items()]}
@@ -76,7 +78,7 @@ class MetricAttacksSection(Section):
 
 
 class MetricCurveSection(Section):
-    """PGD at each radius. At eps itself it takes the worst case."""
+    """PGD at each radius, or the attacks that replace the preset's. At eps itself it takes the worst case."""
 
     def __init__(self, scores: Scores, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
         self._scores, self._form, self._radii = scores, settings.task._output_form, Radii(settings, x)
@@ -89,12 +91,20 @@ class MetricCurveSection(Section):
         probed = ProbedModel(model, x, form=self._form)
         clean = probed.logits(x)
         worst, columns = self._scores.statistics(clean, y), []
+        within_eps: list[Tensor | None] = [None] * len(x)
         for number, attacks in enumerate(self._attacks):
             with progress_of_part(number, len(self._attacks)):
-                for _, outputs in _run(attacks, probed, x, y, clean):
-                    worst = list(map(self._scores.worse, worst, self._scores.statistics(outputs, y)))
+                for inputs, outputs in _run(attacks, probed, x, y, clean):
+                    before, worst = worst, list(map(self._scores.worse, worst, self._scores.statistics(outputs, y)))
+                    for i in (i for i in range(len(x)) if number < self._radii.at_eps and worst[i] != before[i]):
+                        within_eps[i] = inputs[i]
             columns.append(worst)
-        return [{"statistics": list(by_radius)} for by_radius in zip(*columns, strict=True)]
+        by_sample = zip(zip(*columns, strict=True), within_eps, strict=True)
+        return [{"statistics": list(by_radius), ADVERSARIAL: inputs} for by_radius, inputs in by_sample]
+
+    def adds_harm(self, row: Row, attacked: Row) -> bool:
+        """Whether it found a worse input within eps."""
+        return self._scores.worse(attacked, row["statistics"][self._radii.at_eps]) != attacked
 
     def merge(self, row: Row, attacked: Row) -> Row:
         """What any attack found within eps counts at each larger radius too. Returns the worst within eps."""
@@ -120,17 +130,24 @@ def _run(
 
 
 def _attacks_at(eps: Radius, settings: Settings, probed: ProbedModel, in_full: bool) -> dict[str, Attack]:
-    """PGD and, `in_full`, the task's stronger attack."""
-    shared: dict[str, Any] = {"eps": eps, "norm": settings.norm, "space": settings.space, "seed": settings.seed}
-    budget, tasks, attacks = settings.budget, {"": settings.task}, dict[str, Attack]()
+    if settings.attacks is not None:
+        return {name: attack if in_full else attack._replace(eps=eps) for name, attack in settings.attacks.items()}
+    tasks = {"": settings.task}
     if isinstance(settings.task, Regression) and probed.num_classes > 1:  # MAE and RMSE then peak at different inputs
         tasks = {f" ({loss})": Regression(loss) for loss in ("squared", "absolute")}
+    by_task = {suffix: _preset_attacks(eps, settings, task, in_full) for suffix, task in tasks.items()}
+    return {name + suffix: attack for suffix, attacks in by_task.items() for name, attack in attacks.items()}
+
+
+def _preset_attacks(eps: Radius, settings: Settings, task: Task | None, in_full: bool) -> dict[str, Attack]:
+    """PGD and, `in_full`, the stronger attack for the audit's task. Without a `task`, a metric may aim them."""
+    shared: dict[str, Any] = {name: getattr(settings, name) for name in ("norm", "space", "seed")}
+    budget, shared = settings.budget, shared | {"eps": eps, "task": task}
     short, long, of_sea = map(settings.steps_in_its_norm, (budget.pgd_steps, budget.steps, budget.sea_steps))
-    for suffix, task in tasks.items():
-        # A random start may take the side on which a regressor's error first has to pass through zero.
-        attacks[f"PGD-{short}{suffix}"] = PGD(steps=short, random_start=False, task=task, **shared)
-        if in_full and isinstance(task, Segmentation):
-            attacks[f"SEA-{of_sea}"] = SEA(steps=of_sea, task=task, **shared)
-        elif in_full:
-            attacks[f"APGD-{long}{suffix}"] = APGD(steps=long, restarts=budget.restarts, task=task, **shared)
+    # A random start may take the side on which a regressor's error first has to pass through zero.
+    attacks: dict[str, Attack] = {f"PGD-{short}": PGD(steps=short, random_start=False, **shared)}
+    if in_full and isinstance(settings.task, Segmentation):
+        attacks[f"SEA-{of_sea}"] = SEA(steps=of_sea, **shared)
+    elif in_full:
+        attacks[f"APGD-{long}"] = APGD(steps=long, restarts=budget.restarts, **shared)
     return attacks

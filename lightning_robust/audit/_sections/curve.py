@@ -5,15 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from lightning_robust.attacks import Triage
+from lightning_robust.attacks import Triage, WorstCase
 from lightning_robust.attacks.internal import unbounded_radius
 from lightning_robust.audit._intervals import share
-from lightning_robust.audit._sections.base import Row, Section, as_rows
+from lightning_robust.audit._sections.base import Row, Section, as_rows, require_the_audits_ball
+from lightning_robust.audit._sections.found_errors import with_adversarial_inputs
 from lightning_robust.audit._settings import Settings
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.per_feature import PerFeature, Radius, largest
-from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.metrics import AccuracyCurve, AdversarialDistance
 from lightning_robust.metrics.internal import survivors_among
 
@@ -34,7 +34,8 @@ class Radii:
     unit: Radius
 
     def __init__(self, settings: Settings, x: Tensor) -> None:
-        threat = ThreatModel(settings.eps, settings.norm, settings.space)
+        require_the_audits_ball(settings)
+        threat = settings.threat
         self.unit, own = (threat.eps, 1.0) if isinstance(threat.eps, PerFeature) else (1.0, threat.eps)
         values = [factor * own for factor in settings.budget.radii]
         values = [r for r in values if largest(r * self.unit) <= unbounded_radius(threat, x)]
@@ -50,20 +51,27 @@ class Radii:
 
 
 class CurveSection(Section):
-    """Triage at each of a few radii. With many, distances decide, and Triage gets those just above a radius."""
+    """Triage at each of a few radii. With many, distances decide, and Triage gets those just above a radius.
+
+    Attacks of the user's that replace the preset's run at every radius.
+    """
 
     def __init__(self, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
         self._radii = radii = Radii(settings, x)
         self._triage = Triage(settings.eps, settings.norm, space=settings.space, seed=settings.seed)
-        self._metric, self._distance = AccuracyCurve(self._triage, radii.values), None
+        attack = self._triage if settings.attacks is None else WorstCase(settings.attacks)
+        self._metric, self._distance, self._settings = AccuracyCurve(attack, radii.values), None, settings
         # Elsewhere MinimumNorm would refuse, or try more radii with Triage than the curve has.
         is_smooth = not (probed.is_partly_opaque or probed.makes_choices)
-        is_ordinary = probed.repeatable and is_smooth and torch.finfo(x.dtype).bits >= 32
+        is_ordinary = probed.repeatable and is_smooth and torch.finfo(x.dtype).bits >= 32 and settings.attacks is None
         if is_ordinary and not radii.are_multiples and len(radii.values) >= _FEWEST_RADII_FOR_DISTANCES:
             self._distance = AdversarialDistance(settings.norm, steps=_STEPS, space=settings.space, seed=settings.seed)
             self._distance.attack._searches_radii = False
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
+        return with_adversarial_inputs(lambda: self._measure(model, x, classes), self._settings, x, classes)
+
+    def _measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
         if self._distance is None:
             return as_rows(self._metric.measure(model, x, classes))
         distances, probed = self._distance.measure(model, x, classes)["distance"], ProbedModel(model, x)

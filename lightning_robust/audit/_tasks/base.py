@@ -40,6 +40,14 @@ class TaskAudit(ABC):
     def measure_clean(self, model: Model, x: Tensor, y: Tensor) -> CleanBatch: ...
 
     @abstractmethod
+    def is_worst_so_far(self, record: Row, name: str, row: Row, sections: Mapping[str, Section]) -> bool:
+        """Whether the input behind this section's `row` beats those of the sections that are in `record`."""
+
+    def evidence(self, probed: ProbedModel, inputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """What is kept of adversarial inputs."""
+        return {"inputs": inputs, "label": y}
+
+    @abstractmethod
     def conclude(self, record: Row, sections: Mapping[str, Section]) -> None:
         """Adds the sample's worst case over all sections."""
 

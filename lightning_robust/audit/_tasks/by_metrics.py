@@ -64,6 +64,11 @@ class MetricAudit(TaskAudit):
         responses = [[finite(value), norm] for value, norm in zip(blend.loss(outputs).tolist(), own, strict=True)]
         return CleanBatch(probed, y, records, responses)
 
+    def is_worst_so_far(self, record: Row, name: str, row: Row, sections: Mapping[str, Section]) -> bool:
+        if isinstance(curve := sections[name], MetricCurveSection):
+            return curve.adds_harm(row, record["attacks"]["statistics"])
+        return row["worst_by"] != "clean"
+
     def conclude(self, record: Row, sections: Mapping[str, Section]) -> None:
         record["attacked"], record["worst_by"] = record["attacks"]["statistics"], record["attacks"]["worst_by"]
         if isinstance(curve := sections.get("curve"), MetricCurveSection):

@@ -10,11 +10,13 @@ from lightning_robust.audit._data_checks import check_first_samples, check_label
 from lightning_robust.audit._examples import take_examples
 from lightning_robust.audit._gradient_norms import gradient_norms
 from lightning_robust.audit._intervals import share
-from lightning_robust.audit._sections.attacks import AttacksSection, MaskingSection
+from lightning_robust.audit._sections.attacks import AttacksSection
 from lightning_robust.audit._sections.base import Row, Section, as_rows
 from lightning_robust.audit._sections.curve import CurveSection
 from lightning_robust.audit._sections.ensemble import DiversitySection, TransferSection
+from lightning_robust.audit._sections.masking import MaskingSection
 from lightning_robust.audit._sections.symmetry import EquivarianceSection, GeometricSection
+from lightning_robust.audit._settings import Settings
 from lightning_robust.audit._tasks.base import CleanBatch, TaskAudit
 from lightning_robust.core.labels import hard_classes
 from lightning_robust.core.logits import Model, is_correct, other_logits
@@ -23,8 +25,8 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 
 
 class ClassifierAudit(TaskAudit):
-    def __init__(self, model: Model, x: Tensor) -> None:
-        self.probed = ProbedModel(model, x)
+    def __init__(self, settings: Settings, model: Model, x: Tensor) -> None:
+        self.probed, self._is_labelled = ProbedModel(model, x), settings.is_labelled
         self.num_classes = self.probed.num_classes
         self.builders = {
             "attacks": AttacksSection,
@@ -37,25 +39,39 @@ class ClassifierAudit(TaskAudit):
         }
 
     def measure_clean(self, model: Model, x: Tensor, y: Tensor) -> CleanBatch:
-        try:
-            classes = hard_classes(y, len(x), self.probed.num_classes)
-        except ValueError as error:
-            if self.probed.num_classes != 2:  # as a single output counts
-                raise
-            raise ValueError(f"{error} If the model predicts a number, give the audit task=Regression().") from None
-        probed = ProbedModel(model, x, classes)
+        if self._is_labelled:
+            classes = self._classes_of(y, len(x))
+            probed = ProbedModel(model, x, classes)
+        else:
+            probed = ProbedModel(model, x)
+            classes = probed.logits(x).argmax(dim=1)
         records, norms = _clean_records(probed, x, classes), gradient_norms(probed.unadapted(), x, Objective(classes))
         responses = [[record["margin"], norm] for record, norm in zip(records, norms, strict=True)]
         return CleanBatch(probed, classes, records, responses)
 
-    def conclude(self, record: Row, sections: Mapping[str, Section]) -> None:
-        """A sample is robust only if no attack of any section broke it within eps.
+    def _classes_of(self, y: Tensor, count: int) -> Tensor:
+        try:
+            return hard_classes(y, count, self.probed.num_classes)
+        except ValueError as error:
+            if self.probed.num_classes != 2:  # as a single output counts
+                raise
+            raise ValueError(f"{error} If the model predicts a number, give the audit task=Regression().") from None
 
-        A random model has only one verdict, since each further one would be another chance to err by luck.
-        """
-        judges = ["attacks"] if self.probed.is_random else sections
+    def _broken_by(self, record: Row, sections: Mapping[str, Section]) -> str | None:
+        """A random model has only one verdict, since each further one would be another chance to err by luck."""
+        judges = [name for name in (["attacks"] if self.probed.is_random else sections) if name in record]
         attacks = (sections[name].broken_by(record[name]) for name in judges)
-        record["broken_by"] = next(filter(None, attacks), None) if record["correct"] else "clean"
+        return next(filter(None, attacks), None) if record["correct"] else "clean"
+
+    def is_worst_so_far(self, record: Row, name: str, row: Row, sections: Mapping[str, Section]) -> bool:
+        return self._broken_by(record, sections) != self._broken_by(record | {name: row}, sections)
+
+    def evidence(self, probed: ProbedModel, inputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return super().evidence(probed, inputs, y) | {"prediction": probed.logits(inputs).argmax(dim=1)}
+
+    def conclude(self, record: Row, sections: Mapping[str, Section]) -> None:
+        """A sample is robust only if no attack of any section broke it within eps."""
+        record["broken_by"] = self._broken_by(record, sections)
         record["robust"] = record["broken_by"] is None
         if isinstance(curve := sections.get("curve"), CurveSection) and not record["robust"]:
             curve.count_as_broken(record["curve"])
