@@ -145,7 +145,7 @@ class AuditRunner:
         count = len(self.sections) + bool(self.metrics)
         if self.metrics:  # first, so that one that does not fit the model fails at once
             draws.restore()
-            with bar.of_section("metrics", 0, count), warnings_into(self.notes), with_default_task(None):
+            with bar.of_section("metrics", 0, count), warnings_into(self.notes):
                 self.metrics.update(view, x, y if self.settings.is_labelled else targets)
         for number, name in enumerate(self.sections, start=bool(self.metrics)):
             draws.restore()

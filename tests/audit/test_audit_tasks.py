@@ -21,6 +21,7 @@ from lightning_robust.audit._sections.by_metrics import MetricCurveSection
 from lightning_robust.tasks import Classification, MultiLabel, Regression, Segmentation, Task
 from tests.audit import two_ranks
 from tests.audit.test_report import MARKUP, Page
+from tests.audit.test_report_files import contents
 from tests.core.test_following_steps import batches, module_with
 from tests.support import outcomes_of, run_on_two_ranks, trace_of
 from tests.tasks.test_task_of_the_step import LABELS, MASKS, VALUES, WITH_A_LOSS, WITH_VOID, X, built, maps, vectors
@@ -219,7 +220,10 @@ def test_batches_and_a_stop_change_nothing(segmented, monkeypatch):
 
 @slow
 def test_two_ranks_give_the_reports_of_one(tmp_path):
-    first, second = run_on_two_ranks("tests.audit.two_ranks", tmp_path)
+    (first, shared, _), (second, on_second, alone) = run_on_two_ranks("tests.audit.two_ranks", tmp_path)
+    assert outcomes_of(shared) == outcomes_of(on_second) == outcomes_of(two_ranks.with_evidence(Path("one")))
+    assert contents("0/adversarial") == contents("one/0/adversarial") != {}
+    assert alone == pytest.approx(two_ranks.alone(), nan_ok=True)
     assert outcomes_of(first) == outcomes_of(second) == outcomes_of(two_ranks.reports())
     assert [(report["run"]["ranks"], len(report["samples"])) for report in first] == [(2, 11)] * 3
     assert len({report["task"] for report in first}) == 3

@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 from lightning_robust.audit import audit
 from lightning_robust.tasks import Segmentation
+from tests.audit.test_audit_own_threat import LINE, some_metrics
+from tests.audit.test_audit_samples import threshold
 from tests.core.test_following_steps import batches
 from tests.tasks.test_task_of_the_step import LABELS, VALUES, WITH_VOID, X, maps, vectors
 
@@ -23,7 +25,20 @@ def reports():
     ]
 
 
+def with_evidence(folder):
+    """The second rank has a folder of its own, as on another machine."""
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    settings = {"metrics": some_metrics(), "keep_adversarial": True, "progress": False}
+    return audit(threshold, LINE, 0.1, folder=folder / str(rank), **settings).to_dict()
+
+
+def alone():
+    return audit(threshold, LINE, 0.1, metrics=some_metrics(), distributed=False, progress=False).extra_metrics
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    torch.save(reports(), Path(sys.argv[1]) / f"rank{dist.get_rank()}.pt")
+    folder = Path(sys.argv[1])
+    results = reports(), with_evidence(folder), alone() if dist.get_rank() else None
+    torch.save(results, folder / f"rank{dist.get_rank()}.pt")
     dist.destroy_process_group()

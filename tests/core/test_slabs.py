@@ -1,6 +1,8 @@
 """A batch that is worked through in slabs gives what it gives whole, in less memory."""
 
+import itertools
 import math
+import re
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from lightning_robust.geometric import BoxSearch
 from lightning_robust.geometric._peak_memory import peak_bytes
 from lightning_robust.metrics import AccuracyCurve, AdversarialAccuracy
 from tests.core.test_following_steps import MOVED, WITH_A_LOSS, audited, batches, monitored, trained_on
-from tests.support import Function, outcomes_of, samples
+from tests.support import Function, loader, outcomes_of, samples
 
 X, Y = samples(11)
 NORMALISED = InputSpace(mean=0.5, std=0.25)
@@ -163,6 +165,25 @@ def test_so_does_an_audits_extra_attack(split):
     batch = x, torch.ones(9, dtype=torch.long)
     audit(lambda x: 5 * x - 2, [batch], 0.1, extra_attacks=[extra], skip=OPTIONAL_SECTIONS, progress=False)
     assert sizes == [9]
+
+
+def test_unless_its_activations_would_not_fit(monkeypatch):
+    sizes, wide = [], nn.Sequential(nn.Linear(1, 10_000), nn.Tanh(), nn.Linear(10_000, 1))
+    monkeypatch.setattr("lightning_robust.audit._batch_size._CPU_BYTES", 250_000)  # a sample has twice 40,000
+    extra = lambda model, x, y: sizes.append(len(x)) or x  # noqa: E731
+    batch = torch.full((9, 1), 0.9), torch.ones(9, dtype=torch.long)
+    audit(lambda x: 5 + wide(x), [batch], 0.1, attacks=[extra], skip=OPTIONAL_SECTIONS, progress=False)
+    assert sizes == [3, 3, 3]
+
+
+def test_an_audit_finishes_each_slab_before_the_next_and_shows_the_time_left(model, split, monkeypatch):
+    shown = []
+    monkeypatch.setattr("tqdm.std.tqdm.update", lambda bar, n: (setattr(bar, "n", bar.n + n), shown.append(str(bar))))
+    split()
+    audit(model, loader(11, 11), 0.15, skip=OPTIONAL_SECTIONS[1:])
+    sections = [name for name, _ in itertools.groupby(line.rpartition(" ")[2] for line in shown)]
+    assert [name for name in sections if name in ("attacks", "curve")] == ["attacks", "curve"] * 3
+    assert re.search(r"\d\d:\d\d left", shown[len(shown) // 2])
 
 
 def test_a_model_that_mixes_its_samples_gets_them_all(model, split):
