@@ -14,6 +14,7 @@ from lightning_robust.cli._arguments import Arguments, Section, as_words
 from lightning_robust.cli._changed_settings import changed_settings
 from lightning_robust.cli._checkpoints import read_checkpoint
 from lightning_robust.cli._rebuilding import saved_data_settings, saved_settings, with_saved_class, with_saved_data
+from lightning_robust.cli._weight_sets import is_from_lightning
 from lightning_robust.core.errors import warn
 from lightning_robust.data.internal import DataRecord, ImageDataModule, read_record
 
@@ -26,6 +27,12 @@ def run_trainer(command: str, words: list[str]) -> None:
     path, checkpoint = str(arguments.last_value("ckpt_path") or "null"), {}
     if path not in _LEFT_TO_LIGHTNING and "://" not in path and not Path(path).is_dir():
         checkpoint = read_checkpoint(Path(path).expanduser())
+        if not is_from_lightning(checkpoint):
+            raise ValueError(
+                f"{path} holds weights, but is no Lightning checkpoint, which --ckpt_path needs. Measure them with: "
+                f"lightning-robust audit {path} --model my_package.MyNet. To {command} with them, load them in the "
+                "module's __init__, and leave out --ckpt_path."
+            )
         model = with_saved_class(arguments.take_section("model"), checkpoint)
         settings = saved_settings(model, checkpoint) | model.settings
         arguments.options[:0] = [("--model", {"class_path": model.class_path, "init_args": settings}), *model.flags]
