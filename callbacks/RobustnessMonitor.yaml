@@ -2,6 +2,7 @@ trainer:
   callbacks+: # the plus adds to the callbacks of other config files
     - class_path: lightning_robust.callbacks.RobustnessMonitor
       init_args:
+        log_images: 0 # 4 logs that many adversarial examples, to a logger such as TensorBoard
         metrics:
           clean:
             class_path: lightning_robust.metrics.CleanAccuracy

@@ -5,8 +5,8 @@ import inspect
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
@@ -14,6 +14,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_robust.callbacks._base import RobustCallback, callbacks_of
+from lightning_robust.callbacks._monitor.examples import Examples, finds_examples
+from lightning_robust.callbacks._monitor.image_logging import can_log_images, class_names, has_curve, log_images
 from lightning_robust.callbacks._monitor.sample_window import SampleWindow
 from lightning_robust.core.discovery.batch_reader import BatchReader
 from lightning_robust.core.discovery.follower import StepFollower, own_step, skip_step
@@ -25,6 +27,16 @@ from lightning_robust.core.slabs import release_free_memory
 from lightning_robust.metrics import RobustnessMetric
 
 _SANITY_SAMPLES = 2
+_MOST_IMAGES = 64
+
+
+class _Pass(NamedTuple):
+    """Over one data loader."""
+
+    window: SampleWindow
+    follower: StepFollower
+    metrics: dict[str, Metric]
+    examples: dict[str, Examples]
 
 
 class RobustnessMonitor(RobustCallback):
@@ -39,6 +51,8 @@ class RobustnessMonitor(RobustCallback):
         every_n_epochs: In `fit`, measure only in every n-th epoch and in the last.
         progress_seconds: When a batch takes longer than this, print the attack's progress at this interval, as long
             as the Trainer has a progress bar. `None` never prints.
+        log_images: Log up to this many adversarial examples of each metric as `val/NAME/examples`, and accuracy
+            curves as `val/NAME/curve`, to the loggers that take images.
         model: The dotted path of the classifier, if it is not the one whose scores the step uses.
         input_key: Where the inputs are in a batch.
         target_key: Where the labels are in a batch.
@@ -51,6 +65,7 @@ class RobustnessMonitor(RobustCallback):
         limit_batches: int | None = None,
         every_n_epochs: int = 1,
         progress_seconds: float | None = 10.0,
+        log_images: int = 0,
         model: str | None = None,
         input_key: str | int | None = None,
         target_key: str | int | None = None,
@@ -59,9 +74,16 @@ class RobustnessMonitor(RobustCallback):
         self.limit_batches = None if limit_batches is None else check_count("limit_batches", limit_batches)
         self.every_n_epochs = check_count("every_n_epochs", every_n_epochs)
         self.progress_seconds = None if progress_seconds is None else check_number("progress_seconds", progress_seconds)
+        self.log_images = check_count("log_images", log_images, at_least=0, at_most=_MOST_IMAGES)
+        if log_images and not any(finds_examples(metric) or has_curve(metric) for metric in self.metrics.values()):
+            raise ValueError(
+                f"log_images has nothing to draw for {list(self.metrics)}. Add AdversarialAccuracy, AccuracyCurve or "
+                "AdversarialDistance, or leave it out."
+            )
+        self._draws = False
         self._model_path = model
         self._reader = BatchReader(input_key, target_key)
-        self._passes: list[tuple[SampleWindow, StepFollower, dict[str, Metric]]] = []
+        self._passes: list[_Pass] = []
         self._until_batch_end = ExitStack()
         self._waiting_batch: Any = None
         self._probes = ProbeCache()
@@ -78,6 +100,7 @@ class RobustnessMonitor(RobustCallback):
         for other in callbacks_of(trainer):
             if isinstance(other, RobustnessMonitor) and other is not self and other.metrics.keys() & self.metrics:
                 raise ValueError(f"Two monitors would log {sorted(other.metrics.keys() & self.metrics)}. Rename one.")
+        self._draws = self.log_images > 0 and can_log_images(trainer)
         if stage == "fit":
             self._refuse_watchers_of_skipped_epochs(trainer)
             # Lightning skips the validation loop of a module without this step.
@@ -118,7 +141,7 @@ class RobustnessMonitor(RobustCallback):
     ) -> None:
         if not self._passes or (trainer.sanity_checking and batch_idx > 0):
             return
-        self._waiting_batch = self._passes[dataloader_idx][1].survey_real_step(batch, self._until_batch_end)
+        self._waiting_batch = self._passes[dataloader_idx].follower.survey_real_step(batch, self._until_batch_end)
         if self._waiting_batch is None:  # now, before the user's step can change the batch in place
             self._measure(trainer, pl_module, batch, batch_idx, dataloader_idx)
 
@@ -142,32 +165,37 @@ class RobustnessMonitor(RobustCallback):
         passes, self._passes = self._passes, []
         if trainer.sanity_checking:
             return
-        for index, (*_, metrics) in enumerate(passes):
+        for index, (*_, metrics, examples) in enumerate(passes):
             suffix = f"/dataloader_idx_{index}" if len(passes) > 1 else ""
             for name, metric in metrics.items():
-                for key, value in _flatten(_key(trainer, name), _compute(metric)):
+                result = _compute(metric)
+                for key, value in _flatten(_key(trainer, name), result):
                     # Every rank holds the same value already. sync_dist only keeps Lightning from warning.
                     pl_module.log(key + suffix, value, add_dataloader_idx=False, sync_dist=True, batch_size=1)
                 if index == 0 and isinstance(original := self.metrics[name], RobustnessMetric):
                     original._keep_results_of(metric)
+                if self._draws:
+                    log_images(trainer, _key(trainer, name), suffix, metric, result, examples.get(name))
 
     on_test_epoch_end = on_validation_epoch_end
 
     def _start(self, trainer: Trainer, pl_module: LightningModule, loaders: Any) -> None:
         self._probes, device = ProbeCache(), trainer.strategy.root_device  # an offloaded module's own may be the CPU
+        pictured = [name for name, metric in self.metrics.items() if self._draws and finds_examples(metric)]
         self._passes = [
-            (
+            _Pass(
                 SampleWindow(loader, self.limit_batches),
                 StepFollower(
                     pl_module, "test_step" if trainer.testing else "validation_step", self._reader, self._model_path
                 ),
                 {name: _fresh_copy(metric).to(device) for name, metric in self.metrics.items()},
+                {name: Examples(self.log_images, class_names(trainer, loader)) for name in pictured},
             )
             for loader in CombinedLoader(loaders, "sequential").flattened
         ]
 
     def _measure(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, loader: int) -> None:
-        window, follower, metrics = self._passes[loader]
+        window, follower, metrics, examples = self._passes[loader]
         if not window.is_open:
             return
         with trainer.precision_plugin.forward_context():
@@ -178,6 +206,7 @@ class RobustnessMonitor(RobustCallback):
         rows, are_stand_ins = view.rows_to_run(stop=count)
         if not view.count(rows):
             return
+        examples = {} if trainer.sanity_checking else examples
         for name, metric in metrics.items():
             is_ours = isinstance(metric, RobustnessMetric)
             view.require(classes=isinstance(metric, RobustnessMetric) and metric._needs_classes, user=repr(name))
@@ -187,6 +216,9 @@ class RobustnessMonitor(RobustCallback):
                 self._probes.in_use(),
                 trainer.precision_plugin.forward_context(),
                 view.samples(rows, metric if is_ours else None) as (x, y),
+                examples[name].collecting(metric, view.model, x, y, are_stand_ins)
+                if name in examples
+                else nullcontext(),
             ):
                 (_fresh_copy(metric) if are_stand_ins else metric).update(view.model, x, y)
             release_free_memory()
