@@ -1,5 +1,6 @@
 """The command line as jsonargparse gets it: files read by our rules, and fractions turned into numbers."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,9 @@ from lightning_robust.cli._text_settings import full_path, may_take_text
 from lightning_robust.cli._yaml import FRACTION, as_argument, parse_yaml, read_number, read_yaml
 
 _SECTIONS = ("model", "data", "trainer")
+_CONFIG_FILES = (".yaml", ".yml", ".json")
+_FLAGS = ("--keep-adversarial", "--keep_adversarial")
+IMAGE_FOLDER = full_path("data", "ImageFolderDataModule")
 
 Option = tuple[str, Any]
 """A word without a name has the name `""`, and a name without a value the value `None`."""
@@ -81,6 +85,8 @@ def _pairs(words: list[str]) -> Iterator[Option]:
         name = "--config" if name == "-c" else name
         if equals:
             yield name, value
+        elif name in _FLAGS:
+            yield name, remaining.pop() if remaining and remaining[-1].lower() in ("true", "false") else "true"
         else:
             takes_next = remaining and not _is_option(remaining[-1]) and name not in ("-h", "--help")
             yield name, remaining.pop() if takes_next else None
@@ -97,6 +103,8 @@ def _read(name: str, text: str | None) -> Option:
         return name, text
     if name.endswith(("class_names", "class-names")) and text.lstrip().startswith("["):
         return name, parse_yaml(text, name, key="class_names")
+    if name == "--data" and _is_folder(text):
+        return name, _prepared("data", text, Path())
     if may_take_text(name):
         return name, text
     if FRACTION.match(text):
@@ -112,11 +120,22 @@ def _read(name: str, text: str | None) -> Option:
 
 
 def _prepared(key: str, value: Any, folder: Path) -> Any:
-    if key in _SECTIONS and isinstance(value, str) and value.lower().endswith((".yaml", ".yml", ".json")):
+    if key == "data" and isinstance(value, str) and _is_folder(value):
+        return {"class_path": IMAGE_FOLDER, "init_args": {"root": value}}
+    if key in _SECTIONS and isinstance(value, str) and value.lower().endswith(_CONFIG_FILES):
         value = read_yaml(folder / Path(value).expanduser())
     if key in ("model", "data") and isinstance(value, dict) and "class_path" in value:
         return {**value, "class_path": full_path(key, value["class_path"])}
     return _stacking(value) if key == "trainer" else full_path(key, value)
+
+
+def _is_folder(text: str) -> bool:
+    """A mistyped path counts too, so that its error speaks of a folder. The names of our classes never do."""
+    if not text or text.lstrip().startswith("{") or text.lower().endswith(_CONFIG_FILES):
+        return False
+    return full_path("data", text) == text and (
+        "/" in text or os.sep in text or os.path.isdir(os.path.expanduser(text))
+    )
 
 
 def _stacking(trainer: Any) -> Any:

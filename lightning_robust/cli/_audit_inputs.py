@@ -6,13 +6,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 from torch import nn
 
-from lightning_robust.cli._arguments import Section
+from lightning_robust.cli._arguments import IMAGE_FOLDER, Section
+from lightning_robust.cli._audit_folder import classes_of, set_preprocessing, training_paths
 from lightning_robust.cli._changed_settings import changed_settings
 from lightning_robust.cli._checkpoints import load_weights, read_checkpoint
 from lightning_robust.cli._loaded_weights import LoadedWeights
+from lightning_robust.cli._pretrained.loading import load_pretrained
+from lightning_robust.cli._pretrained.location import Location, locate
+from lightning_robust.cli._pretrained.model import Pretrained
 from lightning_robust.cli._rebuilding import (
     build,
     saved_data_settings,
@@ -20,36 +25,60 @@ from lightning_robust.cli._rebuilding import (
     with_saved_class,
     with_saved_data,
 )
+from lightning_robust.cli._yaml import read_class_map
+from lightning_robust.core.discovery.batch_reader import BatchReader
 from lightning_robust.core.discovery.transfer_hooks import own_hook
 from lightning_robust.core.random_state import RandomState
 from lightning_robust.core.shadowing import shadowed
-from lightning_robust.data.internal import ImageDataModule, class_names_of, read_record, record_of_classes
+from lightning_robust.data.internal import (
+    AuditedFolder,
+    DataRecord,
+    ImageDataModule,
+    class_names_of,
+    read_record,
+    record_of_classes,
+)
+
+_AUDITED_FOLDER = "lightning_robust.data.internal.AuditedFolder"
 
 
 class AuditInputs:
     """Building it reads the checkpoint, so that a bad one fails before the data is set up.
 
     Attributes:
+        name: That of the checkpoint or of the pretrained model.
+        has_labels: False for a folder that has only images.
         details: What was audited, and the differences from training that do no harm, for the report.
         caveats: Reasons why the result may not be that of the trained model on unseen samples.
     """
 
-    def __init__(self, path: Path | None, model: Section, data: Section) -> None:
-        self._path, self._data = path, data
+    def __init__(self, options: Namespace, model: Section, data: Section) -> None:
+        self._options, self._data, given = options, data, options.checkpoint
+        self._location = None if given is None else locate(given, model.class_path is not None)
+        if self._location is not None:
+            _check_pretrained(self._location, options, model, data)
+        self._path = path = None if given is None or self._location else Path(given).expanduser()
         self._checkpoint = {} if path is None else read_checkpoint(path)
         self._record = read_record(self._checkpoint)
-        self._model = with_saved_class(model, self._checkpoint)
-        self._saved = saved_settings(self._model, self._checkpoint)
+        self._model = model if self._location else with_saved_class(model, self._checkpoint)
+        self._saved = {} if self._location else saved_settings(self._model, self._checkpoint)
+        self._class_map = {} if options.class_map is None else read_class_map(Path(options.class_map).expanduser())
+        self._pretrained: Pretrained | None = None
         self._saved_data: dict[str, Any] = {}
         self._loaded = LoadedWeights()
-        self.details = {"Checkpoint": "None" if path is None else path.name}
+        self.name = self._location.title if self._location else None if path is None else path.name
+        self.details = {"Checkpoint": self.name or "None"}
+        self.has_labels = True
         self.caveats: list[str] = []
         self.class_names: list[str] | None = None
         self._has_training_seed = self._data_drew = False
 
-    def build(self, split: str, seed: bool | int | None) -> tuple[nn.Module, Any]:
+    def build(self) -> tuple[nn.Module, Any]:
         """The module, and whatever has the data loader: a data module, or the module again."""
+        split, seed = self._options.split, self._options.seed_everything
         self._data = with_saved_data(self._data, self._checkpoint, self._model, split)
+        if self._data.class_path is None and "root" in self._data.keys:
+            self._data = self._data._replace(class_path=IMAGE_FOLDER)
         if self._data.class_path is None and self._data.keys:
             raise ValueError(f"The data's settings {sorted(self._data.keys)} have no class. Name one with --data.")
         self._saved_data = saved_data_settings(self._data, self._checkpoint)
@@ -57,6 +86,10 @@ class AuditInputs:
         recorded_seed = None if self._record is None else self._record.global_seed
         self._has_training_seed = seed is not None and recorded_seed in (None, seed)
         seed_everything(seed or 0, workers=True, verbose=False)  # the ranks have to split alike
+        if self._data.class_path == IMAGE_FOLDER:
+            return self._build_with_folder()
+        if self._class_map:
+            raise ValueError("--class-map matches class folders to the model's classes. Give --data a folder.")
         module = self._build_module()
         before = RandomState(())
         source = module if self._data.class_path is None else build("data", self._data, self._saved_data)
@@ -70,7 +103,24 @@ class AuditInputs:
             source._restored = self._record
         return module, source
 
-    def _build_module(self) -> nn.Module:
+    def _build_with_folder(self) -> tuple[nn.Module, AuditedFolder]:
+        """The folder comes first, so that a mistake in it does not wait for a download."""
+        folder = build("data", self._data._replace(class_path=_AUDITED_FOLDER), self._saved_data)
+        folder._restored = self._record
+        folder.choose_split(self._options.split, may_split_training_set=self._location is None)
+        self.has_labels = folder.has_labels
+        if self._class_map and not folder.has_labels:
+            raise ValueError(f"--class-map matches class folders, and {folder.root} has only images. Leave it out.")
+        module = self._build_module(folder.image_size if "image_size" in self._data.keys else None)
+        shape = set_preprocessing(folder, module, self._pretrained, self._options)
+        if "batch_size" not in self._data.keys:
+            folder.limit_batch_size(shape)
+        return module, folder
+
+    def _build_module(self, image_size: int | None = None) -> nn.Module:
+        if self._location is not None:
+            self._pretrained = load_pretrained(self._location, image_size)
+            return self._pretrained.module
         before = RandomState(())
         with self._watching_weights():
             module = build("model", self._model, self._saved)
@@ -81,7 +131,7 @@ class AuditInputs:
         return module
 
     def _watching_weights(self) -> AbstractContextManager[None]:
-        return self._loaded.watching() if self._path is None else nullcontext()
+        return self._loaded.watching() if self._options.checkpoint is None else nullcontext()
 
     @contextmanager
     def watching_setup(self, source: Any) -> Iterator[None]:
@@ -103,8 +153,9 @@ class AuditInputs:
                     stack.enter_context(shadowed(source, name, watched(hook)))
             yield
 
-    def load(self, module: nn.Module, source: Any, split: str) -> None:
+    def load(self, module: nn.Module, source: Any) -> None:
         """After the Trainer has set both up, since a module may make its layers only then."""
+        split = self._options.split
         checkpoint, self._checkpoint = self._checkpoint, {}  # it may hold an optimiser's state too
         if self._record is not None and not isinstance(source, ImageDataModule):
             self._record.check_classes(record_of_classes(source, None))
@@ -118,10 +169,41 @@ class AuditInputs:
         self.details |= {"Module": _written(self._model, self._saved), "Data": f"The {split} set of {data}"}
         if harmless := " ".join(filter(None, [cast, *(change.harmless for change in changes)])):
             self.details["Changed since training"] = harmless
-        self.class_names = self._class_names(module, source)
+        if self._pretrained is not None:
+            self._note_pretrained(self._pretrained, source)
+        if isinstance(source, AuditedFolder):
+            hparams = [checkpoint.get(key) for key in ("hyper_parameters", "datamodule_hyper_parameters")]
+            self._label_folder(module, source, training_paths(*hparams, *self._options.training_data))
+        elif self._pretrained is None:
+            self.class_names = self._class_names(module, source)
+
+    def _note_pretrained(self, pretrained: Pretrained, source: Any) -> None:
+        shape, names = pretrained.preprocessing.shape, pretrained.classes.names
+        self.details["Module"] = f"{pretrained.description}, on images of {shape[1]} by {shape[2]} pixels"
+        self.caveats += pretrained.doubts
+        self.class_names = list(names) if names else class_names_of(source)
+        if not isinstance(source, AuditedFolder):
+            DataRecord("", list(names) if names else None).check_classes(record_of_classes(source, None))
+            batch = next(iter(getattr(source, f"{self._options.split}_dataloader")()))
+            found = BatchReader(self._options.input_key, self._options.target_key).inputs(batch).shape[1:]
+            if found != shape:
+                raise ValueError(
+                    f"The model takes images of shape {shape}, and the data gives {tuple(found)}. Resize them, or give "
+                    "--data a folder of images, which gets the model's own preprocessing."
+                )
+
+    def _label_folder(self, module: nn.Module, folder: AuditedFolder, trained_on: list[str]) -> None:
+        classes = classes_of(module, folder, self._pretrained, self._record, self._options)
+        self.class_names = list(classes.names) if classes.names else None
+        if folder.has_labels:
+            self.class_names, self.details["Labels"] = folder.match_classes(classes, self._class_map)
+        self.caveats += folder.leave_out_trained(self._record, [Path(path).expanduser() for path in trained_on])
+        self.details["Images"] = folder.describe()
+        if folder.trainer is None or folder.trainer.is_global_zero:  # now, and not after hours of work
+            print(*filter(None, map(self.details.get, ("Images", "Labels"))), flush=True)
 
     def _doubt_about_weights(self, module: nn.Module) -> str | None:
-        if self._path is not None or not (missing := self._loaded.missing_from(module)):
+        if self._options.checkpoint is not None or not (missing := self._loaded.missing_from(module)):
             return None
         return (
             f"No checkpoint was given, and {len(missing)} of the module's weights, such as {missing[0]}, were not "
@@ -139,7 +221,9 @@ class AuditInputs:
         if not isinstance(source, ImageDataModule) or self._path is None:
             return None
         if split == "test" or source._has_val_set:
-            return None if record is None else next(iter(record.doubts_about(source._set(split))), None)
+            if record is None or isinstance(source, AuditedFolder):  # which checks its images once they have labels
+                return None
+            return next(iter(record.doubts_about(source._set(split))), None)
         if "seed" in self._data.keys or (record is not None and record.probes):
             return None
         return (
@@ -155,6 +239,18 @@ class AuditInputs:
         if own is None:
             return recorded if getattr(module, "hparams", {}).get("num_classes") == len(recorded) else None
         return recorded if own == recorded[: len(own)] else own
+
+
+def _check_pretrained(location: Location, options: Namespace, model: Section, data: Section) -> None:
+    """Before anything is downloaded."""
+    if model.class_path is not None or model.keys:
+        raise ValueError(
+            f"{location.name} names its own class and settings. Leave --model out, or name its file of weights."
+        )
+    if options.mean is not None or options.std is not None:
+        raise ValueError(f"{location.name} gives its own normalisation, and takes pixels. Leave --mean and --std out.")
+    if data.class_path is None and "root" not in data.keys:
+        raise ValueError(f"{location.name} needs images to be audited on. Give their folder, as in --data photos/.")
 
 
 def _written(section: Section, saved: dict[str, Any]) -> str:

@@ -94,7 +94,8 @@ def _find_class(section: Section, key: str) -> Any:
     try:
         return pkgutil.resolve_name(str(section.class_path))
     except (AttributeError, ImportError, ValueError) as error:
+        folder = " There is no folder of that name either." if key == "data" else ""
         raise ValueError(
             f"Cannot import the {key} {section.class_path!r}: {error}. Give the name of a class of this library, or a "
-            "path such as my_package.MyClass."
+            f"path such as my_package.MyClass.{folder}"
         ) from error

@@ -8,8 +8,8 @@ from typing import Any
 from lightning_robust import data, modules
 
 _OUR_CLASSES = {"model": modules, "data": data}
-_NAMES_A_PLACE = re.compile(r"(dir|root|path|names?|file|(?<![a-z])out|version|folder)$")
-_OF_THE_AUDIT = ("name", "out", "checkpoint", "ckpt_path")
+_NAMES_A_PLACE = re.compile(r"(dir|root|path|names?|file|(?<![a-z])out|version|folder|class.map)$")
+_OF_THE_AUDIT = ("name", "out", "checkpoint", "ckpt_path", "data", "class_map")
 # Annotations are read as words, since they may be strings.
 _TEXT = {"str", "Path", "PathLike"}
 _AROUND_A_TYPE = {"class", "typing", "collections", "abc", "os", "pathlib", "_local", "None", "NoneType"}

@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -87,14 +89,38 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return settings
 
 
+def read_class_map(path: Path) -> dict[str, str]:
+    """Both sides are text as it was written, so that `no` and `007` stay names."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path} for --class-map. Check the path.")
+    content, classes = path.read_bytes(), {}
+    with _naming_the_line(content, str(path)):
+        root = yaml.compose(content, yaml.BaseLoader)
+        if not isinstance(root, yaml.MappingNode) or not root.value:
+            raise ValueError(f"{path} is no class map. Write a line such as 'my_cats: tabby' for each folder.")
+        for folder, name in root.value:
+            if not all(isinstance(node, yaml.ScalarNode) and node.value.strip() for node in (folder, name)):
+                raise _problem(folder, "a folder needs one class, as in 'my_cats: tabby'")
+            if (key := folder.value.strip().rstrip("/")) in classes:
+                raise _problem(folder, f"the folder {key!r} is there twice")
+            classes[key] = name.value.strip()
+    return classes
+
+
 def parse_yaml(content: bytes | str, source: str, key: str = "") -> Any:
     """`key` is the setting that the content is the value of."""
-    try:
+    with _naming_the_line(content, source):
         loader = _Loader(content)
         if (root := loader.get_single_node()) is None:
             return None
         _retag(root, [key] if key else [], None, set())
         return loader.construct_document(root)
+
+
+@contextmanager
+def _naming_the_line(content: bytes | str, source: str) -> Iterator[None]:
+    try:
+        yield
     except yaml.MarkedYAMLError as error:
         hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         line = (error.problem_mark or error.context_mark).line + 1

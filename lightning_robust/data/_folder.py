@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from lightning_robust.core.errors import check_count
+from lightning_robust.core.errors import check_count, warn
 from lightning_robust.data._base import ImageDataModule
-from lightning_robust.data._images import ImageFiles, is_hidden
+from lightning_robust.data._images import ImageFiles, images_directly_in, is_hidden
 from lightning_robust.data._record import DataRecord, listed
 
 _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -35,7 +35,10 @@ class ImageFolderDataModule(ImageDataModule):
         super().__init__(**settings)
         self.root = Path(root).expanduser()
         self.image_size = check_count("image_size", image_size)
-        self._folders = _folders_of_parts(self.root)
+        self._find_folders()
+
+    def _find_folders(self) -> None:
+        self._folders = folders_of_parts(self.root)
         self._has_val_set = "val" in self._folders
         first = self._folders.get("train") or self._folders["test"]
         self.classes, self._owner_of_classes = _class_folders(first), str(first)
@@ -55,6 +58,8 @@ class ImageFolderDataModule(ImageDataModule):
                 f"{folder} has classes that {self._owner_of_classes} lacks: {unknown}. Remove them, or give each its "
                 f"name from {listed(self.classes)}."
             )
+        if loose := images_directly_in(folder):
+            warn(f"{folder} has images outside its class folders, which are left out: {listed(loose)}.")
         return ImageFiles(folder, self.classes, self.image_size)
 
     def _keep_to(self, earlier: DataRecord | None, part: str) -> None:
@@ -72,11 +77,11 @@ class ImageFolderDataModule(ImageDataModule):
         return {**super()._settings(), "root": str(self.root)}
 
 
-def _folders_of_parts(root: Path) -> dict[str, Path]:
+def folders_of_parts(root: Path) -> dict[str, Path]:
     names = _class_folders(root)
     found = {part: [name for name in names if _PARTS.get(name.lower()) == part] for part in ("train", "val", "test")}
     # A class may be called "train" too, and then holds images.
-    if sum(map(len, found.values())) < len(names) and not any(_subfolders(root / name) for name in found["train"]):
+    if sum(map(len, found.values())) < len(names) and not any(subfolders(root / name) for name in found["train"]):
         return {"train": root}
     for rivals in found.values():
         if len(rivals) > 1:
@@ -88,10 +93,10 @@ def _folders_of_parts(root: Path) -> dict[str, Path]:
 
 
 def _class_folders(folder: Path) -> list[str]:
-    if not (names := _subfolders(folder)):
+    if not (names := subfolders(folder)):
         raise FileNotFoundError(f"Found no class folders in {folder}. Expected images such as {folder}/cat/1.png.")
     return names
 
 
-def _subfolders(folder: Path) -> list[str]:
+def subfolders(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.glob("*") if path.is_dir() and not is_hidden(path.name))

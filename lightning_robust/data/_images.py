@@ -1,10 +1,11 @@
 """Reading image files as a viewer shows them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,21 +16,46 @@ from lightning_robust.data._datasets import LabelledImages, Sample
 
 _FILES_FOR_THE_SCALE = 64
 
+Preprocess = Callable[[Any], Tensor]
+"""From a Pillow image in RGB to what the model gets."""
+
 
 class ImageFiles(LabelledImages):
-    """The images in `folder/CLASS/`, at any depth, as RGB squares. A label is a position in `classes`."""
+    """The images in `folder/CLASS/`, at any depth, as RGB squares. A label is a position in `classes`.
 
-    def __init__(self, folder: Path, classes: Sequence[str], size: int) -> None:
-        self._folder, self.size, self.classes, suffixes = folder, size, list(classes), _readable_suffixes()
+    Args:
+        folder: It holds the class folders.
+        classes: The names of the classes.
+        size: The shorter side is scaled to this, and the centre square is kept.
+        labels: The label of each class folder, if they are not named as in `classes`. `""` is `folder` itself.
+        preprocess: In place of that scaling and cropping.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        classes: Sequence[str],
+        size: int,
+        labels: Mapping[str, int] | None = None,
+        preprocess: Preprocess | None = None,
+    ) -> None:
+        self.folder, self.size, self.classes, self._preprocess = folder, size, list(classes), preprocess
+        self.other_files: list[str] = []
+        suffixes = _readable_suffixes()
 
         def is_image(path: str) -> bool:
-            return Path(path).suffix.lower() in suffixes and not any(map(is_hidden, self._relative(path).parts))
+            if any(map(is_hidden, self._relative(path).parts)):
+                return False
+            if not (is_readable := Path(path).suffix.lower() in suffixes):
+                self.other_files.append(path)
+            return is_readable
 
+        labels = {name: label for label, name in enumerate(classes)} if labels is None else labels
         self.samples: list[tuple[str, int]] = import_extra("torchvision.datasets.folder", "vision").make_dataset(
-            folder, {name: label for label, name in enumerate(classes)}, is_valid_file=is_image, allow_empty=True
+            folder, labels, is_valid_file=is_image, allow_empty=True
         )
         if not self.samples:
-            raise FileNotFoundError(f"Found no images in the class folders of {folder}.")
+            raise FileNotFoundError(f"Found no images in {'' if '' in labels else 'the class folders of '}{folder}.")
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -37,9 +63,13 @@ class ImageFiles(LabelledImages):
     def __getitem__(self, index: int) -> Sample:
         path, label = self.samples[index]
         try:
-            return _read_image(path, self.size, lambda: self._white), label
+            image, white = _read_image(path, lambda: self._white)
         except OSError as error:
             raise OSError(f"Cannot read the image {path} ({error}). Replace or remove it.") from error
+        if self._preprocess is not None:
+            return self._preprocess(image if white is None else _in_8_bits(image, white)), label
+        pixels = centre_square(image, self.size)
+        return pixels if white is None else (pixels / white).clamp(0, 1).repeat(3, 1, 1), label
 
     @cached_property
     def _white(self) -> int:
@@ -58,12 +88,18 @@ class ImageFiles(LabelledImages):
         return Path(self.samples[index][0]).read_bytes()
 
     def _relative(self, path: str) -> Path:
-        return Path(path).relative_to(self._folder)
+        return Path(path).relative_to(self.folder)
 
 
 def is_hidden(name: str) -> bool:
     """What notebooks and archivers leave behind."""
     return name.startswith(".") or name == "__MACOSX"
+
+
+def images_directly_in(folder: Path) -> list[str]:
+    suffixes = _readable_suffixes()
+    files = (path for path in folder.glob("*") if path.suffix.lower() in suffixes and path.is_file())
+    return sorted(path.name for path in files if not is_hidden(path.name))
 
 
 def _readable_suffixes() -> set[str]:
@@ -74,8 +110,9 @@ def _readable_suffixes() -> set[str]:
     return {suffix for suffix, name in formats.items() if name in {*pillow.OPEN, "MPO"} - stubs}
 
 
-def _read_image(path: str, size: int, white_of_set: Callable[[], int]) -> Tensor:
-    pillow, vision = import_extra("PIL.Image", "vision"), import_extra("torchvision.transforms.functional", "vision")
+def _read_image(path: str, white_of_set: Callable[[], int]) -> tuple[Any, int | None]:
+    """A Pillow image in RGB, or one of grey floats with the value that is white."""
+    pillow = import_extra("PIL.Image", "vision")
     with pillow.open(path) as image:
         image.load()
         import_extra("PIL.ImageOps", "vision").exif_transpose(image, in_place=True)
@@ -89,8 +126,17 @@ def _read_image(path: str, size: int, white_of_set: Callable[[], int]) -> Tensor
         image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     else:
         image = image.convert("RGB")
-    pixels = vision.to_tensor(vision.center_crop(vision.resize(image, size), size))
-    return pixels if white is None else (pixels / white).clamp(0, 1).repeat(3, 1, 1)
+    return image, white
+
+
+def centre_square(image: Any, size: int) -> Tensor:
+    vision = import_extra("torchvision.transforms.functional", "vision")
+    return vision.to_tensor(vision.center_crop(vision.resize(image, size), size))
+
+
+def _in_8_bits(image: Any, white: int) -> Any:
+    grey = (np.array(image) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    return import_extra("PIL.Image", "vision").fromarray(grey).convert("RGB")
 
 
 def _white_of(grey: Tensor, path: str) -> int:

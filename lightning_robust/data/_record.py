@@ -14,6 +14,7 @@ CHECKPOINT_KEY = "lightning_robust"
 _VERSION = 2
 _OUR_PACKAGE = f"{__package__}."
 _PROBES = 32
+TRAINED_ON = "The data holds images that the model was trained on. Remove them."
 
 
 class DataRecord(NamedTuple):
@@ -47,6 +48,12 @@ class DataRecord(NamedTuple):
         """Whether a sample of it is known to have been trained on."""
         return bool(self._probes_in(dataset, hashed_names(dataset)).difference(self.held_out or ()))
 
+    def has_copies_in(self, dataset: LabelledImages) -> bool:
+        """The same under any name, for which every sample has to be read."""
+        held_out = set(self.held_out or ())
+        trained = {content for name, content in (self.probes or {}).items() if name not in held_out}
+        return bool(trained) and any(_hash(dataset.content(index)) in trained for index in range(len(dataset)))
+
     def _probes_in(self, dataset: LabelledImages, names: Sequence[int]) -> set[int]:
         probes = self.probes or {}
         return {name for at, name in enumerate(names) if name in probes and probes[name] == _hash(dataset.content(at))}
@@ -67,7 +74,7 @@ class DataRecord(NamedTuple):
 
     def doubts_about(self, dataset: object) -> list[str]:
         is_trained = isinstance(dataset, LabelledImages) and self.was_trained_on(dataset)
-        return ["The data holds images that the model was trained on. Remove them."] * is_trained
+        return [TRAINED_ON] * is_trained
 
     def check_classes(self, now: "DataRecord") -> None:
         """Unrelated code may spell a class in another way, so there only a name with a new label is evidence."""

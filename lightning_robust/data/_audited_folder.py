@@ -1,0 +1,133 @@
+"""An image folder as the data of an audit: in any layout, with the labels and the preprocessing of its model."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from lightning_robust.data._class_matching import ModelClasses, match_folders
+from lightning_robust.data._folder import ImageFolderDataModule, folders_of_parts, subfolders
+from lightning_robust.data._images import ImageFiles, Preprocess, images_directly_in
+from lightning_robust.data._record import TRAINED_ON, DataRecord, hashed_names, listed
+
+_BATCH_BYTES = 32_000_000
+
+
+class AuditedFolder(ImageFolderDataModule):
+    """Without splits, the whole folder is the test set. Every label is 0 until `match_classes` has been called.
+
+    Attributes:
+        preprocess: The model's own, if it has any.
+        has_labels: Whether the audited images are in class folders.
+    """
+
+    preprocess: Preprocess | None = None
+
+    def _find_folders(self) -> None:
+        if not self.root.is_dir():
+            raise FileNotFoundError(f"There is no folder {self.root}. Check the path.")
+        self._folders = folders_of_parts(self.root) if subfolders(self.root) else {"train": self.root}
+        self._has_val_set, self._is_flat = "val" in self._folders, "test" not in self._folders
+        self._labels: dict[str, int] | None = None
+        self._held_out: set[int] | None = None
+        self._audited = self._folders.get("test") or self._folders["train"]
+        self._split_name, self.has_labels, self.classes = "test", True, []
+
+    def choose_split(self, split: str, may_split_training_set: bool) -> None:
+        """Finds the images to audit, and refuses a folder of which some would be left out."""
+        if split == "val" and not self._has_val_set:
+            is_named_val = not self._is_flat and self._audited.name.lower().startswith("val")
+            if may_split_training_set and "train" in self._folders:
+                self._audited, self._split_name = self._folders["train"], "train"
+            elif is_named_val:
+                self._folders["val"], self._has_val_set = self._audited, True
+            else:
+                raise ValueError(f"{self.root} has no val/ folder. Leave --split out, to audit {self._audited}.")
+        if split == "val" and self._has_val_set:
+            self._audited, self._split_name = self._folders["val"], "val"
+        if loose := images_directly_in(self._audited):
+            if len(self._files(self._audited, {"": 0})) > len(loose):
+                raise ValueError(
+                    f"{self._audited} has images both in class folders and beside them: {listed(loose)}. Move those "
+                    "into their class folders or away. For images without labels, give a folder without subfolders."
+                )
+            self.has_labels = False
+        elif not subfolders(self._audited):
+            self._files(self._audited, {"": 0})  # which says that there are none
+
+    def limit_batch_size(self, shape: Sequence[int]) -> None:
+        channels, height, width = shape
+        self.batch_size = max(1, min(self.batch_size, _BATCH_BYTES // (4 * channels * height * width)))
+
+    def match_classes(self, model: ModelClasses, class_map: Mapping[str, str]) -> tuple[list[str] | None, str]:
+        """Returns the names of the classes, and how the folders were matched to them."""
+        in_training = None if self._is_flat else subfolders(self._folders.get("train", self._audited)) or None
+        self._labels, names, method = match_folders(subfolders(self._audited), model, class_map, in_training)
+        self.classes, self._sets = names or [], {}
+        return names, method
+
+    def leave_out_trained(self, record: DataRecord | None, training_paths: Sequence[Path]) -> list[str]:
+        """Without a test split, keeps to the images that training held out. Returns doubts if there are none.
+
+        Args:
+            record: That of the checkpoint.
+            training_paths: The folders that other settings of the training run name.
+        """
+        if self._split_name == "train":
+            return []
+        images = self._set(self._split_name)
+        if not self._is_flat:
+            return [] if record is None else record.doubts_about(images)
+        if record is not None and record.probes:
+            names = hashed_names(images)
+            if record.is_of(images, names) and (held_out := set(names) & set(record.held_out or ())):
+                self._held_out, self._sets = held_out, {}
+                return []
+            if record.has_copies_in(images):
+                return [TRAINED_ON]
+            root = Path((record.settings or {}).get("root", self._audited))
+            if root.resolve() == self._audited.resolve():  # its files have been replaced
+                return []
+            training_paths = [root]
+        if self._audited.resolve().name.lower() in ("train", "training") or self._is_among(training_paths):
+            return [
+                f"The model may have been trained on the images in {self._audited}. Audit a folder of held-out images."
+            ]
+        return []
+
+    def _is_among(self, roots: Sequence[Path]) -> bool:
+        """Whether the audited folder is in the training split of one of these."""
+        audited = self._audited.resolve()
+        inside = [audited.relative_to(root.resolve()) for root in roots if audited.is_relative_to(root.resolve())]
+        return any(not any(part.lower().startswith(("val", "test")) for part in path.parts) for path in inside)
+
+    def describe(self) -> str:
+        """Which files are audited, and which are not."""
+        images = self._set(self._split_name)
+        assert isinstance(images, ImageFiles)
+        if self._split_name == "train":
+            return f"The validation share of the {len(images):,} images in {self._audited}."
+        held_out = "" if self._held_out is None else " that were held out for validation when the model was trained"
+        sentence = f"The {len(images):,} images in {self._audited}{held_out}."
+        others = Counter(Path(path).suffix.lower() or "no suffix" for path in images.other_files)
+        if others:
+            counts = ", ".join(f"{count:,} with {suffix}" for suffix, count in others.most_common())
+            sentence += f" Files that Pillow does not read as images are left out: {counts}."
+        if self._audited != self.root and (beside := images_directly_in(self.root)):
+            sentence += f" Those beside the splits are left out: {listed(beside)}."
+        return sentence
+
+    def _keep_to(self, earlier: DataRecord | None, part: str) -> None:
+        if earlier is not None:
+            earlier.check_image_size(self.image_size)
+
+    def _load(self, part: str) -> ImageFiles:
+        folders = subfolders(self._audited) if self.has_labels else [""]
+        labels = dict.fromkeys(folders, 0) if self._labels is None else self._labels
+        images = self._files(self._audited, {folder: labels[folder] for folder in folders})
+        if self._held_out is not None:
+            pairs = zip(images.samples, hashed_names(images), strict=True)
+            images.samples = [sample for sample, name in pairs if name in self._held_out]
+        return images
+
+    def _files(self, folder: Path, labels: Mapping[str, int]) -> ImageFiles:
+        return ImageFiles(folder, self.classes, self.image_size, labels, self.preprocess)
