@@ -4,6 +4,7 @@ It needs the extra `examples`. The picture "report" also needs `chromium` on the
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -30,7 +31,11 @@ from lightning_robust.symmetry import soften
 HERE = Path(__file__).resolve().parent
 README = HERE.parents[1] / "README.md"
 MEMBER_COLOURS = ["#0072b2", "#e69f00", "#009e73"]
-REPORT_WINDOW = "1040,1020"
+REPORT_WINDOW = "1040,1114"
+CHROMIUM_FLAGS = [
+    *("--headless", "--hide-scrollbars", "--disable-gpu", "--disable-quic", "--no-first-run"),
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+]
 
 
 def report(path: Path) -> None:
@@ -39,7 +44,7 @@ def report(path: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, "-c", f"import torch\ntorch.manual_seed(0)\n{example}"], cwd=folder, check=True)
         # Chromium's sandbox does not start as root, as in most containers. The page is ours, and has no scripts.
-        options = ["--headless", "--no-sandbox", "--hide-scrollbars", f"--user-data-dir={folder}/profile"]
+        options = [*CHROMIUM_FLAGS, *["--no-sandbox"] * (os.geteuid() == 0), f"--user-data-dir={folder}/profile"]
         shot = [f"--window-size={REPORT_WINDOW}", f"--screenshot={path}", Path(folder, "audit/report.html").as_uri()]
         subprocess.run(["chromium", "--log-level=3", *options, *shot], check=True)
 

@@ -15,7 +15,7 @@ from matplotlib import pyplot
 from torchmetrics import MetricCollection
 
 from lightning_robust.audit import Report, audit
-from lightning_robust.audit._report.page import percent, radius
+from lightning_robust.audit._report.formatting import percent, radius
 from tests.contracts.rows import METRICS
 from tests.support import Plain, fitted, loader, samples
 
@@ -52,7 +52,7 @@ def test_the_json_holds_everything_and_gives_the_same_report_again(report, tmp_p
     report.save("deep/folder")
     content = json.loads((tmp_path / "deep/folder/report.json").read_text())
     assert content == report.to_dict() == Report.load("deep/folder").to_dict()
-    assert (content["format_version"], content["settings"]["eps"], len(content["samples"])) == (3, 0.15, 24)
+    assert (content["format_version"], content["settings"]["eps"], len(content["samples"])) == (4, 0.15, 24)
     assert content["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert content["robust_accuracy"]["low"] < report.robust_accuracy < content["robust_accuracy"]["high"]
     report.to_dict()["samples"].clear()
@@ -62,7 +62,7 @@ def test_the_json_holds_everything_and_gives_the_same_report_again(report, tmp_p
 def test_the_page_is_self_contained_and_names_stay_text(report, tmp_path):
     report.save(".")
     page = Page(tmp_path / "report.html")
-    assert not {tag for tag, _ in page.tags} & {"script", "link", "a", "iframe"}
+    assert not {tag for tag, _ in page.tags} & {"script", "link", "iframe"}
     assert all(attributes["src"].startswith("data:image/") for _, attributes in page.tags if "src" in attributes)
     assert all(f"{kind} {MARKUP}" in page.text for kind in ("Model", "Class 3", "Attack"))
     assert percent(report.to_dict()["robust_accuracy"]) in page.text
@@ -73,8 +73,8 @@ def test_the_page_is_self_contained_and_names_stay_text(report, tmp_path):
 def test_the_pictures_are_the_inputs_and_their_attacks(report, tmp_path):
     report.save(".")
     page, examples = Page(tmp_path / "report.html"), report.to_dict()["examples"]["attacks"]
-    assert len({example["label"] for example in examples}) == len(page.pictures("Attacked input")) == 2
-    for example, before, after in zip(examples, page.pictures("Input"), page.pictures("Attacked input"), strict=False):
+    assert len({example["label"] for example in examples}) == len(page.pictures("Result")) == 2
+    for example, before, after in zip(examples, page.pictures("Original"), page.pictures("Result"), strict=False):
         np.testing.assert_allclose(before[..., 0], samples(24)[0][example["index"], 0], atol=1 / 255)
         assert 0.1 < np.abs(after - before).max() <= 0.15 + 1 / 255
         assert example["prediction"] != example["label"]
@@ -103,7 +103,7 @@ def test_without_the_extra_the_results_are_kept_and_no_audit_starts(report, monk
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format_version": 4}', "Upgrade"), ('{"form', "damaged"), ("[]", "damaged")]
+    ("text", "message"), [('{"format_version": 5}', "Upgrade"), ('{"form', "damaged"), ("[]", "damaged")]
 )
 def test_a_report_that_cannot_be_read_says_why(tmp_path, text, message):
     (tmp_path / "report.json").write_text(text)
