@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import scipy.optimize
 import scipy.stats
 
 CONFIDENCE = 0.95
 _ENDS = (1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2
 _RESAMPLES, _RESAMPLES_AT_ONCE = 2000, 200
 _ROUNDING = 1e-12
+_NODES = 2000
 Estimate = dict[str, float | None]
 
 
@@ -22,6 +24,33 @@ def share(flags: Iterable[object]) -> Estimate:
         return {**_estimate(math.nan), "count": 0, "total": 0}
     low, high = scipy.stats.binomtest(count, total).proportion_ci(CONFIDENCE)
     return {**_estimate(count / total, low, high), "count": count, "total": total}
+
+
+def paired_difference(gained: int, lost: int, total: int) -> dict[str, float]:
+    """Of two shares of the same samples, with the exact two-sided McNemar test.
+
+    The interval is the melded one of Fay and Lumbard (2021), which leaves out 0 exactly when that test rejects.
+    """
+    p_value = min(1.0, 2 * float(scipy.stats.binom.cdf(min(gained, lost), gained + lost, 0.5)))
+    low, high = _melded_lower_end(gained, lost, total), -_melded_lower_end(lost, gained, total)
+    return {"difference": (gained - lost) / total, "low": low, "high": high, "p_value": p_value}
+
+
+def _melded_lower_end(gained: int, lost: int, total: int) -> float:
+    """The difference is `changes * (2 * gains - 1)`. Each of these shares has its beta confidence distribution."""
+    changed, beta = gained + lost, scipy.stats.beta
+    if not gained:
+        return -1.0 if changed == total else -float(beta.ppf(_ENDS[1], changed + 1, total - changed))
+    is_positive, levels = beta.cdf(0.5, gained, lost + 1) < _ENDS[0], (np.arange(_NODES) + 0.5) / _NODES
+    if is_positive:  # then the end is lowest with few changes, and otherwise with many
+        changes = beta.ppf(levels, changed, total - changed + 1)
+    else:
+        changes = np.ones(1) if changed == total else beta.ppf(levels, changed + 1, total - changed)
+
+    def excess(end: float) -> float:
+        return beta.cdf((1 + end / changes) / 2, gained, lost + 1).mean() - _ENDS[0]
+
+    return scipy.optimize.brentq(excess, 0, 1 if is_positive else -1)
 
 
 def mean(values: Iterable[float | None], lowest: float = -math.inf, highest: float = math.inf) -> Estimate:

@@ -1,0 +1,1 @@
+"""Comparing two audits of the same samples."""
