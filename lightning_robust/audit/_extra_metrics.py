@@ -18,7 +18,7 @@ from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.logits import Model
 from lightning_robust.core.progress import progress_of_part
 from lightning_robust.metrics import RobustnessMetric, UnderAttack
-from lightning_robust.metrics.internal import fresh_copy, numbers_of, update_takes
+from lightning_robust.metrics.internal import computed, flattened, fresh_copy, update_takes
 from lightning_robust.tasks import Task
 
 _EXAMPLE = '{"distance": AdversarialDistance(), "f1": F1Score("multiclass", num_classes=10)}'
@@ -92,7 +92,7 @@ def _unchanged(model: Model, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _values(parts: Mapping[str, Metric]) -> dict[str, float | None]:
-    numbers = (number for side, metric in parts.items() for number in numbers_of(metric, side))
+    numbers = (number for side, metric in parts.items() for number in flattened(side, computed(metric)))
     return {key.removeprefix("/"): finite(float(value)) for key, value in numbers}
 
 

@@ -26,7 +26,7 @@ from lightning_robust.core.threat.per_feature import Values
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.metrics._base import RobustnessMetric
-from lightning_robust.metrics._found_errors import report_errors
+from lightning_robust.metrics._found_errors import is_listened_to, report_errors
 from lightning_robust.tasks import Classification, Task
 
 
@@ -96,7 +96,9 @@ class AdversarialAccuracy(_Accuracy):
         require_verdicts(self.attack, type(self).__name__)
         check_for_evaluation(self.attack, x)
         probed, y = probed_for_task(self.attack.task, model, x, y)
-        return {"correct": FollowedUp(self.attack).survivors(probed, x, y, None, report_errors)}
+        # Otherwise the samples that end up wrong are never run as they are, and all pass for wrong from the start.
+        clean = probed.logits(x) if is_listened_to() else None
+        return {"correct": FollowedUp(self.attack).survivors(probed, x, y, clean, report_errors)}
 
 
 def _attack_or_triage(user: str, attack: Attack | AttackFunction | None, **ball: Any) -> Attack | AttackFunction:

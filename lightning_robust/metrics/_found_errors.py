@@ -19,6 +19,10 @@ def listening_for_errors(listener: ErrorListener | None) -> AbstractContextManag
     return set_inside(_listener, listener)
 
 
+def is_listened_to() -> bool:
+    return _listener.get() is not None
+
+
 def report_errors(attack: Attack, x: Tensor, attacked: Tensor, y: Tensor, broken: Tensor) -> None:
     """`broken` marks the samples that were right as they are, and are wrong after the attack."""
     if (listener := _listener.get()) is not None:

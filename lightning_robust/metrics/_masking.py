@@ -80,6 +80,8 @@ class MaskingChecks(RobustnessMetric):
     """
 
     in_ensemble: Tensor
+    _spares_broken_samples = False
+    """The weaker attacks get only what survives `attack`. That changes their own accuracies, and no finding."""
 
     def __init__(
         self,
@@ -121,8 +123,9 @@ class MaskingChecks(RobustnessMetric):
         if self._members_path is None and not is_ensemble(probed, x):
             del attacks["members"]
         for number, (name, attack) in enumerate(attacks.items()):
+            among = "white_box" if self._spares_broken_samples and name in self._weaker else "clean"
             with progress_of_part(number, len(attacks)):
-                masks[name] = survivors_among(attack, probed, x, classes, masks["clean"])
+                masks[name] = survivors_among(attack, probed, x, classes, masks[among])
         masks |= {f"only_{name}": masks["white_box"] & ~masks[name] for name in self._weaker if name in masks}
         return masks | {"in_ensemble": torch.full_like(masks["clean"], "members" in masks)}
 

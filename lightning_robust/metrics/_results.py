@@ -25,19 +25,19 @@ def fresh_copy(metric: Metric) -> Metric:
     return fresh
 
 
-def numbers_of(metric: Metric, key: str) -> Iterator[tuple[str, Any]]:
-    """A dict gives `KEY/NAME`, and a vector `KEY/0` and so on."""
+def computed(metric: Metric) -> Any:
     with warnings.catch_warnings():
         # A rank may have had nothing but padding.
         warnings.filterwarnings("ignore", "The ``compute`` method of metric")
-        return _flatten(key, metric.compute())
+        return metric.compute()
 
 
-def _flatten(key: str, result: Any) -> Iterator[tuple[str, Any]]:
+def flattened(key: str, result: Any) -> Iterator[tuple[str, Any]]:
+    """A dict gives `KEY/NAME`, and a vector `KEY/0` and so on."""
     if isinstance(result, Mapping):
         for name, value in result.items():
-            yield from _flatten(f"{key}/{name}", value)
+            yield from flattened(f"{key}/{name}", value)
     elif isinstance(result, list | tuple) or (isinstance(result, Tensor) and result.numel() != 1):
-        yield from _flatten(key, dict(enumerate(result)))
+        yield from flattened(key, dict(enumerate(result)))
     else:
         yield key, result

@@ -2,5 +2,5 @@
 
 from lightning_robust.metrics._accuracy import survivors_among
 from lightning_robust.metrics._found_errors import listening_for_errors
-from lightning_robust.metrics._results import fresh_copy, numbers_of, update_takes
+from lightning_robust.metrics._results import computed, flattened, fresh_copy, update_takes
 from lightning_robust.metrics._transfer import PAIRS_LEFT_OUT, draw_rates

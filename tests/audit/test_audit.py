@@ -86,6 +86,9 @@ def test_the_sections_give_the_results_of_the_metrics(ensemble, whole):
     rates = np.array([[rate["value"] for rate in row] for row in sections["transfer"]["matrix"]], dtype=float)
     np.testing.assert_allclose(rates, transfer.matrix(), rtol=1e-6)
     assert attacks_of(whole) == ["Triage"]
+    checks, shares = metrics.MaskingChecks(pgd, queries=100)(ensemble, x, y), sections["masking"]["shares"]
+    for key in shares.keys() - {"one_step", "black_box", "members"}:  # which get only the samples that survive PGD
+        assert shares[key]["value"] == pytest.approx(checks[key]), key
 
 
 LOADERS = {

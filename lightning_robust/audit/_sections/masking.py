@@ -28,6 +28,7 @@ class MaskingSection(Section):
             raise DoesNotApply("Its unbounded run would move fixed features, which this model may use as indices.")
         self._is_random, self._settings = probed.is_random, settings
         self._metric = MaskingChecks(settings.pgd(), queries=settings.budget.masking_queries, members=settings.members)
+        self._metric._spares_broken_samples = True
         in_the_ball = {"white_box": self._metric.attack, **self._metric._weaker}
         self._attack_names = {key: type(attack).__name__ for key, attack in in_the_ball.items()}
 

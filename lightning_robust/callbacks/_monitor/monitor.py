@@ -1,9 +1,6 @@
 """Measuring robustness in the Trainer's own validation and test loops."""
 
-import copy
-import inspect
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
@@ -25,6 +22,7 @@ from lightning_robust.core.probe.cache import ProbeCache
 from lightning_robust.core.progress import listen_to_progress
 from lightning_robust.core.slabs import release_free_memory
 from lightning_robust.metrics import RobustnessMetric
+from lightning_robust.metrics.internal import computed, flattened, fresh_copy, update_takes
 
 _SANITY_SAMPLES = 2
 _MOST_IMAGES = 64
@@ -168,8 +166,9 @@ class RobustnessMonitor(RobustCallback):
         for index, (*_, metrics, examples) in enumerate(passes):
             suffix = f"/dataloader_idx_{index}" if len(passes) > 1 else ""
             for name, metric in metrics.items():
-                result = _compute(metric)
-                for key, value in _flatten(_key(trainer, name), result):
+                result = computed(metric)
+                for key, value in flattened(_key(trainer, name), result):
+                    value = value.float() if isinstance(value, Tensor) else value
                     # Every rank holds the same value already. sync_dist only keeps Lightning from warning.
                     pl_module.log(key + suffix, value, add_dataloader_idx=False, sync_dist=True, batch_size=1)
                 if index == 0 and isinstance(original := self.metrics[name], RobustnessMetric):
@@ -188,7 +187,7 @@ class RobustnessMonitor(RobustCallback):
                 StepFollower(
                     pl_module, "test_step" if trainer.testing else "validation_step", self._reader, self._model_path
                 ),
-                {name: _fresh_copy(metric).to(device) for name, metric in self.metrics.items()},
+                {name: fresh_copy(metric).to(device) for name, metric in self.metrics.items()},
                 {name: Examples(self.log_images, class_names(trainer, loader)) for name in pictured},
             )
             for loader in CombinedLoader(loaders, "sequential").flattened
@@ -220,7 +219,7 @@ class RobustnessMonitor(RobustCallback):
                 if name in examples
                 else nullcontext(),
             ):
-                (_fresh_copy(metric) if are_stand_ins else metric).update(view.model, x, y)
+                (fresh_copy(metric) if are_stand_ins else metric).update(view.model, x, y)
             release_free_memory()
 
     def _progress_printer(self, trainer: Trainer, label: str) -> Callable[[float], None] | None:
@@ -280,38 +279,13 @@ def _check_metrics(metrics: Mapping[str, Metric]) -> dict[str, Metric]:
     for name, metric in metrics.items():
         if not isinstance(name, str) or not name or not isinstance(metric, Metric):
             raise TypeError(f"Each entry must be a name and a metric, such as {example}; got {name!r}: {metric!r}.")
-        try:
-            inspect.signature(metric.update).bind("model", "x", "y")
-        except TypeError:
+        if not update_takes(metric, "model", "x", "y"):
             raise TypeError(
                 f"The monitor calls update(model, x, y), which {name!r} does not take. Wrap a metric of predictions "
                 "and targets in UnderAttack(metric, attack) or UnderTransform(metric, group)."
-            ) from None
+            )
     return dict(metrics.items())
 
 
 def _key(trainer: Trainer, name: str) -> str:
     return f"{'test' if trainer.testing else 'val'}/{name}"
-
-
-def _fresh_copy(metric: Metric) -> Metric:
-    fresh = copy.deepcopy(metric)
-    fresh.reset()
-    return fresh
-
-
-def _compute(metric: Metric) -> Any:
-    with warnings.catch_warnings():
-        # A rank may have had nothing but padding.
-        warnings.filterwarnings("ignore", "The ``compute`` method of metric")
-        return metric.compute()
-
-
-def _flatten(key: str, result: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(result, Mapping):
-        for name, value in result.items():
-            yield from _flatten(f"{key}/{name}", value)
-    elif isinstance(result, list | tuple) or (isinstance(result, Tensor) and result.numel() != 1):
-        yield from _flatten(key, dict(enumerate(result)))
-    else:
-        yield key, result.float() if isinstance(result, Tensor) else result

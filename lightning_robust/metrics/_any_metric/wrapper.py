@@ -18,6 +18,7 @@ from lightning_robust.metrics._any_metric.reading import Reading
 from lightning_robust.metrics._any_metric.task_kind import kind_of, stated_kind
 from lightning_robust.metrics._any_metric.traits import traits_of
 from lightning_robust.metrics._base import RobustnessMetric
+from lightning_robust.metrics._results import update_takes
 from lightning_robust.tasks import Task
 
 
@@ -120,10 +121,8 @@ def _check_metric(metric: object, user: str) -> None:
     if not isinstance(metric, Metric | MetricCollection) or not members_of(metric):
         raise TypeError(f"The first argument of {user} is an instance of a metric, such as {example}; got {metric!r}.")
     for member in members_of(metric):
-        try:
-            inspect.signature(member.update).bind("preds", "target")
-        except TypeError:
+        if not update_takes(member, "preds", "target"):
             raise TypeError(
                 f"{user} needs a metric whose update takes (preds, target), such as {example}, and that of "
                 f"{type(member).__name__} takes {inspect.signature(member.update)}."
-            ) from None
+            )
