@@ -79,6 +79,12 @@ def test_a_geometric_result_of_some_samples_says_of_how_many():
     assert "of 12 samples" not in str(Report(content())).partition("Safe under")[2]
 
 
+def test_the_masking_checks_are_not_said_to_count_for_a_random_model():
+    made = content()
+    made["parts"]["masking"]["shares"]["random_outputs"] = share([True])
+    assert "already count" not in texts_of(made)[2]
+
+
 def test_threats_and_transforms_are_put_in_words():
     space = {"bounds": [0, 255], "mask": [True, False]}
     assert changes_within({"eps": 3.0, "norm": "l1", "space": space}) == (
