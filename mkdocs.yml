@@ -65,6 +65,7 @@ nav:
       - how-to/train-an-ensemble.md
       - how-to/evaluate.md
       - how-to/run-an-audit.md
+      - how-to/audit-a-pretrained-model.md
       - how-to/attack-a-table.md
       - how-to/check-gradient-masking.md
       - how-to/validate-geometry.md

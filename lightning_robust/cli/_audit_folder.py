@@ -1,7 +1,9 @@
 """Fitting an image folder to the audited model: its preprocessing, its channels and its classes."""
 
 import functools
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
@@ -80,12 +82,13 @@ def _count_outputs(module: nn.Module, folder: AuditedFolder, options: Namespace)
         return None
 
 
-def training_paths(*settings: Any) -> list[str]:
-    """The texts among a training run's settings that may name the folder of its training images."""
-    found: list[str] = []
+def training_paths(*settings: Any) -> list[Path]:
+    """The folders among a training run's settings that may hold its training images."""
+    found: list[Path] = []
     for entries in (entry for entry in settings if isinstance(entry, Mapping)):
         for key, value in entries.items():
             words = str(key).lower().split("_")
             if not any(word.startswith(("val", "test", "eval", "log", "out", "default", "save")) for word in words):
-                found += [value] if isinstance(value, str) and value else training_paths(value)
+                is_folder = isinstance(value, str) and os.path.isdir(os.path.expanduser(value))
+                found += [Path(value).expanduser()] if is_folder else training_paths(value)
     return found

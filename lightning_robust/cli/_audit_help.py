@@ -73,6 +73,6 @@ The run:
 
 
 def exit_with_help_if_asked(words: list[str]) -> None:
-    if "--help" in words or "-h" in words:
+    if {"--help", "-h", "--model.help", "--data.help"} & set(words):
         print(_HELP, end="")
         sys.exit(0)

@@ -192,13 +192,15 @@ class AuditInputs:
                     "--data a folder of images, which gets the model's own preprocessing."
                 )
 
-    def _label_folder(self, module: nn.Module, folder: AuditedFolder, trained_on: list[str]) -> None:
+    def _label_folder(self, module: nn.Module, folder: AuditedFolder, trained_on: list[Path]) -> None:
         classes = classes_of(module, folder, self._pretrained, self._record, self._options)
         self.class_names = list(classes.names) if classes.names else None
         if folder.has_labels:
             self.class_names, self.details["Labels"] = folder.match_classes(classes, self._class_map)
-        self.caveats += folder.leave_out_trained(self._record, [Path(path).expanduser() for path in trained_on])
+        self.caveats += folder.leave_out_trained(self._record, trained_on)
         self.details["Images"] = folder.describe()
+        if self._path is not None and folder.is_flat and not (self._record and self._record.probes):
+            self.details["Images"] += " The checkpoint does not say whether it was trained on them."
         if folder.trainer is None or folder.trainer.is_global_zero:  # now, and not after hours of work
             print(*filter(None, map(self.details.get, ("Images", "Labels"))), flush=True)
 

@@ -11,6 +11,7 @@ from lightning_robust.core.errors import check_number
 _Numbers = float | list[Any]
 
 _ONLY_FOR_TRAINING = ("trainer", "optimizer", "lr_scheduler", "weights_only", "verbose")
+_LISTS_OF_CLASSES = ("attacks", "extra_attacks", "metrics")
 _SET_BY_THE_COMMAND = {"model", "loader", "space", "folder", "distributed", "details", "caveats"}
 
 
@@ -20,6 +21,7 @@ def parse_options(words: list[str]) -> tuple[Namespace, Section, Section]:
     configs = [value for name, value in arguments.options if name == "--config"]
     training_data = [config.get("data") for config in configs if "trainer" in config]
     _drop_training_keys(arguments)
+    arguments.options = [(name, _with_lists(name.removeprefix("--"), value)) for name, value in arguments.options]
     model, data, parser = arguments.take_section("model"), arguments.take_section("data"), make_parser()
     options = parser.instantiate(parser.parse_args(as_words(arguments.options)))
     if options.fail_under is not None and check_number("--fail-under", options.fail_under) > 1:
@@ -44,6 +46,14 @@ def _drop_training_keys(arguments: Arguments) -> None:
             value = {key.replace("-", "_"): entry for key, entry in value.items() if key not in _ONLY_FOR_TRAINING}
         head, dot, rest = name[2:].partition(".")
         arguments.options[place] = name[:2] + head.replace("-", "_") + dot + rest, value
+
+
+def _with_lists(key: str, value: Any) -> Any:
+    """One class, where there may be several, needs no brackets."""
+    if key == "config":
+        return {name: _with_lists(name, entry) for name, entry in value.items()}
+    is_one = "class_path" in value if isinstance(value, dict) else isinstance(value, str) and value != "null"
+    return [value] if key in _LISTS_OF_CLASSES and is_one else value
 
 
 def make_parser() -> ArgumentParser:

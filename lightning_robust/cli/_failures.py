@@ -14,6 +14,7 @@ FAILED, _INTERRUPTED = 2, 130
 _CLUTTER = re.compile(
     r"Does not validate|Subtypes:|Errors:|Given value type|Given value: [{[N]|.*'NoneType'|Expected a path"
     r"|Subclass types expect|a class path \(str\)|a dict with"
+    r"|Expected a <class 'collections|Type collections.abc.Callable"
 )
 _TASKS = "for example, --task Regression, or --task Segmentation --task.ignore_index 255."
 # By command and by a part of a message that was written for Python.
@@ -22,6 +23,8 @@ _HINTS = {
     ("audit", 'model="dotted.path"'): "Here that is --submodule.",
     ("audit", "the audit task="): f"Here that is, {_TASKS}",
     ("audit", 'Parser key "task"'): f"Give a class, {_TASKS}",
+    ("audit", 'Parser key "attacks"'): "Give classes, as in [{class_path: PGD, init_args: {eps: 4/255}}].",
+    ("audit", 'Parser key "metrics"'): "Give classes, as in [AdversarialDistance, {class_path: ..., init_args: ...}].",
     ("audit", 'Parser key "eps"'): "Give a number, or a list in brackets such as [1, 100, 0.5].",
     ("audit", 'Parser key "bounds"'): "Give [lowest, highest], each a number or a list, with -.inf or .inf for none.",
     ("", "subclass of Lightning"): "This command takes classes from `lightning`, not from `pytorch_lightning`.",

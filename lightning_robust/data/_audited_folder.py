@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lightning_robust.data._class_matching import ModelClasses, match_folders
-from lightning_robust.data._folder import ImageFolderDataModule, folders_of_parts, subfolders
+from lightning_robust.data._folder import ImageFolderDataModule, folders_of_parts, names_a_training_split, subfolders
 from lightning_robust.data._images import ImageFiles, Preprocess, images_directly_in
 from lightning_robust.data._record import TRAINED_ON, DataRecord, hashed_names, listed
 
@@ -17,6 +17,7 @@ class AuditedFolder(ImageFolderDataModule):
 
     Attributes:
         preprocess: The model's own, if it has any.
+        is_flat: Whether it has no test split.
         has_labels: Whether the audited images are in class folders.
     """
 
@@ -26,7 +27,7 @@ class AuditedFolder(ImageFolderDataModule):
         if not self.root.is_dir():
             raise FileNotFoundError(f"There is no folder {self.root}. Check the path.")
         self._folders = folders_of_parts(self.root) if subfolders(self.root) else {"train": self.root}
-        self._has_val_set, self._is_flat = "val" in self._folders, "test" not in self._folders
+        self._has_val_set, self.is_flat = "val" in self._folders, "test" not in self._folders
         self._labels: dict[str, int] | None = None
         self._held_out: set[int] | None = None
         self._audited = self._folders.get("test") or self._folders["train"]
@@ -35,7 +36,7 @@ class AuditedFolder(ImageFolderDataModule):
     def choose_split(self, split: str, may_split_training_set: bool) -> None:
         """Finds the images to audit, and refuses a folder of which some would be left out."""
         if split == "val" and not self._has_val_set:
-            is_named_val = not self._is_flat and self._audited.name.lower().startswith("val")
+            is_named_val = not self.is_flat and self._audited.name.lower().startswith("val")
             if may_split_training_set and "train" in self._folders:
                 self._audited, self._split_name = self._folders["train"], "train"
             elif is_named_val:
@@ -60,7 +61,7 @@ class AuditedFolder(ImageFolderDataModule):
 
     def match_classes(self, model: ModelClasses, class_map: Mapping[str, str]) -> tuple[list[str] | None, str]:
         """Returns the names of the classes, and how the folders were matched to them."""
-        in_training = None if self._is_flat else subfolders(self._folders.get("train", self._audited)) or None
+        in_training = None if self.is_flat else subfolders(self._folders.get("train", self._audited)) or None
         self._labels, names, method = match_folders(subfolders(self._audited), model, class_map, in_training)
         self.classes, self._sets = names or [], {}
         return names, method
@@ -75,7 +76,7 @@ class AuditedFolder(ImageFolderDataModule):
         if self._split_name == "train":
             return []
         images = self._set(self._split_name)
-        if not self._is_flat:
+        if not self.is_flat:
             return [] if record is None else record.doubts_about(images)
         if record is not None and record.probes:
             names = hashed_names(images)
@@ -84,21 +85,19 @@ class AuditedFolder(ImageFolderDataModule):
                 return []
             if record.has_copies_in(images):
                 return [TRAINED_ON]
-            root = Path((record.settings or {}).get("root", self._audited))
-            if root.resolve() == self._audited.resolve():  # its files have been replaced
-                return []
-            training_paths = [root]
-        if self._audited.resolve().name.lower() in ("train", "training") or self._is_among(training_paths):
+            is_of_folder = record.source == f"{__package__}.{ImageFolderDataModule.__name__}"
+            training_paths = [Path(record.settings["root"])] if is_of_folder and record.settings else []
+        if names_a_training_split(self._audited.resolve().name) or any(map(self._is_trained_in, training_paths)):
             return [
                 f"The model may have been trained on the images in {self._audited}. Audit a folder of held-out images."
             ]
         return []
 
-    def _is_among(self, roots: Sequence[Path]) -> bool:
-        """Whether the audited folder is in the training split of one of these."""
-        audited = self._audited.resolve()
-        inside = [audited.relative_to(root.resolve()) for root in roots if audited.is_relative_to(root.resolve())]
-        return any(not any(part.lower().startswith(("val", "test")) for part in path.parts) for path in inside)
+    def _is_trained_in(self, root: Path) -> bool:
+        """Whether the audited folder is the training split of that one, or a class folder in it."""
+        audited, root = self._audited.resolve(), root.resolve()
+        trained = next((root / name for name in subfolders(root) if names_a_training_split(name)), root)
+        return audited == trained or (not self.has_labels and audited.parent == trained != Path.cwd())
 
     def describe(self) -> str:
         """Which files are audited, and which are not."""

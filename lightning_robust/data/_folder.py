@@ -49,8 +49,9 @@ class ImageFolderDataModule(ImageDataModule):
 
     def _load(self, part: str) -> ImageFiles:
         if part not in self._folders:
+            whole = f" To audit it as it is, run: lightning-robust audit MODEL --data {self.root}" * (part == "test")
             raise FileNotFoundError(
-                f"There is no {part} set. Put the class folders in {self.root}/train and {self.root}/test."
+                f"There is no {part} set. Put the class folders in {self.root}/train and {self.root}/test.{whole}"
             )
         folder = self._folders[part]
         if unknown := sorted(set(_class_folders(folder)) - set(self.classes)):
@@ -90,6 +91,10 @@ def folders_of_parts(root: Path) -> dict[str, Path]:
     if "val" in folders and "test" not in folders:
         folders["test"] = folders.pop("val")
     return folders
+
+
+def names_a_training_split(name: str) -> bool:
+    return _PARTS.get(name.lower()) == "train"
 
 
 def _class_folders(folder: Path) -> list[str]:

@@ -13,6 +13,7 @@ from lightning_robust.cli import main
 from lightning_robust.cli._yaml import read_class_map
 from lightning_robust.data import DigitsDataModule, ImageFolderDataModule
 from lightning_robust.modules import StandardCNN
+from tests.cli.test_cli import QUIET
 from tests.cli.test_recorded_data import BRIEF, COLOURS, ByColour, Ours, Theirs, colours, fit, write_colours
 from tests.support import assert_same
 
@@ -152,6 +153,9 @@ def test_a_folder_that_was_trained_on_gives_only_its_held_out_images():
     for folder in ("copied", "copied/Red"):
         (doubt,) = loader_of(*OURS, "--data", folder)[1]["caveats"]
         assert "trained on" in doubt
+    for path in Path("colours").glob("*/*"):  # other bytes, of the same pictures
+        Image.open(path).resize((9, 9)).save(path)
+    assert "may have been trained on" in loader_of(*OURS)[1]["caveats"][0]
     write_colours("new", 2, ["red"], start=100)
     report = audited(*OURS, "--data=new")
     assert (report["clean_accuracy"]["value"], report["doubts"], report["class_names"]) == (1, [], list(COLOURS))
@@ -167,6 +171,8 @@ def test_without_a_record_the_signs_of_a_training_folder_are_doubts():
     saved = {"hyper_parameters": {"data_dir": "photos"}, "pytorch-lightning_version": "2.6.0"}
     torch.save({"state_dict": ByColour().state_dict(), **saved}, "plain.pt")
     assert loader_of("--data=photos", *PLAIN)[1]["caveats"]
+    write_colours("others", 1)
+    assert not loader_of("--data=others", *PLAIN)[1]["caveats"]
 
 
 def test_the_default_batch_is_modest_and_options_still_apply():
@@ -209,3 +215,12 @@ def test_training_warns_of_images_beside_the_class_folders():
     shutil.copy("photos/red/0.png", "photos/stray.png")
     with pytest.warns(UserWarning, match="left out: 'stray.png'"):
         ImageFolderDataModule("photos").train_dataloader()
+
+
+@pytest.mark.slow
+def test_fit_takes_a_folder_too():
+    write_colours("photos", 4)
+    model = "--model={class_path: StandardCNN, init_args: {num_classes: 3, depth: 4, width: 2}}"
+    training = ["--data=photos", "--data.image_size=8", "--trainer.max_epochs=1", "--trainer.logger=false"]
+    assert main(["fit", model, *training, *QUIET]) == 0
+    assert len(audited(*map(str, Path("checkpoints").iterdir()))["samples"]) == 1

@@ -229,6 +229,14 @@ def test_a_models_own_code_is_never_run_or_offered(capsys, monkeypatch, file, ch
 
 
 @slow
+@pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "64"])
+def test_another_precision(precision):
+    save_timm()
+    write_photos()
+    assert len(audited("net", "--data=photos", "--precision", precision)["samples"]) == 3
+
+
+@slow
 def test_a_data_module_has_to_give_the_models_size(capsys):
     save_timm(names=None, num_classes=4, data={"input_size": (3, 8, 8)})
     assert len(audited("net", "--data=tests.cli.test_cli.Colours", "--data.count=4")["samples"]) == 4

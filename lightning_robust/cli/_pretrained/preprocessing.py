@@ -71,7 +71,8 @@ class OnPixels(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x[:, self.order] if self._swaps_channels else x
-        return find_logits(self.net(x * self.scale + self.offset, **self._keywords))
+        normalised = (x * self.scale + self.offset).to(self.scale.dtype)  # --precision may have cast the weights
+        return find_logits(self.net(normalised, **self._keywords))
 
 
 def _plain_image(colour: tuple[int, int, int], size: tuple[int, int]) -> Any:
