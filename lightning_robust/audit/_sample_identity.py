@@ -1,6 +1,7 @@
 """What tells a sample from others: hashes, by which two audits are paired, and the name of its file."""
 
 import hashlib
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -38,8 +39,10 @@ def identify(dataset: Any, index: int, x: Tensor, settings: Settings) -> Row:
 def _input_hash(x: Tensor, space: InputSpace) -> str:
     """An image has the same under any normalisation."""
     pixels = space.to_pixels(at_least_float32(x.cpu()))
-    if space.bounds == (0, 1):
-        return digest((_LEVELS * pixels + (1 - _ROUND_UP_FROM)).floor().to(torch.int16))[:_HASH_LENGTH]
+    low, high = space._limits
+    if (low, high) == (0, 1) or (x.ndim > 3 and 0 < high - low < math.inf):
+        levels = _LEVELS * (pixels - low) / (high - low)
+        return digest((levels + (1 - _ROUND_UP_FROM)).floor().to(torch.int16))[:_HASH_LENGTH]
     return digest(pixels.float())[:_HASH_LENGTH]
 
 

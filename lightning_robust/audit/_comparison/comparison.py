@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_robust.audit._comparison.content import content_of
-from lightning_robust.audit._comparison.files import JSON, PAGE, save_files
 from lightning_robust.audit._comparison.page import render_page
 from lightning_robust.audit._comparison.summary import failures_of, summary_of
+from lightning_robust.audit._report.files import replace_files
 from lightning_robust.audit._report.report import Report
 from lightning_robust.core.errors import warn
 
@@ -34,8 +34,8 @@ class Comparison:
         return copy.deepcopy(self._content)
 
     def save(self, folder: str | Path) -> None:
-        texts = {JSON: json.dumps(self._content, allow_nan=False) + "\n", PAGE: render_page(self._content)}
-        if (aside := save_files(Path(folder).expanduser(), texts)) is not None:
+        text, page = json.dumps(self._content, allow_nan=False) + "\n", render_page(self._content)
+        if (aside := replace_files(Path(folder).expanduser(), "comparison", text, page)) is not None:
             warn(f"The folder held another comparison, which is now in {aside}")
 
     def __str__(self) -> str:

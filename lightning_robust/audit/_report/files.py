@@ -1,4 +1,4 @@
-"""Putting a report's files into a folder, so that they never disagree and no other report is lost."""
+"""Putting the files of a report or a comparison into a folder, so that they never disagree and no other is lost."""
 
 import itertools
 import json
@@ -9,7 +9,6 @@ from datetime import datetime, timezone
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-JSON, PAGE = "report.json", "report.html"
 _ATTACHED = "adversarial"
 
 
@@ -24,37 +23,39 @@ def attachments_in(folder: Path | None) -> dict[str, Path]:
     return {f"{_ATTACHED}/{path.name}": path for path in paths}
 
 
-def files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path, stem: str) -> list[Path]:
     """The page and the JSON, in this order."""
-    return [folder / name for name in (PAGE, JSON) if (folder / name).exists()]
+    return [path for suffix in (".html", ".json") if (path := folder / f"{stem}{suffix}").exists()]
 
 
-def replace_files(folder: Path, texts: dict[str, str], attached: dict[str, Path]) -> Path | None:
-    """Write all of `texts` and copy all of `attached`, by file name, or change nothing.
+def replace_files(
+    folder: Path, stem: str, content: str, page: str | None, attached: dict[str, Path] | None = None
+) -> Path | None:
+    """Write `STEM.json` and `STEM.html` and copy all of `attached`, by file name, or change nothing.
 
-    Returns where another report went, if one was there.
+    Without `attached`, the adversarial inputs in the folder are another's. Returns where older files went, if any did.
     """
-    old, there = files_in(folder), attachments_in(folder)
-    is_a_repeat = _holds_the_same_result(folder / JSON, texts[JSON])
+    folder.mkdir(parents=True, exist_ok=True)
+    texts = {f"{stem}.json": content} | ({} if page is None else {f"{stem}.html": page})
+    old, there = files_in(folder, stem), {} if attached is None else attachments_in(folder)
+    is_a_repeat = _holds_the_same_result(folder / f"{stem}.json", content)
     # A repeat keeps the inputs that are there, since the report being saved may have lost its own.
     old += [] if is_a_repeat else there.values()
-    attached = {name: path for name, path in attached.items() if not (is_a_repeat and name in there)}
+    copies = {name: path for name, path in (attached or {}).items() if not (is_a_repeat and name in there)}
     with TemporaryDirectory(prefix=".unfinished-", dir=folder) as name:
         staging = Path(name)
         for file, text in texts.items():
             _write(staging / file, text)
-        for file, source in attached.items():
+        for file, source in copies.items():
             shutil.copyfile(source, staging / Path(file).name)
         aside = _new_folder_in(folder, min(path.stat().st_mtime for path in old)) if old else staging
         # The page leaves first and comes last, so that not even a kill leaves one beside the JSON of another report.
         leaving = [(path, aside / path.relative_to(folder)) for path in old]
-        coming = [
-            (staging / Path(file).name, folder / file) for file in (*attached, JSON, PAGE) if file in texts | attached
-        ]
+        coming = [(staging / Path(file).name, folder / file) for file in (*copies, *texts)]
         try:
             _move_all_or_none(leaving + coming)
         finally:
-            for emptied in (folder / _ATTACHED, aside / _ATTACHED, aside):
+            for emptied in (*[folder / _ATTACHED] * bool(there or copies), aside / _ATTACHED, aside):
                 with suppress(OSError):
                     emptied.rmdir()
     if is_a_repeat:

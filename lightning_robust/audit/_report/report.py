@@ -6,12 +6,14 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lightning_robust.audit._report.files import JSON, PAGE, attachments_in, files_in, replace_files
+from lightning_robust.audit._report.files import attachments_in, files_in, replace_files
 from lightning_robust.audit._report.page import render_page
 from lightning_robust.audit._report.summary import summary_of
 from lightning_robust.core.errors import warn
 
 FORMAT_VERSION = 4
+_STEM = "report"
+_KEYS = {"name", "task", "labels", "settings", "metrics", "parts", "samples", "doubts", "warnings"}
 
 
 class Report:
@@ -24,10 +26,12 @@ class Report:
     @classmethod
     def load(cls, path: str | Path) -> "Report":
         """Read a `report.json`, of this release or an earlier one, or the folder that holds it."""
-        file = Path(path) / JSON if Path(path).is_dir() else Path(path)
+        file = Path(path) / f"{_STEM}.json" if Path(path).is_dir() else Path(path)
         try:
             content = json.loads(file.read_bytes())
             version, report = content["format_version"], cls(content)
+            if version == FORMAT_VERSION and not content.keys() >= _KEYS:
+                raise KeyError(_KEYS - content.keys())
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{file} is damaged, or is no audit report. Run the audit again.") from error
         if version not in range(1, FORMAT_VERSION + 1):
@@ -107,17 +111,16 @@ class Report:
         Another report there is moved into a subfolder.
         """
         folder = Path(folder).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        texts = {JSON: json.dumps(self._stored, allow_nan=False) + "\n"}
+        text = json.dumps(self._stored, allow_nan=False) + "\n"
         listed = (self._content["adversarial"] or {}).get("files", [])
         attached = {name: path for name, path in attachments_in(self._folder).items() if name in listed}
         try:
-            texts[PAGE] = render_page(self._content)
+            page = render_page(self._content)
         except ModuleNotFoundError:
-            if not files_in(folder):  # keep the results, unless that leaves another report's page beside them
-                replace_files(folder, texts, attached)
+            if not files_in(folder, _STEM):  # keep the results, unless that leaves another report's page beside them
+                replace_files(folder, _STEM, text, None, attached)
             raise
-        if (aside := replace_files(folder, texts, attached)) is not None:
+        if (aside := replace_files(folder, _STEM, text, page, attached)) is not None:
             warn(f"The folder held another report, which is now in {aside}")
         if len(attached) < len(listed):
             warn(f"The report is saved without adversarial inputs that are no longer in {self._folder}.")

@@ -50,7 +50,10 @@ def judge_masking(found: Mapping[str, str], surviving: set[str], attacks: Mappin
         ]
         if answers or check not in surviving:
             answer = f"includes {answers[0]}" if answers else "broke those samples, or adapted to the cause"
-            findings.notes.append(f"Masking check {check!r} failed and was answered: the worst case {answer}.")
+            findings.notes.append(
+                f"Masking check {check!r} failed and was answered. {meaning.partition('. ')[0].rstrip('.')}. That "
+                f"raises no doubt, since the audit's own search {answer}."
+            )
         else:
             such_as = f", such as {' or '.join(kind.__name__ for kind in kinds)}" if kinds else " that breaks them too"
             findings.doubts.append(
