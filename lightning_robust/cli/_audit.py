@@ -12,7 +12,6 @@ from torch.multiprocessing import ProcessExitedException
 from lightning_robust.audit import Report, audit
 from lightning_robust.audit.internal import Submodule, Unlabelled, warnings_into
 from lightning_robust.cli._arguments import Section
-from lightning_robust.cli._audit_help import exit_with_help_if_asked
 from lightning_robust.cli._audit_inputs import AuditInputs
 from lightning_robust.cli._audit_options import audit_settings, parse_options
 from lightning_robust.cli._audit_run import quiet_lightning, trainer_settings, under_trainer
@@ -23,7 +22,6 @@ _NOT_PASSED = 1
 
 
 def run_audit(words: list[str]) -> int:
-    exit_with_help_if_asked(words)
     options, model, data = parse_options(words)
     settings = trainer_settings(options.accelerator, options.devices, options.num_nodes, options.precision)
     with quiet_lightning():

@@ -2,10 +2,12 @@
 
 import sys
 
-_HELP = """\
+EXAMPLE = "lightning-robust audit timm/resnet18.a1_in1k --data photos/ --eps 4/255"
+
+_HELP = f"""\
 usage: lightning-robust audit MODEL --data FOLDER --eps RADIUS [options]
 
-  lightning-robust audit timm/resnet18.a1_in1k --data photos/ --eps 4/255
+  {EXAMPLE}
   lightning-robust audit last.ckpt --model my_package.MyModule --data my_package.MyData --eps 8/255
 
 Measures a model's accuracy under attack, and writes report.html and report.json. Run it again to resume.
@@ -44,7 +46,7 @@ The threat:
 The measurements:
   --preset NAME           quick, the default, or thorough for results to publish.
   --skip LIST             Any of "[curve, masking, equivariance, geometric, transfer, diversity]".
-  --attacks LIST          In place of the preset's: "[{class_path: PGD, init_args: {eps: 4/255}}]".
+  --attacks LIST          In place of the preset's: "[{{class_path: PGD, init_args: {{eps: 4/255}}}}]".
   --extra-attacks LIST    Beside the preset's.
   --metrics LIST          Further metrics, in the same form. Each of these lists may also map names to classes.
   --group NAME            For the equivariance error. Default for images: C4.

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_robust import __version__
+from lightning_robust.cli._audit_help import EXAMPLE, exit_with_help_if_asked
 from lightning_robust.cli._failures import exit_status_of
 from lightning_robust.core.errors import import_extra
 
@@ -13,7 +14,7 @@ _COMMANDS = {
     "fit": "Train a module, with any of the callbacks.",
     "validate": "Run the validation loop, with a RobustnessMonitor's metrics.",
     "test": "Run the test loop, with a RobustnessMonitor's metrics.",
-    "audit": "Measure a checkpoint's robustness, and write report.html and report.json.",
+    "audit": "Measure the robustness of a checkpoint or a pretrained model, and write report.html and report.json.",
     "compare": "Test whether one audit's result differs from another's, on the same samples.",
 }
 
@@ -24,7 +25,12 @@ def main(args: Sequence[str] | None = None) -> int:
     That is 0, or 1 for a result that does not pass `--fail-under` or `--fail-if-worse`, or 2 after an error.
     """
     args = list(sys.argv[1:] if args is None else args)
-    parser = argparse.ArgumentParser("lightning-robust", epilog="For its options, run: lightning-robust COMMAND --help")
+    parser = argparse.ArgumentParser(
+        "lightning-robust",
+        description=f"For a first report:\n  {EXAMPLE}",
+        epilog="For a command's options, run: lightning-robust COMMAND --help",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
@@ -41,6 +47,8 @@ def _run(command: str, args: list[str]) -> int:
         from lightning_robust.cli._compare import run_compare
 
         return run_compare(args)
+    if command == "audit":
+        exit_with_help_if_asked(args)
     import_extra("jsonargparse", "cli")
     if command == "audit":
         from lightning_robust.cli._audit import run_audit

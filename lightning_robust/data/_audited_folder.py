@@ -37,7 +37,7 @@ class AuditedFolder(ImageFolderDataModule):
         """Finds the images to audit, and refuses a folder of which some would be left out."""
         if split == "val" and not self._has_val_set:
             is_named_val = not self.is_flat and self._audited.name.lower().startswith("val")
-            if may_split_training_set and "train" in self._folders:
+            if may_split_training_set and "train" in self._folders and subfolders(self._folders["train"]):
                 self._audited, self._split_name = self._folders["train"], "train"
             elif is_named_val:
                 self._folders["val"], self._has_val_set = self._audited, True

@@ -100,6 +100,7 @@ def test_numbers_and_a_class_map():
     assert names_and_labels(loader) == {"green/0.png": 1, "2/0.png": 2}
 
 
+@pytest.mark.slow
 def test_a_module_that_has_only_steps_shows_its_number_of_classes():
     torch.save(Theirs().state_dict(), "steps.pt")
     write_colours("photos", 1, ["2"])
@@ -134,6 +135,7 @@ def test_mistakes_in_the_folder_give_one_clear_line(capsys):
     assert "no folder of that name" in refusal(capsys, *PLAIN, "--data=fotos")
     assert "Found no images in empty" in refusal(capsys, *PLAIN, "--data=empty")
     assert "Its 3 classes, numbered from 0, have no names" in refusal(capsys, *PLAIN, "--data=photos")
+    assert "no val/ folder" in refusal(capsys, *PLAIN, "--data=photos/red", "--split=val")
     shutil.copy("photos/red/0.png", "photos/stray.png")
     assert "beside them: 'stray.png'" in refusal(capsys, *PLAIN, "--data=photos")
 
@@ -161,6 +163,7 @@ def test_a_folder_that_was_trained_on_gives_only_its_held_out_images():
     assert (report["clean_accuracy"]["value"], report["doubts"], report["class_names"]) == (1, [], list(COLOURS))
 
 
+@pytest.mark.slow
 def test_without_a_record_the_signs_of_a_training_folder_are_doubts():
     write_colours("pets/train", 1)
     write_colours("photos", 1)
@@ -175,6 +178,7 @@ def test_without_a_record_the_signs_of_a_training_folder_are_doubts():
     assert not loader_of("--data=others", *PLAIN)[1]["caveats"]
 
 
+@pytest.mark.slow
 def test_the_default_batch_is_modest_and_options_still_apply():
     write_colours("photos", 1)
     loader, _ = loader_of(*PLAIN, "--data=photos", "--data.image_size=512")
@@ -188,6 +192,7 @@ class Normalising(Theirs):
         return (batch[0] - 0.5) / 0.25, batch[1]
 
 
+@pytest.mark.slow
 def test_mean_and_std_are_applied_once():
     write_colours("photos", 1)
     torch.save(Normalising().state_dict(), "hook.pt")
