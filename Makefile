@@ -97,6 +97,8 @@ benchmarks: .venv/.dev-installed
 	$(BIN)/python -m benchmarks.geometric_verdicts
 	$(BIN)/python -m benchmarks.geometric_speed
 	$(BIN)/python -m benchmarks.geometric_memory
+	$(BIN)/python -m benchmarks.pretrained_audit
+	$(BIN)/python -m benchmarks.help_speed
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.gpu
 

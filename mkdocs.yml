@@ -117,6 +117,8 @@ nav:
       - reference/corruptions.md
       - reference/clever.md
       - reference/audit.md
+      - reference/compare.md
+      - reference/weights.md
       - reference/command-line.md
       - reference/devices.md
       - reference/models-and-data.md

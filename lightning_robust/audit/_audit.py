@@ -28,7 +28,7 @@ from lightning_robust.audit._runner import AuditRunner, warnings_into
 from lightning_robust.audit._samples import Samples
 from lightning_robust.audit._sections.base import Row, findings_of
 from lightning_robust.audit._sections.budget import WithinBudget, in_space
-from lightning_robust.audit._settings import OPTIONAL_SECTIONS, PRESETS, Settings
+from lightning_robust.audit._settings import OPTIONAL_SECTIONS, PRESETS, LabelSource, Settings
 from lightning_robust.audit._tasks.choice import auditable
 from lightning_robust.core.discovery.batch_reader import BatchReader
 from lightning_robust.core.discovery.follower import StepFollower
@@ -59,10 +59,11 @@ class Submodule(NamedTuple):
     path: str
 
 
-class Unlabelled(NamedTuple):
-    """What the command line passes as the loader for images without classes. Its labels mean nothing."""
+class LoaderOfFolder(NamedTuple):
+    """What the command line passes as the loader, to say where the labels come from."""
 
     loader: Iterable[Any]
+    labels: LabelSource
 
 
 @torch.compiler.disable
@@ -144,10 +145,10 @@ def audit(
     started, submodule = time.monotonic(), None
     if isinstance(model, Submodule):
         model, submodule = model
-    if is_unlabelled := isinstance(loader, Unlabelled):
-        loader, task = loader.loader, task or Classification()
-        if not isinstance(task, Classification):
-            raise ValueError("Data without labels can only test a classifier's stability. Give it targets.")
+    loader, labels = loader if isinstance(loader, LoaderOfFolder) else LoaderOfFolder(loader, "given")
+    task = (task or Classification()) if labels == "predicted" else task
+    if labels == "predicted" and not isinstance(task, Classification):
+        raise ValueError("Data without labels can only test a classifier's stability. Give it targets.")
     model = _whole_model(model, submodule)
     if is_sharded(model):
         raise ValueError("An audit needs the whole model on each rank. Load the checkpoint without fully_shard.")
@@ -171,7 +172,7 @@ def audit(
         skip=sorted({check_choice("A section to skip", entry, OPTIONAL_SECTIONS) for entry in _listed(skip)}),
         examples=check_count("examples", examples, at_least=0),
         keep_adversarial=bool(keep_adversarial),
-        is_labelled=not is_unlabelled,
+        labels=labels,
     )
     task, extra_metrics = (
         None if task is None else auditable(task),
@@ -220,7 +221,7 @@ def audit(
                 "format_version": FORMAT_VERSION,
                 "name": class_name if name is None else str(name),
                 "task": KINDS[type(settings.task)],
-                "labels": "given" if settings.is_labelled else "predicted",
+                "labels": "predicted" if labels == "predicted" else "given",
                 "settings": {**_describe(settings), "max_samples": limit, "selection": samples.selection},
                 "model": {"class": class_name, "weights_sha256": weights},
                 "details": {str(key): str(value) for key, value in (details or {}).items()},

@@ -33,7 +33,7 @@ def check_data(records: list[Row], samples: Samples, trainer: Any, ranks: Ranks)
     return doubts
 
 
-def check_labels(records: list[Row]) -> list[str]:
+def check_labels(records: list[Row], may_be_misnumbered: bool) -> list[str]:
     """Refuses labels that number the classes otherwise than the model does. Returns a doubt if they may."""
     labels = Counter(record["label"] for record in records)
     seen_once = sum(count == 1 for count in labels.values())
@@ -45,6 +45,8 @@ def check_labels(records: list[Row]) -> list[str]:
         return []
     found = f"{unnamed:,} of {len(records):,} predictions are classes that no label names"
     fix = "Map the labels to the model's class numbers, or keep only the outputs of the data's classes."
+    if not may_be_misnumbered:
+        return [f"{found}. Either the model is untrained, or it has other classes for these images than their folders."]
     if _association(records) >= _CLEAR_ASSOCIATION:
         (label, prediction), _ = Counter((r["label"], r["prediction"]) for r in records).most_common(1)[0]
         raise ValueError(

@@ -146,7 +146,7 @@ class AuditRunner:
         if self.metrics:  # first, so that one that does not fit the model fails at once
             draws.restore()
             with bar.of_section("metrics", 0, count), warnings_into(self.notes):
-                self.metrics.update(view, x, y if self.settings.is_labelled else targets)
+                self.metrics.update(view, x, targets if self.settings.labels == "predicted" else y)
         for number, name in enumerate(self.sections, start=bool(self.metrics)):
             draws.restore()
             with bar.of_section(name, number, count):

@@ -1,7 +1,7 @@
 """What an audit was asked for, and the budgets of its presets."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lightning_robust.attacks import PGD, Attack
 from lightning_robust.attacks.internal import threat_model_of
@@ -12,6 +12,8 @@ from lightning_robust.geometric import Affine, BoxSearch, Search, Transform
 from lightning_robust.symmetry import Group
 from lightning_robust.tasks import Classification, Task
 
+LabelSource = Literal["given", "named", "predicted"]
+"""The data's own numbers; those of the model's classes that have its names; or the model's own answers."""
 OPTIONAL_SECTIONS = ("curve", "masking", "equivariance", "geometric", "transfer", "diversity")
 _L1_STEPS = 100  # each moves few pixels
 
@@ -69,8 +71,7 @@ class Settings:
     skip: list[str]
     examples: int
     keep_adversarial: bool
-    is_labelled: bool
-    """Otherwise the model's own answers serve as labels."""
+    labels: LabelSource
     task: Task = field(default_factory=Classification)
     """Once it is known."""
     budget: Preset = field(init=False)

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch.multiprocessing import ProcessExitedException
 
 from lightning_robust.audit import Report, audit
-from lightning_robust.audit.internal import Submodule, Unlabelled, warnings_into
+from lightning_robust.audit.internal import LoaderOfFolder, Submodule, warnings_into
 from lightning_robust.cli._arguments import Section
 from lightning_robust.cli._audit_inputs import AuditInputs
 from lightning_robust.cli._audit_options import audit_settings, parse_options
@@ -60,7 +60,7 @@ def _audit(options: Namespace, model: Section, data: Section, trainer: dict[str,
         settings["name"] = settings["name"] or inputs.name
         settings["class_names"] = settings["class_names"] or inputs.class_names
         settings |= {"space": space, "folder": options.out, "details": inputs.details, "caveats": inputs.caveats}
-        loader = loader if inputs.has_labels else Unlabelled(loader)
+        loader = LoaderOfFolder(loader, inputs.labels)
         with warnings_into(raised):
             return audit(
                 module if options.submodule is None else Submodule(module, options.submodule), loader, **settings

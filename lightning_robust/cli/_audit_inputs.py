@@ -10,10 +10,11 @@ from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 from torch import nn
 
+from lightning_robust.audit.internal import LabelSource
 from lightning_robust.cli._arguments import IMAGE_FOLDER, Section
 from lightning_robust.cli._audit_folder import classes_of, set_preprocessing, training_paths
 from lightning_robust.cli._changed_settings import changed_settings
-from lightning_robust.cli._checkpoints import load_weights, read_checkpoint
+from lightning_robust.cli._checkpoints import load_weights, note_on_float_type, read_checkpoint
 from lightning_robust.cli._loaded_weights import LoadedWeights
 from lightning_robust.cli._pretrained.loading import load_pretrained
 from lightning_robust.cli._pretrained.location import Location, locate
@@ -47,7 +48,7 @@ class AuditInputs:
 
     Attributes:
         name: That of the checkpoint or of the pretrained model.
-        has_labels: False for a folder that has only images.
+        labels: Where they come from.
         details: What was audited, and the differences from training that do no harm, for the report.
         caveats: Reasons why the result may not be that of the trained model on unseen samples.
     """
@@ -68,7 +69,7 @@ class AuditInputs:
         self._loaded = LoadedWeights()
         self.name = self._location.title if self._location else None if path is None else path.name
         self.details = {"Checkpoint": self.name or "None"}
-        self.has_labels = True
+        self.labels: LabelSource = "given"
         self.caveats: list[str] = []
         self.class_names: list[str] | None = None
         self._has_training_seed = self._data_drew = False
@@ -108,7 +109,7 @@ class AuditInputs:
         folder = build("data", self._data._replace(class_path=_AUDITED_FOLDER), self._saved_data)
         folder._restored = self._record
         folder.choose_split(self._options.split, may_split_training_set=self._location is None)
-        self.has_labels = folder.has_labels
+        self.labels = "given" if folder.has_labels else "predicted"
         if self._class_map and not folder.has_labels:
             raise ValueError(f"--class-map matches class folders, and {folder.root} has only images. Leave it out.")
         module = self._build_module(folder.image_size if "image_size" in self._data.keys else None)
@@ -159,7 +160,8 @@ class AuditInputs:
         checkpoint, self._checkpoint = self._checkpoint, {}  # it may hold an optimiser's state too
         if self._record is not None and not isinstance(source, ImageDataModule):
             self._record.check_classes(record_of_classes(source, None))
-        cast = "" if self._path is None else load_weights(module, checkpoint, self._path)
+        weights = "" if self._path is None else load_weights(module, checkpoint, self._path)
+        cast = "" if self._path is None else note_on_float_type(module, checkpoint)
         changes = [changed_settings(module, checkpoint.get("hyper_parameters", {}))]
         if source is not module:
             changes.append(changed_settings(source, checkpoint.get("datamodule_hyper_parameters", {})))
@@ -167,6 +169,8 @@ class AuditInputs:
         self.caveats += filter(None, [*doubts, *(change.of_result for change in changes)])
         data = "the module" if source is module else _written(self._data, self._saved_data)
         self.details |= {"Module": _written(self._model, self._saved), "Data": f"The {split} set of {data}"}
+        if weights:
+            self.details["Weights"] = weights
         if harmless := " ".join(filter(None, [cast, *(change.harmless for change in changes)])):
             self.details["Changed since training"] = harmless
         if self._pretrained is not None:
@@ -197,6 +201,7 @@ class AuditInputs:
         self.class_names = list(classes.names) if classes.names else None
         if folder.has_labels:
             self.class_names, self.details["Labels"] = folder.match_classes(classes, self._class_map)
+            self.labels = "named" if folder.names_its_classes else "given"
         self.caveats += folder.leave_out_trained(self._record, trained_on)
         self.details["Images"] = folder.describe()
         if self._path is not None and folder.is_flat and not (self._record and self._record.probes):

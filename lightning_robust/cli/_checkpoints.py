@@ -38,7 +38,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def load_weights(module: nn.Module, checkpoint: dict[str, Any], path: Path) -> str:
-    """Returns what the report should say of which weights were taken and how they changed, which may be nothing."""
+    """Returns what the report should say of which weights were taken and how renamed, which may be nothing."""
     if is_from_lightning(checkpoint):
         if hasattr(module, "on_load_checkpoint"):
             module.on_load_checkpoint(checkpoint)  # type: ignore[operator]
@@ -46,9 +46,12 @@ def load_weights(module: nn.Module, checkpoint: dict[str, Any], path: Path) -> s
     else:
         source = _note_on_source(checkpoint)
     renaming = load_whole(module, checkpoint["state_dict"], path)
+    return f"{source} {renaming}".strip()
+
+
+def note_on_float_type(module: nn.Module, checkpoint: dict[str, Any]) -> str:
     saved, loaded = (_float_types(weights) for weights in (checkpoint["state_dict"], module.state_dict()))
-    cast = "" if saved == loaded else f"The checkpoint's weights are {saved}, and were audited as {loaded}."
-    return " ".join(filter(None, [source, renaming, cast]))
+    return "" if saved == loaded else f"The checkpoint's weights are {saved}, and were audited as {loaded}."
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lightning_robust.data._class_matching import ModelClasses, match_folders
+from lightning_robust.data._class_matching import ModelClasses, are_numbers, match_folders
 from lightning_robust.data._folder import ImageFolderDataModule, folders_of_parts, names_a_training_split, subfolders
 from lightning_robust.data._images import ImageFiles, Preprocess, images_directly_in
 from lightning_robust.data._record import TRAINED_ON, DataRecord, hashed_names, listed
@@ -65,6 +65,11 @@ class AuditedFolder(ImageFolderDataModule):
         self._labels, names, method = match_folders(subfolders(self._audited), model, class_map, in_training)
         self.classes, self._sets = names or [], {}
         return names, method
+
+    @property
+    def names_its_classes(self) -> bool:
+        """Folders called 0, 1 and so on may number other classes than the model's."""
+        return not are_numbers(subfolders(self._audited))
 
     def leave_out_trained(self, record: DataRecord | None, training_paths: Sequence[Path]) -> list[str]:
         """Without a test split, keeps to the images that training held out. Returns doubts if there are none.

@@ -51,7 +51,7 @@ def match_folders(
     if model.names is None and not class_map and model.outputs in (None, len(order)):
         _check_order(folders, order, is_of_training=in_training is not None)
         return _in_sorted_order(order, order)
-    if model.names is None and model.outputs == NUM_CLASSES and not _are_numbers(targets):
+    if model.names is None and model.outputs == NUM_CLASSES and not are_numbers(targets):
         model = model._replace(names=list(imagenet_classes(NUM_CLASSES).values()))
         method += f" Its {NUM_CLASSES} classes are taken to be ImageNet's."
     index, names = _Index(model), None if model.names is None else list(model.names)
@@ -83,7 +83,7 @@ def _check_used(class_map: Mapping[str, str], folders: Sequence[str]) -> None:
 def _check_order(folders: Sequence[str], order: list[str], is_of_training: bool) -> None:
     if unknown := sorted(set(folders) - set(order)):
         raise ValueError(f"The training split lacks the classes {unknown}. Name each as one of {listed(order)}.")
-    numbers = [int(_key(name)) for name in order] if _are_numbers(order) else []
+    numbers = [int(_key(name)) for name in order] if are_numbers(order) else []
     if not is_of_training and numbers != sorted(numbers) == list(range(len(order))):
         raise ValueError(
             "The model's classes have no names, so the folders may be its labels by their numbers, or in sorted order "
@@ -99,7 +99,7 @@ def _in_sorted_order(order: list[str], names: list[str] | None) -> Matching:
     return Matching({name: label for label, name in enumerate(order)}, names, method)
 
 
-def _are_numbers(names: Sequence[str]) -> bool:
+def are_numbers(names: Sequence[str]) -> bool:
     return all(_key(name).isdecimal() for name in names)
 
 

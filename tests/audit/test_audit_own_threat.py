@@ -11,7 +11,7 @@ from lightning_robust import InputSpace, RobustnessWarning, metrics
 from lightning_robust.attacks import FGSM, PGD, MinimumNorm
 from lightning_robust.audit import audit
 from lightning_robust.audit._settings import OPTIONAL_SECTIONS
-from lightning_robust.audit.internal import Unlabelled
+from lightning_robust.audit.internal import LoaderOfFolder
 from lightning_robust.geometric import Affine, BoxSearch, Brightness, GeometricAttack
 from lightning_robust.tasks import Regression, Segmentation
 from tests.audit.test_audit import attacks_of, stop_in_batch
@@ -150,11 +150,21 @@ def test_a_resumed_audit_measures_its_metrics_on_all_samples(monkeypatch):
 
 
 def test_without_labels_the_models_own_answers_serve():
-    report = run(threshold, Unlabelled([(X, 0 * Y)]), metrics=[metrics.CleanAccuracy()])
+    report = run(threshold, LoaderOfFolder([(X, 0 * Y)], "predicted"), metrics=[metrics.CleanAccuracy()])
     content = report.to_dict()
     assert (content["labels"], [sample["label"] for sample in content["samples"]]) == ("predicted", Y.tolist())
     assert (report.robust_accuracy, report.extra_metrics) == (0.8, {"CleanAccuracy": 1})
     assert run(threshold, LINE).to_dict()["labels"] == "given"
+
+
+def test_labels_that_were_matched_by_name_are_never_refused_as_misnumbered():
+    def prefers_other_classes(x):
+        return torch.cat([threshold(x) - 1, threshold(x)], dim=1)
+
+    with pytest.warns(RobustnessWarning, match="other classes for these images"):
+        assert run(prefers_other_classes, LoaderOfFolder(LINE, "named")).clean_accuracy == 0
+    with pytest.raises(ValueError, match="cannot be this model's"):
+        run(prefers_other_classes, LINE)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +180,7 @@ def test_without_labels_the_models_own_answers_serve():
         ({"metrics": [Margin]}, "instances of torchmetrics.Metric"),
         ({"metrics": [metrics.GeometricRobustness(Affine(5))]}, "shape"),
         ({"keep_adversarial": True}, "Give the audit a folder"),
-        ({"loader": Unlabelled(LINE), "task": Regression()}, "without labels"),
+        ({"loader": LoaderOfFolder(LINE, "predicted"), "task": Regression()}, "without labels"),
     ],
 )
 def test_mistakes_name_their_fix(settings, message):

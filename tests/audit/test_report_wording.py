@@ -10,7 +10,7 @@ from lightning_robust.audit import Report, audit
 from lightning_robust.audit._intervals import share
 from lightning_robust.audit._report import page
 from lightning_robust.audit._report.wording import changes_within, parameter
-from lightning_robust.audit.internal import Unlabelled
+from lightning_robust.audit.internal import LoaderOfFolder
 from lightning_robust.metrics import AdversarialDistance
 from tests.audit.reports import content, with_attacks
 from tests.audit.test_report import Page
@@ -102,7 +102,9 @@ def test_threats_and_transforms_are_put_in_words():
 @pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning")
 def test_a_real_audit_with_all_of_these_gets_the_same_words():
     settings = {"attacks": [PGD(0.5, norm="l2")], "metrics": {"distance": AdversarialDistance()}, "progress": False}
-    report = audit(fitted(Plain()), Unlabelled(loader(8)), 0.1, keep_adversarial=True, folder=".", **settings)
+    report = audit(
+        fitted(Plain()), LoaderOfFolder(loader(8), "predicted"), 0.1, keep_adversarial=True, folder=".", **settings
+    )
     summary, first_screen, text = texts_of(report.to_dict())
     for each in (summary, first_screen):
         assert all(words in each for words in ("Stability under your attacks", "tried: PGD(eps=0.5, norm='l2'"))

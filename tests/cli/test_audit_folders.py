@@ -45,7 +45,7 @@ def loader_of(*args):
     seen = []
 
     def stop(model, loader, **settings):
-        seen.append((loader, settings))
+        seen.append((loader.loader, settings | {"labels": loader.labels}))
         raise KeyboardInterrupt
 
     with mock.patch("lightning_robust.cli._audit.audit", stop):
@@ -73,6 +73,7 @@ def test_each_layout_gives_all_its_images(folder, data):
     write_colours(folder, 1)
     loader, settings = loader_of(*data, *PLAIN)
     assert names_and_labels(loader) == {f"{name}/0.png": label for name, label in COLOURS.items()}
+    assert settings["labels"] == "named"
     assert (settings["class_names"], settings["caveats"]) == (list(COLOURS), [])
 
 

@@ -88,9 +88,9 @@ def test_a_config_with_attacks_and_metrics_reaches_the_report():
 
 
 @pytest.mark.parametrize("command", [[], ["audit"], ["compare"]])
-def test_help_imports_neither_lightning_nor_torchmetrics(command):
+def test_help_imports_neither_torch_nor_lightning(command):
     """Importing the command again is enough, and far quicker than a new process."""
-    heavy = ("jsonargparse", "lightning", "pytorch_lightning", "timm", "torchmetrics", "transformers")
+    heavy = ("jsonargparse", "lightning", "pytorch_lightning", "timm", "torch", "torchmetrics", "transformers")
     with mock.patch.dict(sys.modules):
         for name in list(sys.modules):
             if name.partition(".")[0] == "lightning_robust":

@@ -262,9 +262,7 @@ def test_an_audit_rebuilds_our_module_and_resumes_after_a_kill(saved, capsys):
         module, name="cnn.ckpt", class_names=Patterns().classes, details=report.to_dict()["details"]
     )
     assert outcomes_of(report.to_dict()) == outcomes_of(expected.to_dict())
-    printed = capsys.readouterr().out
-    assert printed.startswith("\n".join(str(expected).splitlines()[:3]))
-    assert "\n  It resumed" in printed
+    assert capsys.readouterr().out.startswith("\n".join([*str(expected).splitlines()[:4], "  It resumed"]))
 
 
 @pytest.mark.slow

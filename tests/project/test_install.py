@@ -97,7 +97,7 @@ def test_the_wheel_has_every_file_of_the_package(repository, wheel):
 def test_without_extras_it_imports_and_leaves_requests_alone(wheel, scripts):
     (folder,) = (path for path in zipfile.Path(wheel).iterdir() if path.name.endswith(".dist-info"))
     required = {re.match(r"[\w-]+", line)[0] for line in PathDistribution(folder).requires if "extra" not in line}
-    assert required == {"e2cnn", "lightning", "numpy", "scipy", "torch", "torchmetrics", "tqdm"}
+    assert required == {"e2cnn", "lightning", "numpy", "safetensors", "scipy", "torch", "torchmetrics", "tqdm"}
     if IS_FRESH:
         pip(scripts, "install", "requests")
         before = pip(scripts, "show", "requests").splitlines()[1]

@@ -4,6 +4,7 @@ Each checkpoint of 0.1.0 came from `lightning-robust fit` with the config of its
 That of 0.2.0 is of a StandardCNN on `ImageFolderDataModule("shades", image_size=4, val_fraction=0.25, seed=1)`.
 That of 0.3.0 is of `two_members()` under `LOTOS()`, after an epoch of two batches of the digits.
 The reports of 0.4.0 are those of the segmenter and of the table's regressor in tests/audit/.
+That of 0.5.0 is of `threshold` there on its line of 40 samples, under FGSM, with a recall and the adversarial inputs.
 """
 
 import json
@@ -12,13 +13,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from lightning_robust import modules, nets
-from lightning_robust.audit import Report
+from lightning_robust.attacks import FGSM
+from lightning_robust.audit import Report, compare
 from lightning_robust.callbacks import LOTOS
 from lightning_robust.cli import main
 from lightning_robust.data import DigitsDataModule, ImageFolderDataModule
 from lightning_robust.data._record import read_entry
+from tests.audit.test_audit_samples import X, Y, run, threshold
 from tests.support import ROOT, largest_gap, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_robust.RobustnessWarning", "ignore:The loaded checkpoint")
@@ -27,6 +31,7 @@ RELEASE = ROOT / "tests/released/0.1.0"
 SECOND = ROOT / "tests/released/0.2.0"
 THIRD = ROOT / "tests/released/0.3.0"
 FOURTH = ROOT / "tests/released/0.4.0"
+FIFTH = ROOT / "tests/released/0.5.0"
 BRIEF = ["--eps=0.01", "--skip=[curve,masking,equivariance,geometric]", "--max-samples=12", "--progress=false"]
 CLASSES = {"single": "StandardCNN", "ensemble": "EnsembleClassifier", "equivariant": "EquivariantCNN"}
 
@@ -85,6 +90,20 @@ def test_a_report_of_format_3_opens_whole(name, metric, shown):
     assert report.metrics[metric]["attacked"] == stored["metrics"][metric]["attacked"]["value"]
     report.save(".")
     assert shown in Path("report.html").read_text("utf-8")
+
+
+def test_a_report_of_format_4_opens_whole_with_its_adversarial_inputs():
+    report, stored = Report.load(FIFTH), json.loads((FIFTH / "report.json").read_text())
+    assert (stored["format_version"], report.to_dict()) == (4, stored)
+    assert report.extra_metrics == pytest.approx({"recall/clean": 1, "recall/attacked": 0.8})
+    report.save(".")
+    kept = load_file(*stored["adversarial"]["files"])
+    assert (kept["index"].tolist(), threshold(kept["inputs"]).argmax(dim=1).tolist()) == (
+        list(range(16, 24)),
+        [1] * 4 + [0] * 4,
+    )
+    again = run(threshold, [(X, Y)], attacks=[FGSM(0.1)])
+    assert compare(report, again).to_dict()["paired_by"] == "input_hash"
 
 
 def test_a_checkpoint_that_does_not_name_its_class_needs_only_that():

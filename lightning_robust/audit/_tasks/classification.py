@@ -26,7 +26,7 @@ from lightning_robust.core.probe.probed_model import ProbedModel
 
 class ClassifierAudit(TaskAudit):
     def __init__(self, settings: Settings, model: Model, x: Tensor) -> None:
-        self.probed, self._is_labelled = ProbedModel(model, x), settings.is_labelled
+        self.probed, self._labels = ProbedModel(model, x), settings.labels
         self.num_classes = self.probed.num_classes
         self.builders = {
             "attacks": AttacksSection,
@@ -39,7 +39,7 @@ class ClassifierAudit(TaskAudit):
         }
 
     def measure_clean(self, model: Model, x: Tensor, y: Tensor) -> CleanBatch:
-        if self._is_labelled:
+        if self._labels != "predicted":
             classes = self._classes_of(y, len(x))
             probed = ProbedModel(model, x, classes)
         else:
@@ -89,7 +89,8 @@ class ClassifierAudit(TaskAudit):
         }
 
     def doubts(self, records: list[Row], selection: str) -> list[str]:
-        return check_labels(records) + (check_first_samples(records) if selection == "first" else [])
+        doubts = check_labels(records, may_be_misnumbered=self._labels == "given")
+        return doubts + (check_first_samples(records) if selection == "first" else [])
 
     def take_examples(self, records: list[Row], limit: int) -> dict[str, list[Row]]:
         return {section: take_examples(records, section, limit) for section in ("attacks", "geometric")}
