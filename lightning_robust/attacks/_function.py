@@ -73,6 +73,11 @@ def as_attack(
         raise TypeError(
             f"{user} needs an attack such as PGD(eps=8 / 255), or a function (model, x, y); got {attack!r}."
         )
+    if hasattr(attack, "supported_mode"):
+        raise TypeError(
+            f"{user} got an attack of torchattacks, which holds a model of its own. Name it instead, as in "
+            f'TorchAttack("{type(attack).__name__}", eps=8 / 255).'
+        )
     attack = attack if isinstance(attack, Attack) else _FunctionAttack(attack)
     if task is not None:
         attack = attack._replace(task=checked_task(task))

@@ -27,7 +27,7 @@ from lightning_robust.audit._resume_log import ResumeLog
 from lightning_robust.audit._runner import AuditRunner, warnings_into
 from lightning_robust.audit._samples import Samples
 from lightning_robust.audit._sections.base import Row, findings_of
-from lightning_robust.audit._sections.budget import WithinBudget, in_space
+from lightning_robust.audit._sections.budget import WithinBudget, replacing_attacks
 from lightning_robust.audit._settings import OPTIONAL_SECTIONS, PRESETS, LabelSource, Settings
 from lightning_robust.audit._tasks.choice import auditable
 from lightning_robust.core.discovery.batch_reader import BatchReader
@@ -153,8 +153,6 @@ def audit(
     if is_sharded(model):
         raise ValueError("An audit needs the whole model on each rank. Load the checkpoint without fully_shard.")
     threat = ThreatModel(checked_eps(eps, norm, positive=True), norm_name(norm), checked_space(space))
-    if attacks is not None and not _named(attacks):
-        raise ValueError("attacks is empty, and without an attack every sample would pass for robust. Leave it out.")
     if keep_adversarial and folder is None:
         raise ValueError('keep_adversarial needs a place for its files. Give the audit a folder, as in folder="audit".')
     settings = Settings(
@@ -163,7 +161,7 @@ def audit(
         preset=check_choice("preset", preset, PRESETS),
         space=threat.space,
         seed=check_count("seed", seed, at_least=0),
-        attacks=None if attacks is None else {key: in_space(own, threat.space) for key, own in _named(attacks).items()},
+        attacks=None if attacks is None else replacing_attacks(_named(attacks), threat.space),
         extra_attacks={key: WithinBudget(extra, key, threat) for key, extra in _named(extra_attacks).items()},
         group=None if group is None else as_group(group),
         transform=transform,
@@ -174,10 +172,8 @@ def audit(
         keep_adversarial=bool(keep_adversarial),
         labels=labels,
     )
-    task, extra_metrics = (
-        None if task is None else auditable(task),
-        checked_metrics(_named(() if metrics is None else metrics)),
-    )
+    task = None if task is None else auditable(task)
+    extra_metrics = {} if metrics is None else checked_metrics(_named(metrics))
     limit = None if max_samples is None else check_count("max_samples", max_samples)
     names = None if class_names is None else [str(entry) for entry in class_names]
     if folder is not None:
@@ -214,6 +210,7 @@ def audit(
         kept = None
         if settings.keep_adversarial:
             kept = assemble(resume_log.inputs_folder, runner.kept, ranks, _describe(settings))
+            kept["repeatable"] = of_task.probed.repeatable
         doubts += findings.doubts
         class_name = getattr(model, "__name__", "model") if module is None else type(module).__name__
         report = Report(

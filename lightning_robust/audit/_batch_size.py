@@ -19,19 +19,21 @@ class BatchSplitter:
     """Call it inside the guard. It measures the model once for each shape of input.
 
     Args:
-        has_foreign_attacks: Other people's code gets a batch as it came, as long as that fits.
+        has_foreign_attacks: Other people's attacks get a batch as it came, as long as that fits.
+        has_foreign_metrics: Like those, they pass all that they get through the model at once.
     """
 
-    def __init__(self, has_foreign_attacks: bool) -> None:
-        self._has_foreign_attacks = has_foreign_attacks
+    def __init__(self, has_foreign_attacks: bool, has_foreign_metrics: bool) -> None:
+        self._takes_slabs, self._is_all_ours = not has_foreign_attacks, not (has_foreign_attacks or has_foreign_metrics)
         self._sizes: dict[torch.Size, int] = {}
 
     def __call__(self, probed: ProbedModel, x: Tensor) -> list[slice]:
-        if not probed.divisible or (x.is_cpu and not self._has_foreign_attacks):  # there our passes go in chunks
-            return slabs_of(x, probed.divisible)
+        slabs = slabs_of(x, probed.divisible and self._takes_slabs)
+        if not probed.divisible or (x.is_cpu and self._is_all_ours):  # there our passes go in chunks
+            return slabs
         if x.shape[1:] not in self._sizes:
             self._sizes[x.shape[1:]] = max(1, _usable_bytes(x.device) // _bytes_of_a_sample(probed, x))
-        return equal_slices(len(x), self._sizes[x.shape[1:]])
+        return max(slabs, equal_slices(len(x), self._sizes[x.shape[1:]]), key=len)
 
 
 def _bytes_of_a_sample(probed: ProbedModel, x: Tensor) -> int:

@@ -11,7 +11,7 @@ from lightning_robust.audit._sections.base import Row
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.geometric.internal import picture_of
 
-_LONGEST_SIDE = 256
+_SHORTEST_SIDE, _LONGEST_SIDE = 8, 256
 
 
 class Gallery:
@@ -39,6 +39,11 @@ def take_examples(records: list[Row], section: str, limit: int) -> list[Row]:
     return examples
 
 
+def has_pictures(x: Tensor) -> bool:
+    """Images and videos do, and so do grey images without an axis for the channel."""
+    return x.ndim in (4, 5) or (x.ndim == 3 and min(x.shape[1:]) >= _SHORTEST_SIDE)
+
+
 def before_and_after(x: Tensor, changed: Tensor, space: InputSpace) -> Row:
     """Of a batch of one image or video. The difference is scaled to the whole range, around grey."""
     before, after = (picture_of(image, x, space) for image in (x, changed))
@@ -53,9 +58,7 @@ def masks_before_and_after(x: Tensor, changed: Tensor, masks: dict[str, Tensor],
     if x.ndim == 5 and all(mask.shape == x.shape[2:] for mask in masks.values()):
         middle = x.shape[2] // 2
         x, changed, masks = x[:, :, middle], changed[:, :, middle], {name: mask[middle] for name, mask in masks.items()}
-    if x.ndim == 3:  # grey, without an axis for the channel
-        x, changed = x[:, None], changed[:, None]
-    if x.ndim != 4 or any(mask.ndim != 2 for mask in masks.values()):
+    if x.ndim not in (3, 4) or any(mask.ndim != 2 for mask in masks.values()):
         return None
     images = {"before": _encode(picture_of(x, x, space)), "after": _encode(picture_of(changed, x, space))}
     return images | {name: _packed(mask.numpy().astype("<i4")) | {"dtype": "<i4"} for name, mask in masks.items()}

@@ -1,30 +1,38 @@
 """The user's metrics in an audit."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.metric import jit_distributed_available
 
 from lightning_robust.attacks import Attack, WorstCase
 from lightning_robust.audit._intervals import finite
 from lightning_robust.audit._ranks import Ranks
-from lightning_robust.audit._sections.attacks import AttacksSection, written
+from lightning_robust.audit._sections.attack_accounts import written
 from lightning_robust.audit._sections.base import Row
-from lightning_robust.audit._sections.by_metrics import MetricAttacksSection
-from lightning_robust.core.discovery.batch_view import BatchView
+from lightning_robust.audit._sections.budget import in_space
+from lightning_robust.core.discovery.batch_view import BatchView, spaces_in
+from lightning_robust.core.errors import is_ours, warn
 from lightning_robust.core.logits import Model
 from lightning_robust.core.progress import progress_of_part
-from lightning_robust.metrics import RobustnessMetric, UnderAttack
+from lightning_robust.core.threat.space import InputSpace
+from lightning_robust.metrics import AdversarialAccuracy, AdversarialDistance, RobustnessMetric, UnderAttack
 from lightning_robust.metrics.internal import computed, flattened, fresh_copy, update_takes
 from lightning_robust.tasks import Task
 
 _EXAMPLE = '{"distance": AdversarialDistance(), "f1": F1Score("multiclass", num_classes=10)}'
 
 
-def checked_metrics(named: dict[str, Any]) -> dict[str, Metric]:
+def checked_metrics(given: dict[str, Any]) -> dict[str, Metric]:
+    named: dict[str, Any] = {}
+    for name, metric in given.items():
+        members = metric.items() if isinstance(metric, MetricCollection) else None
+        named |= {name: metric} if members is None else {f"{name}/{key}": member for key, member in members}
     for metric in named.values():
         if not isinstance(metric, Metric):
             raise TypeError(
@@ -43,15 +51,16 @@ class ExtraMetrics:
     def __init__(
         self,
         metrics: Mapping[str, Metric],
-        attacks: AttacksSection | MetricAttacksSection,
+        attacks: Mapping[str, Attack],
         task: Task | None,
+        space: InputSpace,
         device: torch.device,
     ) -> None:
-        self._given = metrics
         self._parts = {
-            name: {"": fresh_copy(metric)} if _measures_a_model(metric) else _sides(metric, attacks.for_metrics, task)
+            name: {"": _copy_in(space, metric)} if _measures_a_model(metric) else _sides(metric, attacks, task)
             for name, metric in metrics.items()
         }
+        self._settings = {name: _written(self._parts[name].get("", metric)) for name, metric in metrics.items()}
         self._all = [(name, part.to(device)) for name, parts in self._parts.items() for part in parts.values()]
 
     def __bool__(self) -> bool:
@@ -72,9 +81,24 @@ class ExtraMetrics:
                     ranks.adopt(part)
         ranks.gather(None)  # ends the comparisons in the background, which share the group
         return [
-            {"name": name, "settings": _written(self._given[name]), "values": _values(parts)}
+            {"name": name, "settings": self._settings[name], "values": _values(name, parts)}
             for name, parts in self._parts.items()
         ]
+
+
+def _copy_in(space: InputSpace, metric: Metric) -> Metric:
+    """With the default space, one of ours would measure another threat than the audit's."""
+    twin = fresh_copy(metric)
+    if isinstance(twin, AdversarialAccuracy | AdversarialDistance | UnderAttack):  # nothing else depends on it
+        vars(twin)["attack"] = in_space(twin.attack, space)
+        return twin
+    wanted = space if hasattr(twin, "attack") else replace(space, mask=None)
+    if is_ours(type(twin)) and wanted != InputSpace() and set(spaces_in(twin)) == {InputSpace()}:
+        raise ValueError(
+            f"The metric {type(twin).__name__} takes the inputs for pixels in [0, 1], and the audit has another space. "
+            f"Give the metric, or its attack, space={wanted}."
+        )
+    return twin
 
 
 def _sides(metric: Metric, attacks: Mapping[str, Attack], task: Task | None) -> dict[str, Metric]:
@@ -91,9 +115,13 @@ def _unchanged(model: Model, x: Tensor, y: Tensor) -> Tensor:
     return x
 
 
-def _values(parts: Mapping[str, Metric]) -> dict[str, float | None]:
-    numbers = (number for side, metric in parts.items() for number in flattened(side, computed(metric)))
-    return {key.removeprefix("/"): finite(float(value)) for key, value in numbers}
+def _values(name: str, parts: Mapping[str, Metric]) -> dict[str, float | None]:
+    """The work is done by now, so a value that is no number is left out, and does not cost the report."""
+    values = {key.removeprefix("/"): value for side in parts for key, value in flattened(side, computed(parts[side]))}
+    numbers = {key: finite(float(value)) for key, value in values.items() if isinstance(value, Real | Tensor)}
+    if others := [key for key in values if key not in numbers]:
+        warn(f"The metric {name!r} gave a {type(values[others[0]]).__name__}, and the report holds only its numbers.")
+    return numbers
 
 
 def _written(metric: Metric) -> str:

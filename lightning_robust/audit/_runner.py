@@ -31,7 +31,7 @@ from lightning_robust.audit._tasks.choice import confirm_task, find_task, in_ter
 from lightning_robust.audit._tasks.classification import ClassifierAudit
 from lightning_robust.core.discovery.batch_view import BatchView, Rows
 from lightning_robust.core.discovery.follower import StepFollower
-from lightning_robust.core.errors import RobustnessWarning
+from lightning_robust.core.errors import RobustnessWarning, is_ours
 from lightning_robust.core.guard import guard_without_copies, seed_global_generators
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.cache import ProbeCache
@@ -73,7 +73,9 @@ class AuditRunner:
         self._space, self._seed = settings.space, settings.seed
         users = [*(settings.attacks or {}).values(), *settings.extra_attacks.values()]
         self._has_foreign_attacks = not all(map(takes_slabs, users))
-        self._split = BatchSplitter(self._has_foreign_attacks)
+        self._split = BatchSplitter(
+            self._has_foreign_attacks, any(not is_ours(type(each)) for each in metrics.values())
+        )
         self.kept: dict[int, Kept] = {}
         self.sections: dict[str, Section] = {}
         self.skipped: dict[str, str] = {}
@@ -89,7 +91,7 @@ class AuditRunner:
             with with_default_task(self.settings.task):
                 self._choose_sections(view.model, self.settings, x, y)
             attacks = cast(AttacksSection | MetricAttacksSection, self.sections["attacks"])
-            self.metrics = ExtraMetrics(metrics, attacks, task, x.device)
+            self.metrics = ExtraMetrics(metrics, attacks.for_metrics, task, self._space, x.device)
 
     def _choose_sections(self, model: Model, settings: Settings, x: Tensor, y: Tensor) -> None:
         with first_rows(x) as first:
@@ -221,8 +223,9 @@ class AuditRunner:
             if self.of_task.is_worst_so_far(records[place], name, rows[place], self.sections)
         ]
         if places:
+            stacked = torch.stack([found[place] for place in places])
             with on_rows(places):
-                tensors = self.of_task.evidence(probed, torch.stack([found[place] for place in places]), y[places])
+                tensors = self.of_task.evidence(probed, stacked, y[places], [rows[place] for place in places])
             for place, kept in zip(places, keep(self._resume_log.inputs_folder, tensors), strict=True):
                 rows[place][KEPT] = kept
 

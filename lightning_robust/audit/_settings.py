@@ -15,6 +15,7 @@ from lightning_robust.tasks import Classification, Task
 LabelSource = Literal["given", "named", "predicted"]
 """The data's own numbers; those of the model's classes that have its names; or the model's own answers."""
 OPTIONAL_SECTIONS = ("curve", "masking", "equivariance", "geometric", "transfer", "diversity")
+EXTRA = "Extra: "
 _L1_STEPS = 100  # each moves few pixels
 
 
@@ -83,6 +84,11 @@ class Settings:
     @property
     def threat(self) -> ThreatModel:
         return ThreatModel(self.eps, self.norm, self.space)
+
+    @property
+    def named_extras(self) -> dict[str, Attack]:
+        """By their names in a report."""
+        return {f"{EXTRA}{name}": attack for name, attack in self.extra_attacks.items()}
 
     @property
     def has_own_threat(self) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_robust.core.discovery.model import find_model
 from lightning_robust.core.errors import import_extra
 from lightning_robust.core.guard import evaluation_guard
+from lightning_robust.core.image_layout import looks_channels_last
 from lightning_robust.core.labels import hard_classes
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
@@ -60,6 +61,10 @@ def picture_of(image: Tensor, original: Tensor, space: InputSpace) -> np.ndarray
     pixels, reference = (space.to_pixels(at_least_float32(batch.detach().cpu()))[0] for batch in (image, original))
     if space._has_channels_last(image):
         pixels = pixels.movedim(space.channel_axis % image.ndim - 1, -3)
+    elif looks_channels_last(image):
+        pixels = pixels.movedim(-1, -3)
+    if pixels.ndim == 2:  # grey, without an axis for the channel
+        pixels = pixels[None]
     if pixels.ndim == 4:
         time_axis = 1 if len(pixels) in (1, 3) else 0
         pixels = pixels.select(time_axis, pixels.shape[time_axis] // 2)

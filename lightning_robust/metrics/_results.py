@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_robust.core.frameworks import is_array
+
 
 def update_takes(metric: Metric, *arguments: str) -> bool:
     """Whether its `update` can be called with this many arguments."""
@@ -34,6 +36,7 @@ def computed(metric: Metric) -> Any:
 
 def flattened(key: str, result: Any) -> Iterator[tuple[str, Any]]:
     """A dict gives `KEY/NAME`, and a vector `KEY/0` and so on."""
+    result = result.tolist() if is_array(result) else result
     if isinstance(result, Mapping):
         for name, value in result.items():
             yield from flattened(f"{key}/{name}", value)

@@ -8,6 +8,7 @@ import torch
 
 from lightning_robust.audit import Report, audit
 from lightning_robust.audit._intervals import share
+from lightning_robust.audit._sections.attack_accounts import _account
 from tests.support import samples
 
 ROBUST, FOOLED, WRONG = "RFW"
@@ -51,11 +52,15 @@ def _sample(index, label, outcome):
     }
 
 
+def _as_recorded(attack):
+    return {"settings": str(attack), **({"threats": [None]} if isinstance(attack, str) else _account(attack))}
+
+
 def with_attacks(made, own=None, extra=None, own_threat=False):
     """Both map names to attacks, or to what a report writes of them."""
     turns = made["parts"]["attacks"]["turns"]
     named = (own or {}) | {f"Extra: {name}": attack for name, attack in (extra or {}).items()}
-    added = [turns[-1] | {"name": name, "settings": str(attack)} for name, attack in named.items()]
+    added = [turns[-1] | {"name": name, **_as_recorded(attack)} for name, attack in named.items()]
     turns[:] = added if own else turns + added
     made["settings"] |= {"attacks": own and list(own), "own_threat": own_threat}
     return made

@@ -81,6 +81,21 @@ def test_so_has_one_that_only_a_smaller_radius_broke():
     assert_each_error_is_kept(report, errs_in_a_band, x, y, 0.1)
 
 
+@slow
+def test_a_random_models_saved_answers_are_those_of_its_verdict():
+    report = run(lambda x: threshold(x + 0.2 * torch.randn_like(x)), [(X, Y)], attacks=[FGSM(0.1)], **KEEP)
+    kept = kept_in()
+    assert (kept["prediction"] != kept["label"]).all()
+    assert report.to_dict()["adversarial"]["repeatable"] is False
+
+
+@pytest.mark.parametrize(("shape", "shown"), [((8, 9, 3), [8, 9, 3]), ((8, 9), [8, 9])])
+def test_channels_that_come_last_or_are_missing_give_whole_pictures(shape, shown):
+    x = torch.full((1, *shape), 0.55)
+    report = run(lambda x: threshold(x.flatten(1).mean(dim=1, keepdim=True)), [(x, Y[-1:])]).to_dict()
+    assert report["examples"]["attacks"][0]["before"]["shape"] == shown
+
+
 def test_they_are_saved_to_the_last_bit():
     attacked = torch.rand(40, 1, dtype=torch.float64) / 4
     run(threshold, [(X.double(), Y)], attacks=[lambda model, x, y: attacked[: len(x)]], **KEEP)
@@ -138,7 +153,11 @@ def test_inputs_of_several_sizes_get_files_of_their_own():
 
 
 def test_where_nothing_breaks_nothing_is_kept():
-    assert run(threshold, [(X, Y)], 0.01, **KEEP).to_dict()["adversarial"] == {"count": 0, "files": []}
+    assert run(threshold, [(X, Y)], 0.01, **KEEP).to_dict()["adversarial"] == {
+        "count": 0,
+        "files": [],
+        "repeatable": True,
+    }
     assert set(map(str, contents("out"))) == {"report.json", "report.html"}
 
 

@@ -1,15 +1,17 @@
 """An audit with the user's attacks and metrics, and one without labels."""
 
+import functools
 import math
 
+import numpy as np
 import pytest
 import torch
 import torchmetrics
 from torch import nn
 
 from lightning_robust import InputSpace, RobustnessWarning, metrics
-from lightning_robust.attacks import FGSM, PGD, MinimumNorm
-from lightning_robust.audit import audit
+from lightning_robust.attacks import FGSM, PGD, MinimumNorm, TorchAttack, Transfer, WorstCase
+from lightning_robust.audit import audit, compare
 from lightning_robust.audit._settings import OPTIONAL_SECTIONS
 from lightning_robust.audit.internal import LoaderOfFolder
 from lightning_robust.geometric import Affine, BoxSearch, Brightness, GeometricAttack
@@ -60,6 +62,71 @@ def test_they_take_the_audits_space():
     space = InputSpace(mean=0.5, std=0.25)
     report = run(lambda x: threshold(space.to_pixels(x)), [(space.from_pixels(X), Y)], attacks=[PGD(0.1)], space=space)
     assert (report.robust_accuracy, report.to_dict()["settings"]["own_threat"]) == (0.8, False)
+
+
+@slow
+def test_so_do_nested_ones_transforms_and_our_metrics():
+    space = InputSpace(mean=0, std=4)  # the batch stays within [0, 1], so the default space would not refuse it
+    data = [(X.view(-1, 1, 1, 1).expand(-1, 1, 2, 2) / 4, Y)]
+
+    def audited(**settings):
+        return run(lambda x: threshold(4 * x.mean(dim=(2, 3))), data, space=space, **settings)
+
+    for attack in (WorstCase([PGD(0.1), PGD(0.1, norm="l2"), lambda model, x, y: x]), GeometricAttack(Brightness(0.1))):
+        assert audited(attacks=[attack]).robust_accuracy == 0.8
+    found = audited(metrics=[metrics.AdversarialAccuracy(eps=0.1), metrics.AdversarialDistance("linf")]).extra_metrics
+    assert list(found.values()) == pytest.approx([0.8, 0.2375], rel=0.01)
+    with pytest.raises(ValueError, match=r"Give the metric, or its attack, space=InputSpace\("):
+        audited(metrics=[metrics.AccuracyCurve(PGD(0.1), [0.1])])
+
+
+def test_a_threat_of_their_own_is_put_in_words():
+    report = run(threshold, LINE, attacks={"both": WorstCase([FGSM(0.05), brighten])})
+    assert "both, with changes of up to 0.05 to each input value" in str(report)
+    assert "(the linf norm), or no stated limit" in str(report)
+
+
+class Shift(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def forward(self, model, x, y):
+        return (x + self.size).clamp(0, 1)
+
+
+def with_surrogate(size):
+    surrogate = nn.Linear(1, 2)
+    surrogate.load_state_dict({"weight": torch.tensor([[-size], [size]]), "bias": torch.tensor([size, -size]) / 2})
+    return Transfer(FGSM(0.1), surrogate)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Shift,
+        pytest.param(lambda size: lambda model, x, y: (x + size).clamp(0, 1), marks=slow),
+        pytest.param(lambda size: functools.partial(Shift(size).forward), marks=slow),
+        pytest.param(lambda size: TorchAttack(lambda model, x, y: (x + size).clamp(0, 1), eps=0.1), marks=slow),
+        pytest.param(with_surrogate, marks=slow),
+    ],
+)
+def test_a_comparison_sees_the_settings_that_an_attack_does_not_show(make):
+    strong, again, weak = (run(threshold, LINE, attacks={"mine": make(size)}) for size in (0.1, 0.1, 0.01))
+    assert compare(strong, again).failures == []
+    with pytest.raises(ValueError, match="their mine differs"):
+        compare(strong, weak)
+
+
+@slow
+def test_an_extra_attack_with_other_settings_is_a_doubt_about_b():
+    strong, weak = (run(threshold, LINE, extra_attacks=[Shift(size)]) for size in (0.1, 0.01))
+    assert ["may be weaker" in failure for failure in compare(strong, weak).failures] == [True]
+
+
+def test_a_built_attack_of_torchattacks_is_refused_with_the_way_to_name_it(torchattacks):
+    with pytest.raises(TypeError, match=r'TorchAttack\("PGD"'):
+        run(threshold, LINE, attacks=[torchattacks.PGD(nn.Linear(1, 2))])
 
 
 def test_a_transform_is_a_threat_and_what_it_leaves_undecided_is_not_robust():
@@ -116,6 +183,16 @@ def test_metrics_of_ours_and_theirs_give_their_known_answers():
     assert report.extra_metrics == pytest.approx(KNOWN, rel=0.01, nan_ok=True)
     assert (report.robust_accuracy, given["spoiler"].count, given["margin"].total) == (0.8, 0, 0)
     assert list(run(threshold, LINE, metrics=[Margin(), Margin()]).extra_metrics) == ["Margin", "Margin 2"]
+
+
+def test_arrays_and_collections_are_taken_and_text_does_not_cost_the_report():
+    class Wordy(Spoiler):
+        def compute(self):
+            return {"by class": np.array([0.25, 0.5]), "verdict": "good"}
+
+    with pytest.warns(RobustnessWarning, match="'all/Wordy' gave a str"):
+        report = run(threshold, LINE, metrics={"all": torchmetrics.MetricCollection([Wordy()])})
+    assert report.extra_metrics == {"all/Wordy/by class/0": 0.25, "all/Wordy/by class/1": 0.5}
 
 
 @slow

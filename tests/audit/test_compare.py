@@ -182,6 +182,11 @@ def test_stability_is_compared_as_such_and_a_constant_model_does_not_pass():
     assert "ccuracy" not in str(found).replace("stability, not accuracy", "")
     assert "different answers on 2 samples" in str(found)
     assert ["same answer" in failure for failure in found.failures] == [True]
+    nearly = content("RRRRRRRR", classes=1, labels="predicted")
+    nearly["samples"][0]["label"] = 1
+    assert any(
+        "87.5% of the samples" in text for text in compared(content("F" * 8, labels="predicted"), nearly).failures
+    )
 
 
 def test_reports_of_the_first_release_are_matched_by_index_label_and_picture():
@@ -325,4 +330,4 @@ def test_the_help_imports_neither_the_audit_nor_lightning():
     run = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "--fail-if-worse" in run.stdout
-    assert imported & {"torch", "lightning_robust.audit", "lightning", "scipy"} == {"torch"}
+    assert imported & {"argparse", "torch", "lightning_robust.audit", "lightning", "scipy"} == {"argparse"}

@@ -49,7 +49,7 @@ def test_own_attacks_are_named_and_their_own_threat_is_not_called_robustness_wit
     made = with_attacks(content(), own={"PGD": PGD(0.5, norm="l2")}, own_threat=True)
     del made["parts"]["curve"], made["parts"]["masking"]
     for each in texts_of(made):
-        assert "were tried: PGD(eps=0.5, norm='l2', steps=20" in each
+        assert "were tried: PGD, with changes to an input with a Euclidean length of up to 0.5" in each
         assert re.findall(r"up to 0\.1|linf|obust accuracy", each) == []
 
 
@@ -58,6 +58,7 @@ def test_extra_metrics_saved_inputs_and_file_names_are_shown():
         {"name": "distance", "settings": "Its settings", "values": {"median": 0.25, "eps_0.03": None}},
         {"name": "score", "settings": "", "values": {"": 0.75}},
         {"name": "recall", "settings": "", "values": {f"clean/{label}": 0.5 for label in range(1000)}},
+        {"name": "matrix", "settings": "", "values": {f"cell/{number}": 0 for number in range(3000)}},
     ]
     made = content(extra_metrics=metrics, adversarial={"count": 7, "files": ["adversarial/a.st", "adversarial/b.st"]})
     made["class_names"], example = ["ant", "bee", "cat", "dog"], made["examples"]["attacks"][0]
@@ -69,6 +70,7 @@ def test_extra_metrics_saved_inputs_and_file_names_are_shown():
     assert ("and 988 more" in summary, "7 adversarial inputs" in summary) == (True, True)
     for words in ("distance: median0.25", "score0.75", "clean/999", "Its settings", "adversarial/a.st and 1 more file"):
         assert words in text
+    assert ("2,000 more values" in text, "cell/1001" in text) == (True, False)
     assert re.search(r"OriginalAnswer: cat Perturbation[^.]* ResultAnswer: ant Sample \d+, cat/tom.png", text)
 
 
@@ -107,6 +109,6 @@ def test_a_real_audit_with_all_of_these_gets_the_same_words():
     )
     summary, first_screen, text = texts_of(report.to_dict())
     for each in (summary, first_screen):
-        assert all(words in each for words in ("Stability under your attacks", "tried: PGD(eps=0.5, norm='l2'"))
+        assert all(words in each for words in ("Stability under your attacks", "tried: PGD, with changes to an input"))
     assert f"distance: median{report.extra_metrics['distance/median']:.4g}" in text
     assert Path(re.search(r"adversarial/\S+safetensors", text)[0]).exists()

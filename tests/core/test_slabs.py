@@ -22,7 +22,7 @@ from lightning_robust.core.threat.noise import uniform_per_sample
 from lightning_robust.core.threat.threat_model import ThreatModel
 from lightning_robust.geometric import BoxSearch
 from lightning_robust.geometric._peak_memory import peak_bytes
-from lightning_robust.metrics import AccuracyCurve, AdversarialAccuracy
+from lightning_robust.metrics import AccuracyCurve, AdversarialAccuracy, RobustnessMetric
 from tests.core.test_following_steps import MOVED, WITH_A_LOSS, audited, batches, monitored, trained_on
 from tests.support import Function, loader, outcomes_of, samples
 
@@ -172,8 +172,16 @@ def test_unless_its_activations_would_not_fit(monkeypatch):
     monkeypatch.setattr("lightning_robust.audit._batch_size._CPU_BYTES", 250_000)  # a sample has twice 40,000
     extra = lambda model, x, y: sizes.append(len(x)) or x  # noqa: E731
     batch = torch.full((9, 1), 0.9), torch.ones(9, dtype=torch.long)
-    audit(lambda x: 5 + wide(x), [batch], 0.1, attacks=[extra], skip=OPTIONAL_SECTIONS, progress=False)
+    brief = {"skip": OPTIONAL_SECTIONS, "progress": False}
+    audit(lambda x: 5 + wide(x), [batch], 0.1, attacks=[extra], **brief)
     assert sizes == [3, 3, 3]
+
+    class Sizes(RobustnessMetric):
+        def measure(self, model, x, y):
+            return torch.full_like(y, len(x))
+
+    report = audit(lambda x: 5 + wide(x), [batch], 0.1, metrics=[Sizes()], attacks=[FGSM(0.1)], **brief)
+    assert report.extra_metrics == {"Sizes": 3}
 
 
 def test_an_audit_finishes_each_slab_before_the_next_and_shows_the_time_left(model, split, monkeypatch):

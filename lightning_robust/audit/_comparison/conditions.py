@@ -1,5 +1,6 @@
 """Whether two audits asked the same question, and tried equally hard to answer it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -7,14 +8,15 @@ import numpy as np
 
 from lightning_robust.audit._comparison.pairing import Pairing
 from lightning_robust.audit._report.attack_settings import is_a_function, without_normalisation, without_settings
-from lightning_robust.audit._report.formatting import briefly, counted, radius
-from lightning_robust.audit._sections.attacks import EXTRA
+from lightning_robust.audit._report.formatting import as_percent, briefly, counted, radius
 from lightning_robust.audit._sections.base import Row
+from lightning_robust.audit._settings import EXTRA
 
 # Their attacks count against robust accuracy, or put it in doubt.
 _SECTIONS_THAT_ATTACK = ("curve", "masking")
 _ON_MEMBERS = ("MORA", "SummedLogits")  # a quick audit adds one if it is told where the members are
 _INCIDENTAL = ("seed", "tuned")  # to an attack's strength
+_COLLAPSE = 0.2  # how much more often B may give its commonest answer than A does
 _TOLERANCE = 1e-6  # 8/255 may have been through float32, or been typed as a decimal
 
 
@@ -37,7 +39,8 @@ def require_comparable(a: Row, b: Row) -> None:
             f"{without} had no labels and measures stability, while {other} measures accuracy. Audit both models on "
             "the same labelled data."
         )
-    _require_the_same_threat(a["settings"], b["settings"])
+    if not (a["settings"]["own_threat"] and b["settings"]["own_threat"]):  # whose attacks say it all
+        _require_the_same_threat(a["settings"], b["settings"])
     _require_the_same_attacks(a, b)
 
 
@@ -83,6 +86,11 @@ def _require_the_same_attacks(a: Row, b: Row) -> None:
     if own_a != own_b:
         of_a, of_b = ("; ".join(own) or "the audit's default attacks" for own in (own_a, own_b))
         raise ValueError(f"A and B faced other attacks: A faced {of_a}, and B {of_b}. Give both the same attacks=.")
+    if changed := [name for name in _changed_unseen(a, b) if not name.startswith(EXTRA)]:
+        raise ValueError(
+            f"A and B faced other attacks: their {changed[0]} differs in the numbers that it holds, or in the weights "
+            "of its surrogate. Give both the same attacks=."
+        )
     if missing := _lacks_extra_attacks(b, a):
         raise ValueError(
             f"Only A faced the extra attack {missing[0]}, which would flatter B. Give B's audit the same extra_attacks."
@@ -115,6 +123,13 @@ def _essence(turn: Row) -> str:
     return without_settings(without_normalisation(turn["settings"]), _INCIDENTAL)
 
 
+def _changed_unseen(a: Row, b: Row) -> list[str]:
+    """A's attacks of which B has only look-alikes, with other fingerprints. Older reports have none."""
+    of_a, of_b = ([turn for turn in each["parts"]["attacks"]["turns"] if turn.get("fingerprint")] for each in (a, b))
+    alike = ((turn, [other["fingerprint"] for other in of_b if _essence(other) == _essence(turn)]) for turn in of_a)
+    return [turn["name"] for turn, prints in alike if prints and turn["fingerprint"] not in prints]
+
+
 def _lacks_sections(report: Row, other: Row) -> list[str]:
     return [name for name in _SECTIONS_THAT_ATTACK if name in other["parts"] and name not in report["parts"]]
 
@@ -131,7 +146,9 @@ def _on_attacks(a: Row, b: Row) -> Iterator[Remark]:
     if _has_older_attacks(a) and _has_older_attacks(b):
         yield Remark("Both audits ran the weaker attacks of an older release, so new ones may give lower results.")
     if names := ", ".join(turn["name"] for turn in a["parts"]["attacks"]["turns"] if is_a_function(turn)):
-        yield Remark(f"A function is known only by its name. Check that both audits ran the same: {names}.")
+        yield Remark(f"A function is known only by its name and its numbers. Check that both ran the same: {names}.")
+    for name in _changed_unseen(a, b):
+        yield Remark(f"The attack {name!r} had other numbers or another surrogate for B, so it may be weaker.", "b")
     sides: tuple[tuple[Literal["a", "b"], Row, Row], ...] = (("a", a, b), ("b", b, a))
     for side, report, other in sides:
         name = side.upper()
@@ -180,9 +197,9 @@ def _on_samples(a: Row, b: Row, pairing: Pairing) -> Iterator[Remark]:
 def _on_stability(pairing: Pairing) -> list[Remark]:
     differ = sum(one["label"] != other["label"] for one, other in pairing.pairs)
     remarks = [Remark(f"Without an attack, the two models give different answers on {counted(differ, 'sample')}.")]
-    of_a, of_b = ({sample["label"] for sample in samples} for samples in zip(*pairing.pairs, strict=True))
-    if len(of_b) == 1 < len(of_a):
-        remarks.append(
-            Remark("B gives every sample the same answer, and a model that ignores its input is stable.", "b")
-        )
+    sides = zip(*pairing.pairs, strict=True)
+    of_a, of_b = (max(Counter(sample["label"] for sample in side).values()) / len(pairing.pairs) for side in sides)
+    if of_b == 1 > of_a or of_b - of_a > _COLLAPSE:
+        found = f"B gives {as_percent(of_b)} of the samples the same answer, and A at most {as_percent(of_a)}"
+        remarks.append(Remark(f"{found}. A model that ignores its input is stable.", "b"))
     return remarks

@@ -27,8 +27,8 @@ def pair_samples(a: Row, b: Row) -> Pairing:
     everyone = a["samples"] + b["samples"]
     key = next(key for key in ("file_hash", "input_hash", "index") if all(key in sample for sample in everyone))
     _require_the_same(a["samples"], b["samples"], key)
-    # Copies of one input are told apart by their names, and then by their order.
-    ordered = (sorted(report["samples"], key=lambda s: (s[key], s.get("name", ""), s["index"])) for report in (a, b))
+    # Copies of one input are told apart by their names and labels, and then by their order.
+    ordered = (sorted(report["samples"], key=lambda s: (s[key], s.get("name", ""), s["label"])) for report in (a, b))
     pairs = sorted(zip(*ordered, strict=True), key=lambda pair: pair[0]["index"])
     if key == "index":
         _require_the_same_pictures(a, b)

@@ -1,4 +1,4 @@
-"""Reading an attack's settings from its repr, which is all that a report holds of it."""
+"""Reading an attack's settings from its repr."""
 
 import re
 
@@ -26,4 +26,6 @@ def without_normalisation(written: str) -> str:
 
 def is_a_function(turn: Row) -> bool:
     """Or another callable that shows no settings."""
-    return turn["settings"].removeprefix("_FunctionAttack(function=").startswith("<")
+    return turn["settings"].startswith("<") or any(
+        sign in turn["settings"] for sign in ("_FunctionAttack(", "<function")
+    )

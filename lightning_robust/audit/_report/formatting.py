@@ -66,9 +66,10 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
 def radius(eps: float | list[Any]) -> str:
     if isinstance(eps, list):
         return f"{radius(np.min(eps))} to {radius(np.max(eps))} by feature"
-    levels = round(255 * eps)
-    is_in_levels = 0 < levels < 255 and math.isclose(levels, 255 * eps, rel_tol=1e-6) and round(eps, 3) != eps
-    return f"{levels}/255" if is_in_levels else f"{eps:.4g}"
+    levels = round(4 * 255 * eps) / 4  # the curve has quarters of eps
+    is_round = math.isclose(round(eps, 3), eps)
+    is_in_levels = 0 < levels < 255 and math.isclose(levels, 255 * eps, rel_tol=1e-6) and not is_round
+    return f"{levels:g}/255" if is_in_levels else f"{eps:.4g}"
 
 
 def position(point: Row) -> str:

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_robust.audit._report.attack_settings import is_a_function, without_settings
 from lightning_robust.audit._report.formatting import as_percent, radius
-from lightning_robust.audit._sections.attacks import EXTRA
 from lightning_robust.audit._sections.base import Row
+from lightning_robust.audit._settings import EXTRA
 
 METRIC_TITLES = {
     "miou": "mIoU",
@@ -53,7 +52,6 @@ _CHANGES = {
 }
 _PARAMETERS = {"degrees": "rotation", "scale": "zoom", "translate": "shift"}
 _AXES = {"x": "horizontal ", "y": "vertical "}
-_MINOR_SETTINGS = ("space", "seed", "tuned", "precision", "targeted", "task", "early_stop")
 
 
 class Terms(NamedTuple):
@@ -76,7 +74,7 @@ def threat_of(report: Row) -> str:
     """What follows "against"."""
     settings = report["settings"]
     if settings["own_threat"]:
-        return "whatever your attacks change, which is not held to one limit"
+        return "the changes that your attacks make"
     return changes_within(settings)
 
 
@@ -94,18 +92,19 @@ def changes_within(settings: Row) -> str:
 
 
 def own_attacks(report: Row) -> list[str]:
-    """Those that replaced ours. Their settings are the only account of a threat of their own."""
+    """Those that replaced ours. A threat of their own is named beside each."""
     if (names := report["settings"]["attacks"]) is None:
         return []
     turns = [t for t in report["parts"]["attacks"]["turns"] if t["name"] in names or t["name"].startswith(EXTRA)]
-    return [_with_settings(turn) if report["settings"]["own_threat"] else turn["name"] for turn in turns]
+    return [f"{t['name']}, with {changes_of(t)}" if report["settings"]["own_threat"] else t["name"] for t in turns]
 
 
-def _with_settings(turn: Row) -> str:
-    name, settings = turn["name"], without_settings(turn["settings"], _MINOR_SETTINGS)
-    if is_a_function(turn):
-        return name
-    return settings if settings.startswith(f"{name}(") else f"{name}: {settings}"
+def changes_of(turn: Row) -> str:
+    """What one of the user's attacks may do to an input."""
+    return ", or ".join(
+        "no stated limit" if threat is None else transforms_of(threat) if "ranges" in threat else changes_within(threat)
+        for threat in turn["threats"]
+    )
 
 
 def attack_meaning(name: str) -> str:

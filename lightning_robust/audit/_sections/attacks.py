@@ -1,6 +1,5 @@
 """The section that gives a classifier's worst case over the attacks."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -12,8 +11,9 @@ from lightning_robust.attacks.internal import (
     check_for_evaluation,
     require_misclassification,
 )
-from lightning_robust.audit._examples import Gallery, before_and_after
+from lightning_robust.audit._examples import Gallery, before_and_after, has_pictures
 from lightning_robust.audit._intervals import share
+from lightning_robust.audit._sections.attack_accounts import accounts_of, written
 from lightning_robust.audit._sections.attack_checks import (
     AUTOATTACKS_SQUARE,
     OPTIMISES_AT_TEST_TIME,
@@ -23,12 +23,11 @@ from lightning_robust.audit._sections.attack_checks import (
 )
 from lightning_robust.audit._sections.base import ADVERSARIAL, Findings, Row, Section
 from lightning_robust.audit._sections.ensemble import has_members
-from lightning_robust.audit._settings import Settings
+from lightning_robust.audit._settings import EXTRA, Settings
 from lightning_robust.core.logits import Model, is_correct
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.rows import on_rows
 
-EXTRA = "Extra: "
 _UNDECIDED = "Undecided, and not counted as robust"
 
 
@@ -38,14 +37,14 @@ class AttacksSection(Section):
             require_misclassification(attack, "A classifier's audit")
         self._has_own_attacks = settings.attacks is not None
         chosen = _choose_attacks(settings, probed, x) if settings.attacks is None else settings.attacks
-        chosen = chosen | {f"{EXTRA}{name}": attack for name, attack in settings.extra_attacks.items()}
+        chosen, self._accounts = chosen | settings.named_extras, accounts_of(settings)
         chosen = dict(sorted(chosen.items(), key=lambda item: item[0].startswith(AUTOATTACKS_SQUARE)))
         self.for_metrics = chosen
         # The preset's attacks follow themselves up. The user's get what AdversarialAccuracy would give them.
         self._series = WorstCase(chosen | {name: FollowedUp(own) for name, own in (settings.attacks or {}).items()})
         self._optimises = optimises_at_test_time(probed, x)
         self.was_adapted = probed.is_adapted
-        self._space, self._gallery = settings.space, Gallery(settings.examples if x.ndim in (4, 5) else 0)
+        self._space, self._gallery = settings.space, Gallery(settings.examples if has_pictures(x) else 0)
 
     def measure(self, model: Model, x: Tensor, classes: Tensor) -> list[Row]:
         probed = ProbedModel(model, x)
@@ -96,18 +95,14 @@ class AttacksSection(Section):
         for name, attack in turns:
             so_far.add(name)
             accuracy = share(row["broken_by"] not in so_far for row in rows)
-            results.append({"name": name, "accuracy": accuracy, "settings": written(attack)})
+            account = {"settings": written(attack), **self._accounts.get(name, {})}
+            results.append({"name": name, "accuracy": accuracy, **account})
         return {"turns": results}
 
     def findings(self, records: list[Row], sections: Mapping[str, Section]) -> Findings:
         return Findings(
             check_gain_of_square(records, self.was_adapted) + [OPTIMISES_AT_TEST_TIME] * self._optimises, []
         )
-
-
-def written(attack: Attack) -> str:
-    """The same in every run."""
-    return re.sub(r" at 0x\w+", "", repr(attack))
 
 
 def _choose_attacks(settings: Settings, probed: ProbedModel, x: Tensor) -> dict[str, Attack]:

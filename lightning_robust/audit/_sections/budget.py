@@ -1,8 +1,12 @@
 """The user's attacks in an audit: extra ones are held to its budget, and those that replace its own are not."""
 
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+
 from torch import Tensor
 
-from lightning_robust.attacks import Attack
+from lightning_robust.attacks import Attack, WorstCase
 from lightning_robust.attacks.internal import (
     AttackFunction,
     AttackWrapper,
@@ -12,16 +16,29 @@ from lightning_robust.attacks.internal import (
     threat_model_of,
     untargeted_attack,
 )
+from lightning_robust.core.discovery.batch_view import spaces_in
 from lightning_robust.core.probe.probed_model import ProbedModel
 from lightning_robust.core.threat.space import InputSpace
 from lightning_robust.core.threat.threat_model import ThreatModel
+from lightning_robust.geometric import GeometricAttack
 
 
-def in_space(attack: Attack | AttackFunction, space: InputSpace) -> Attack:
-    """A ball with the default space takes the audit's, which says what the batches hold."""
-    attack = evaluation_attack(attack, "An audit", counts_samples=False)
-    own = threat_model_of(attack)
-    return attack._replace(space=space) if own is not None and own.space == InputSpace() != space else attack
+def replacing_attacks(named: Mapping[str, Attack | AttackFunction], space: InputSpace) -> dict[str, Attack]:
+    if not named:
+        raise ValueError("attacks is empty, and without an attack every sample would pass for robust. Leave it out.")
+    checked = {name: evaluation_attack(attack, "An audit", counts_samples=False) for name, attack in named.items()}
+    return {name: in_space(attack, space) for name, attack in checked.items()}
+
+
+def in_space(attack: Attack, space: InputSpace) -> Attack:
+    """An attack with the default space takes the audit's, which says what the batches hold."""
+    if isinstance(attack, WorstCase):
+        series = copy.copy(attack)
+        series.attacks = {name: in_space(part, space) for name, part in attack.attacks.items()}
+        return series
+    if space == InputSpace() or set(spaces_in(attack)) != {InputSpace()}:
+        return attack
+    return attack._replace(space=replace(space, mask=None) if isinstance(attack, GeometricAttack) else space)
 
 
 class WithinBudget(AttackWrapper):

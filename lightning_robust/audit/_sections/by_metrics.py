@@ -10,8 +10,8 @@ from lightning_robust.attacks import APGD, BPDA, PGD, SEA, Attack, Transfer
 from lightning_robust.attacks.internal import FollowedUp, check_for_evaluation, nested_attacks
 from lightning_robust.audit._examples import masks_before_and_after
 from lightning_robust.audit._scores import Scores, SegmentationScores
+from lightning_robust.audit._sections.attack_accounts import accounts_of, written
 from lightning_robust.audit._sections.attack_checks import OPTIMISES_AT_TEST_TIME, optimises_at_test_time
-from lightning_robust.audit._sections.attacks import EXTRA, written
 from lightning_robust.audit._sections.base import ADVERSARIAL, Findings, Row, Section
 from lightning_robust.audit._sections.curve import Radii
 from lightning_robust.audit._settings import Settings
@@ -29,7 +29,7 @@ class MetricAttacksSection(Section):
 
     def __init__(self, scores: Scores, settings: Settings, probed: ProbedModel, x: Tensor) -> None:
         self._scores, self._form, self._space = scores, settings.task._output_form, settings.space
-        extras = {f"{EXTRA}{name}": attack for name, attack in settings.extra_attacks.items()}
+        extras, self._accounts = settings.named_extras, accounts_of(settings)
         for name, attack in ((settings.attacks or {}) | settings.extra_attacks).items():
             if attack.task._output_form != self._form:
                 raise ValueError(
@@ -60,7 +60,8 @@ class MetricAttacksSection(Section):
         return [row | {ADVERSARIAL: inputs} for row, inputs in zip(rows, worst_inputs, strict=True)]
 
     def summarise(self, rows: list[Row]) -> Row:
-        return {"turns": [{"name": name, "settings": written(attack)} for name, attack in self._attacks.items()]}
+        turns = [{"name": name, "settings": written(attack)} for name, attack in self._attacks.items()]
+        return {"turns": [turn | self._accounts.get(turn["name"], {}) for turn in turns]}
 
     def findings(self, records: list[Row], sections: Mapping[str, Section]) -> Findings:
         found = Findings([OPTIMISES_AT_TEST_TIME] * self._optimises, [])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_robust.audit._examples import Gallery, before_and_after
 from lightning_robust.audit._intervals import finite, mean, share
+from lightning_robust.audit._sections.attack_accounts import ranges_of
 from lightning_robust.audit._sections.base import DoesNotApply, Row, Section, as_rows
 from lightning_robust.audit._settings import Settings
 from lightning_robust.core.image_layout import looks_channels_last
@@ -80,11 +81,10 @@ class GeometricSection(Section):
 
     def summarise(self, rows: list[Row]) -> Row:
         transform = self._validator.transform
-        ranges = zip(transform.names, transform.lower.tolist(), transform.upper.tolist(), strict=True)
         return {
             "transform": repr(transform),
             "search": repr(self._validator.search),
-            "ranges": [{"name": name, "lower": lower, "upper": upper} for name, lower, upper in ranges],
+            "ranges": ranges_of(transform),
             "median_queries": statistics.median(row["queries"] for row in rows),
             **{name: share(row["verdict"] == name for row in rows) for name in map(str, Verdict)},
         }

@@ -43,8 +43,8 @@ class TaskAudit(ABC):
     def is_worst_so_far(self, record: Row, name: str, row: Row, sections: Mapping[str, Section]) -> bool:
         """Whether the input behind this section's `row` beats those of the sections that are in `record`."""
 
-    def evidence(self, probed: ProbedModel, inputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        """What is kept of adversarial inputs."""
+    def evidence(self, probed: ProbedModel, inputs: Tensor, y: Tensor, rows: list[Row]) -> dict[str, Tensor]:
+        """What is kept of the adversarial inputs behind a section's `rows`."""
         return {"inputs": inputs, "label": y}
 
     @abstractmethod

@@ -66,8 +66,11 @@ class ClassifierAudit(TaskAudit):
     def is_worst_so_far(self, record: Row, name: str, row: Row, sections: Mapping[str, Section]) -> bool:
         return self._broken_by(record, sections) != self._broken_by(record | {name: row}, sections)
 
-    def evidence(self, probed: ProbedModel, inputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        return super().evidence(probed, inputs, y) | {"prediction": probed.logits(inputs).argmax(dim=1)}
+    def evidence(self, probed: ProbedModel, inputs: Tensor, y: Tensor, rows: list[Row]) -> dict[str, Tensor]:
+        """The verdict's own answers come first, since a random model would not give them again."""
+        is_known = "prediction" in rows[0]
+        answers = y.new_tensor([row["prediction"] for row in rows]) if is_known else probed.logits(inputs).argmax(dim=1)
+        return super().evidence(probed, inputs, y, rows) | {"prediction": answers}
 
     def conclude(self, record: Row, sections: Mapping[str, Section]) -> None:
         """A sample is robust only if no attack of any section broke it within eps."""

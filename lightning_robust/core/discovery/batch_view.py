@@ -95,7 +95,7 @@ class BatchView:
         """
         x = self.inputs[rows]
         if isinstance(self.model, StepModel) and self.model.replay.plan.findings.as_floats and user is not None:
-            are_pixels = x.dtype == torch.uint8 and all(_is_unit_range(space) for space in _spaces_in(user, depth=6))
+            are_pixels = x.dtype == torch.uint8 and all(_is_unit_range(space) for space in spaces_in(user))
             self.model.replay.shown_as = 1 / _WHITE if are_pixels else 1
             x = x.to(torch.get_default_dtype()) / (_WHITE if are_pixels else 1)
         numbers = None
@@ -119,11 +119,11 @@ def _is_unit_range(space: InputSpace) -> bool:
     return space.bounds == (0, 1) and space.std is None
 
 
-def _spaces_in(holder: Any, depth: int) -> Iterator[InputSpace]:
+def spaces_in(holder: Any, depth: int = 6) -> Iterator[InputSpace]:
     """Attacks nest, and so do the settings of metrics."""
     if isinstance(holder, InputSpace):
         yield holder
     elif depth:
         held = getattr(holder, "__dict__", None) if any(map(is_ours, type(holder).__mro__)) else holder
         for value in held.values() if isinstance(held, Mapping) else held if isinstance(held, list | tuple) else ():
-            yield from _spaces_in(value, depth - 1)
+            yield from spaces_in(value, depth - 1)
