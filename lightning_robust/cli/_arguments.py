@@ -18,15 +18,23 @@ Option = tuple[str, Any]
 
 
 class Section(NamedTuple):
-    """What the user gave for `model` or `data`, since its class last changed."""
+    """What the user gave for `model` or `data`, since its class last changed.
+
+    `is_named` says that the class was written out, and does not come from `--data FOLDER`.
+    """
 
     class_path: str | None
     settings: dict[str, Any]
     flags: list[Option]
+    is_named: bool = False
 
     @property
     def keys(self) -> set[str]:
         return {*self.settings, *(name.split(".")[1].rstrip("+") for name, _ in self.flags)}
+
+
+class _Folder(dict[str, Any]):
+    """What `--data FOLDER` is short for."""
 
 
 class Arguments:
@@ -60,13 +68,15 @@ def _may_hold(name: str, key: str) -> bool:
 
 
 def _merged(section: Section, entry: Any) -> Section:
+    is_short = isinstance(entry, _Folder)
     entry = dict(entry) if isinstance(entry, dict) else {"class_path": entry}
+    is_named = bool(entry.get("class_path")) and not is_short
     class_path = entry.pop("class_path", None) or section.class_path
     if section.class_path not in (None, class_path):
         section = Section(None, {}, [])
     settings = {**(entry.pop("init_args", None) or {}), **(entry.pop("dict_kwargs", None) or {}), **entry}
     flags = [(name, value) for name, value in section.flags if name.split(".")[1] not in settings]
-    return Section(class_path, section.settings | settings, flags)
+    return Section(class_path, section.settings | settings, flags, section.is_named or is_named)
 
 
 def as_words(options: list[Option]) -> list[str]:
@@ -121,7 +131,7 @@ def _read(name: str, text: str | None) -> Option:
 
 def _prepared(key: str, value: Any, folder: Path) -> Any:
     if key == "data" and isinstance(value, str) and _is_folder(value):
-        return {"class_path": IMAGE_FOLDER, "init_args": {"root": value}}
+        return _Folder(class_path=IMAGE_FOLDER, init_args={"root": value})
     if key in _SECTIONS and isinstance(value, str) and value.lower().endswith(_CONFIG_FILES):
         value = read_yaml(folder / Path(value).expanduser())
     if key in ("model", "data") and isinstance(value, dict) and "class_path" in value:

@@ -28,6 +28,7 @@ The data:
                           Set its arguments as in --data.image_size 256 or --data.num_workers 4.
   --class-map FILE        Lines such as "my_cats: tabby", for folders not named as the model's classes are.
   --class-names LIST      The names of the model's classes, in the order of its outputs.
+  --class-order ORDER     numeric or sorted: whether folders 0, 1, 2, 10 are its labels so, or as 0, 1, 10, 2.
   --split test|val        Default: test.
   --max-samples N         Audit a random choice of this many.
   --input-key KEY         Where the inputs are in a batch.

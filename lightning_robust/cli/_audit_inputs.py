@@ -12,12 +12,14 @@ from torch import nn
 
 from lightning_robust.audit.internal import LabelSource
 from lightning_robust.cli._arguments import IMAGE_FOLDER, Section
-from lightning_robust.cli._audit_folder import classes_of, set_preprocessing, training_paths
+from lightning_robust.cli._audit_folder import classes_of, training_paths
+from lightning_robust.cli._audit_preprocessing import OwnPreprocessing, check_bounds, choose_size
+from lightning_robust.cli._audit_trial import fit_channels_and_count_outputs
 from lightning_robust.cli._changed_settings import changed_settings
 from lightning_robust.cli._checkpoints import load_weights, note_on_float_type, read_checkpoint
 from lightning_robust.cli._loaded_weights import LoadedWeights
 from lightning_robust.cli._pretrained.loading import load_pretrained
-from lightning_robust.cli._pretrained.location import Location, locate
+from lightning_robust.cli._pretrained.location import Location, locate, refuse_file_of_pretrained
 from lightning_robust.cli._pretrained.model import Pretrained
 from lightning_robust.cli._rebuilding import (
     build,
@@ -35,7 +37,10 @@ from lightning_robust.data.internal import (
     AuditedFolder,
     DataRecord,
     ImageDataModule,
+    ModelClasses,
+    check_new_names,
     class_names_of,
+    read_entry,
     read_record,
     record_of_classes,
 )
@@ -61,10 +66,13 @@ class AuditInputs:
         self._path = path = None if given is None or self._location else Path(given).expanduser()
         self._checkpoint = {} if path is None else read_checkpoint(path)
         self._record = read_record(self._checkpoint)
+        if path is not None and model.class_path is None and read_entry(self._checkpoint)["module"] is None:
+            refuse_file_of_pretrained(path)
         self._model = model if self._location else with_saved_class(model, self._checkpoint)
         self._saved = {} if self._location else saved_settings(self._model, self._checkpoint)
         self._class_map = {} if options.class_map is None else read_class_map(Path(options.class_map).expanduser())
         self._pretrained: Pretrained | None = None
+        self._preprocessing: OwnPreprocessing | None = None
         self._saved_data: dict[str, Any] = {}
         self._loaded = LoadedWeights()
         self.name = self._location.title if self._location else None if path is None else path.name
@@ -89,8 +97,9 @@ class AuditInputs:
         seed_everything(seed or 0, workers=True, verbose=False)  # the ranks have to split alike
         if self._data.class_path == IMAGE_FOLDER:
             return self._build_with_folder()
-        if self._class_map:
-            raise ValueError("--class-map matches class folders to the model's classes. Give --data a folder.")
+        if self._class_map or self._options.class_order:
+            option = "--class-map" if self._class_map else "--class-order"
+            raise ValueError(f"{option} matches class folders to the model's classes. Give --data a folder.")
         module = self._build_module()
         before = RandomState(())
         source = module if self._data.class_path is None else build("data", self._data, self._saved_data)
@@ -113,7 +122,13 @@ class AuditInputs:
         if self._class_map and not folder.has_labels:
             raise ValueError(f"--class-map matches class folders, and {folder.root} has only images. Leave it out.")
         module = self._build_module(folder.image_size if "image_size" in self._data.keys else None)
-        shape = set_preprocessing(folder, module, self._pretrained, self._options)
+        if self._pretrained is not None:
+            shape = self._pretrained.preprocessing.shape
+            folder.read_as(folder.image_size, self._pretrained.preprocessing)
+        else:
+            size = choose_size(folder, module, self._model, self._data, self._saved_data, self._path is not None)
+            self._preprocessing = OwnPreprocessing(folder, module, self._options, *size)
+            shape = self._preprocessing.shape
         if "batch_size" not in self._data.keys:
             folder.limit_batch_size(shape)
         return module, folder
@@ -178,8 +193,9 @@ class AuditInputs:
         if isinstance(source, AuditedFolder):
             hparams = [checkpoint.get(key) for key in ("hyper_parameters", "datamodule_hyper_parameters")]
             self._label_folder(module, source, training_paths(*hparams, *self._options.training_data))
-        elif self._pretrained is None:
-            self.class_names = self._class_names(module, source)
+        else:
+            self.class_names = self.class_names if self._pretrained else self._class_names(module, source)
+            check_new_names(ModelClasses(names=self.class_names), self._options.class_names or ())
 
     def _note_pretrained(self, pretrained: Pretrained, source: Any) -> None:
         shape, names = pretrained.preprocessing.shape, pretrained.classes.names
@@ -197,17 +213,24 @@ class AuditInputs:
                 )
 
     def _label_folder(self, module: nn.Module, folder: AuditedFolder, trained_on: list[Path]) -> None:
-        classes = classes_of(module, folder, self._pretrained, self._record, self._options)
+        options, outputs = self._options, None
+        if self._preprocessing is not None:
+            outputs = fit_channels_and_count_outputs(module, folder, self._preprocessing, options)
+            self.details["Preprocessing"] = self._preprocessing.describe()
+        elif self._pretrained is not None:
+            self.details["Preprocessing"] = self._pretrained.describe_preprocessing()
+        classes = classes_of(outputs, self._pretrained, self._record, options.class_names)
+        classes = classes._replace(order=options.class_order)
         self.class_names = list(classes.names) if classes.names else None
         if folder.has_labels:
             self.class_names, self.details["Labels"] = folder.match_classes(classes, self._class_map)
             self.labels = "named" if folder.names_its_classes else "given"
-        self.caveats += folder.leave_out_trained(self._record, trained_on)
+        self.caveats += folder.leave_out_trained(self._record, trained_on) + folder.doubts_about_files()
         self.details["Images"] = folder.describe()
         if self._path is not None and folder.is_flat and not (self._record and self._record.probes):
             self.details["Images"] += " The checkpoint does not say whether it was trained on them."
         if folder.trainer is None or folder.trainer.is_global_zero:  # now, and not after hours of work
-            print(*filter(None, map(self.details.get, ("Images", "Labels"))), flush=True)
+            print(*filter(None, map(self.details.get, ("Images", "Labels", "Preprocessing"))), flush=True)
 
     def _doubt_about_weights(self, module: nn.Module) -> str | None:
         if self._options.checkpoint is not None or not (missing := self._loaded.missing_from(module)):
@@ -256,6 +279,7 @@ def _check_pretrained(location: Location, options: Namespace, model: Section, da
         )
     if options.mean is not None or options.std is not None:
         raise ValueError(f"{location.name} gives its own normalisation, and takes pixels. Leave --mean and --std out.")
+    check_bounds(options.bounds)
     if data.class_path is None and "root" not in data.keys:
         raise ValueError(f"{location.name} needs images to be audited on. Give their folder, as in --data photos/.")
 

@@ -26,6 +26,8 @@ def parse_options(words: list[str]) -> tuple[Namespace, Section, Section]:
     options = parser.instantiate(parser.parse_args(as_words(arguments.options)))
     if options.fail_under is not None and check_number("--fail-under", options.fail_under) > 1:
         raise ValueError(f"--fail-under is a share from 0 to 1. Did you mean {options.fail_under / 100:g}?")
+    if options.class_order and options.class_map:
+        raise ValueError("--class-order and --class-map both give the folders their labels. Leave one out.")
     # argparse forgets a config's value for a positional that is absent.
     options.checkpoint = options.checkpoint or arguments.last_value("checkpoint") or options.ckpt_path
     options.training_data = training_data
@@ -65,6 +67,7 @@ def make_parser() -> ArgumentParser:
     add("--model")
     add("--data")
     add("--class_map", type=str | None)
+    add("--class_order", choices=("numeric", "sorted"))
     add("--seed_everything", type=bool | int | None)
     add("--out", type=str, default="audit")
     add("--fail_under", type=float | None)

@@ -25,6 +25,7 @@ _HINTS = {
     ("audit", 'Parser key "task"'): f"Give a class, {_TASKS}",
     ("audit", 'Parser key "attacks"'): "Give classes, as in [{class_path: PGD, init_args: {eps: 4/255}}].",
     ("audit", 'Parser key "metrics"'): "Give classes, as in [AdversarialDistance, {class_path: ..., init_args: ...}].",
+    ("audit", 'Parser key "class_names"'): 'Write a list in brackets, as in --class-names "[dogs, cats]".',
     ("audit", 'Parser key "eps"'): "Give a number, or a list in brackets such as [1, 100, 0.5].",
     ("audit", 'Parser key "bounds"'): "Give [lowest, highest], each a number or a list, with -.inf or .inf for none.",
     ("", "subclass of Lightning"): "This command takes classes from `lightning`, not from `pytorch_lightning`.",

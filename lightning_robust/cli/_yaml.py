@@ -141,3 +141,4 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_multi_representer(dict, _Dumper.represent_dict)  # for its subclasses too

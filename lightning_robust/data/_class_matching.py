@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -24,6 +24,7 @@ class ModelClasses(NamedTuple):
         ids: Further names, by label, such as WordNet ids.
         are_folders: Whether the names are those of the folders that it was trained on.
         may_differ: Whether unrelated code gave the names, so that folders may spell them in another way.
+        order: `"sorted"` or `"numeric"`, if the user says that its labels are the folders in that order.
     """
 
     outputs: int | None = None
@@ -31,14 +32,19 @@ class ModelClasses(NamedTuple):
     ids: Sequence[str] | None = None
     are_folders: bool = False
     may_differ: bool = False
+    order: str | None = None
 
 
 class Matching(NamedTuple):
-    """The label of each folder, the names of all classes if they have any, and a sentence on how they were matched."""
+    """The label of each folder, the names of all classes if they have any, and a sentence on how they were matched.
+
+    `is_guessed` says that only their order or their numbers matched them, which any folders would have.
+    """
 
     labels: dict[str, int]
     names: list[str] | None
     method: str
+    is_guessed: bool = False
 
 
 def match_folders(
@@ -48,6 +54,9 @@ def match_folders(
     targets, order = _targets(folders, class_map), list(in_training or folders)
     by_map = "by the class map, or else " if class_map else ""
     method = f"Folders were matched to the model's classes {by_map}by name, id or number."
+    # Numbers need no order where some classes have no folder.
+    if model.order and not (model.order == "numeric" and are_numbers(order) and (model.outputs or 0) > len(order)):
+        return _in_given_order(folders, order, model)
     if model.names is None and not class_map and model.outputs in (None, len(order)):
         _check_order(folders, order, is_of_training=in_training is not None)
         return _in_sorted_order(order, order)
@@ -62,7 +71,17 @@ def match_folders(
     _check_used(class_map, folders)
     if failed := [folder for folder in folders if len(found[folder]) != 1]:
         raise ValueError(_refusal(failed, wanted, found, index))
-    return Matching({folder: label for folder, (label,) in found.items()}, names, method)
+    is_guessed = not class_map and are_numbers(folders) and not set(folders) <= set(names or ())
+    return Matching({folder: label for folder, (label,) in found.items()}, names, method, is_guessed)
+
+
+def check_new_names(model: ModelClasses, given: Sequence[str]) -> None:
+    """They only rename the labels, so a class would be shown under another's name."""
+    if moved := _Index(model).first_moved(given):
+        raise ValueError(
+            f"--class-names gives {moved}. The names only rename its outputs, so keep to its order, or leave them out: "
+            f"{listed(model.names or ())}."
+        )
 
 
 def _targets(folders: Sequence[str], class_map: Mapping[str, str]) -> list[str]:
@@ -83,12 +102,35 @@ def _check_used(class_map: Mapping[str, str], folders: Sequence[str]) -> None:
 def _check_order(folders: Sequence[str], order: list[str], is_of_training: bool) -> None:
     if unknown := sorted(set(folders) - set(order)):
         raise ValueError(f"The training split lacks the classes {unknown}. Name each as one of {listed(order)}.")
-    numbers = [int(_key(name)) for name in order] if are_numbers(order) else []
-    if not is_of_training and numbers != sorted(numbers) == list(range(len(order))):
+    if not is_of_training and has_two_orders(order):
         raise ValueError(
             "The model's classes have no names, so the folders may be its labels by their numbers, or in sorted order "
-            f"({listed(order)}) as ImageFolder numbers them. Give --class-names the folders in the order of its labels."
+            f"({listed(order)}) as ImageFolder numbers them. Give --class-order numeric or --class-order sorted, or "
+            "give --class-names the folders in the order of its labels."
         )
+
+
+def has_two_orders(folders: Sequence[str]) -> bool:
+    """As 0, 1, 10, 2 have."""
+    return are_numbers(folders) and list(folders) != _by_number(folders)
+
+
+def _by_number(folders: Sequence[str]) -> list[str]:
+    return sorted(folders, key=lambda name: int(_key(name)))
+
+
+def _in_given_order(folders: Sequence[str], order: list[str], model: ModelClasses) -> Matching:
+    _check_order(folders, order, is_of_training=True)
+    fix = "Leave it out, or give --class-map in its place."
+    if model.order == "numeric" and not are_numbers(order):
+        raise ValueError(f"--class-order numeric needs folders that are called by numbers, not {listed(order)}. {fix}")
+    if model.outputs not in (None, len(order)):
+        raise ValueError(f"--class-order needs a folder for each of {model.outputs} classes, not {len(order)}. {fix}")
+    order = _by_number(order) if model.order == "numeric" else order
+    if moved := _Index(model).first_moved(order):
+        raise ValueError(f"--class-order {model.order} gives {moved}. {fix}")
+    method = f"The folders are the model's labels in {model.order} order: {listed(order)}."
+    return Matching({name: label for label, name in enumerate(order)}, list(model.names or order), method)
 
 
 def _in_sorted_order(order: list[str], names: list[str] | None) -> Matching:
@@ -96,7 +138,7 @@ def _in_sorted_order(order: list[str], names: list[str] | None) -> Matching:
     method = (
         f"The model does not name the folders, so they are taken to be its labels in sorted order: {listed(order)}."
     )
-    return Matching({name: label for label, name in enumerate(order)}, names, method)
+    return Matching({name: label for label, name in enumerate(order)}, names, method, is_guessed=True)
 
 
 def are_numbers(names: Sequence[str]) -> bool:
@@ -135,19 +177,33 @@ class _Index:
 
     def allows_order(self, order: list[str]) -> bool:
         """Whether these are all the classes, some of them under other names, and none that has its name has moved."""
-        labels = [self._labels.get(_key(name)) for name in order]
-        has_moved = any(found and label not in found for label, found in enumerate(labels))
-        return len(order) == self.model.outputs and not all(labels) and not has_moved
+        are_all_named = all(self._labels.get(_key(name)) for name in order)
+        return len(order) == self.model.outputs and not are_all_named and not self.first_moved(order)
+
+    def first_moved(self, names: Sequence[str]) -> str | None:
+        """In words, the first of these that the model has at another label."""
+        for label, name in enumerate(names):
+            if (own := self._labels.get(_key(name))) and label not in own:
+                return f"label {label} the name {name!r}, which the model has for label {min(own)}"
+        return None
 
     @cached_property
     def _imagenet_labels(self) -> dict[str, list[int]]:
         """An id gives its position in ImageNet, if the model has that class there."""
-        classes = imagenet_classes(len(self._names))
-        return {
-            key: [label]
-            for label, (key, name) in enumerate(classes.items())
-            if any(label in self._labels.get(_key(synonym), ()) for synonym in name.split(","))
+        spare = int(len(self._names) == NUM_CLASSES + 1)  # for the background, which comes first or last
+        classes = imagenet_classes(len(self._names) - spare)
+        found = {
+            key: [
+                label
+                for label in range(position, position + spare + 1)
+                if any(label in self._labels.get(_key(synonym), ()) for synonym in name.split(","))
+            ]
+            for position, (key, name) in enumerate(classes.items())
         }
+        # Neighbours may share a name, as the two of "maillot" do, so all take the shift that most have.
+        shifts = Counter(label - position for position, labels in enumerate(found.values()) for label in labels)
+        shift = max(shifts, key=shifts.__getitem__, default=0)
+        return {key: [at + shift] for at, (key, labels) in enumerate(found.items()) if at + shift in labels}
 
     def near(self, name: str) -> list[int]:
         key = _key(name)

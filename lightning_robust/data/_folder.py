@@ -80,10 +80,20 @@ class ImageFolderDataModule(ImageDataModule):
 
 def folders_of_parts(root: Path) -> dict[str, Path]:
     names = _class_folders(root)
-    found = {part: [name for name in names if _PARTS.get(name.lower()) == part] for part in ("train", "val", "test")}
+    found = _by_part(names)
     # A class may be called "train" too, and then holds images.
     if sum(map(len, found.values())) < len(names) and not any(subfolders(root / name) for name in found["train"]):
         return {"train": root}
+    return named_parts(root, names)
+
+
+def _by_part(names: list[str]) -> dict[str, list[str]]:
+    return {part: [name for name in names if _PARTS.get(name.lower()) == part] for part in ("train", "val", "test")}
+
+
+def named_parts(root: Path, names: list[str]) -> dict[str, Path]:
+    """Those of these folders in `root` that have a split's name."""
+    found = _by_part(names)
     for rivals in found.values():
         if len(rivals) > 1:
             raise ValueError(f"{root} has both {rivals[0]}/ and {rivals[1]}/. Merge them, or move one away.")

@@ -15,6 +15,10 @@ from lightning_robust.core.errors import import_extra
 from lightning_robust.data._datasets import LabelledImages, Sample
 
 _FILES_FOR_THE_SCALE = 64
+_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # in EXIF
+
+Size = int | tuple[int, int]
+"""The side of a square, or a height and a width."""
 
 Preprocess = Callable[[Any], Tensor]
 """From a Pillow image in RGB to what the model gets."""
@@ -26,7 +30,7 @@ class ImageFiles(LabelledImages):
     Args:
         folder: It holds the class folders.
         classes: The names of the classes.
-        size: The shorter side is scaled to this, and the centre square is kept.
+        size: The shorter side is scaled to this, and the centre square is kept. A pair is the size of every file.
         labels: The label of each class folder, if they are not named as in `classes`. `""` is `folder` itself.
         preprocess: In place of that scaling and cropping.
     """
@@ -35,7 +39,7 @@ class ImageFiles(LabelledImages):
         self,
         folder: Path,
         classes: Sequence[str],
-        size: int,
+        size: Size,
         labels: Mapping[str, int] | None = None,
         preprocess: Preprocess | None = None,
     ) -> None:
@@ -55,7 +59,9 @@ class ImageFiles(LabelledImages):
             folder, labels, is_valid_file=is_image, allow_empty=True
         )
         if not self.samples:
-            raise FileNotFoundError(f"Found no images in {'' if '' in labels else 'the class folders of '}{folder}.")
+            place = f"{'' if '' in labels else 'the class folders of '}{folder}"
+            unread = f" Pillow does not read {self.other_files[0]}: use PNG or JPEG." if self.other_files else ""
+            raise FileNotFoundError(f"Found no images in {place}.{unread}")
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -68,7 +74,7 @@ class ImageFiles(LabelledImages):
             raise OSError(f"Cannot read the image {path} ({error}). Replace or remove it.") from error
         if self._preprocess is not None:
             return self._preprocess(image if white is None else _in_8_bits(image, white)), label
-        pixels = centre_square(image, self.size)
+        pixels = centre_crop(image, self.size)
         return pixels if white is None else (pixels / white).clamp(0, 1).repeat(3, 1, 1), label
 
     @cached_property
@@ -80,6 +86,19 @@ class ImageFiles(LabelledImages):
                 if image.mode in ("I", "F"):
                     whites.append(_white_of(torch.from_numpy(np.array(image, np.float32)), path))
         return max(whites)
+
+    def shared_size(self, at_most: int) -> Size | None:
+        """The size that all the files have by their headers, if no side is longer than that."""
+        sizes = set()
+        for path, _ in self.samples:
+            # A damaged file is named when it is read.
+            with suppress(OSError), import_extra("PIL.Image", "vision").open(path) as image:
+                width, height = image.size
+                is_turned = width != height and image.getexif().get(_ORIENTATION) in _SIDEWAYS
+                sizes.add((width, height) if is_turned else (height, width))
+                if len(sizes) > 1 or max(width, height) > at_most:
+                    return None
+        return next((height if height == width else (height, width) for height, width in sizes), None)
 
     def name(self, index: int) -> str:
         return self._relative(self.samples[index][0]).as_posix()
@@ -129,7 +148,7 @@ def _read_image(path: str, white_of_set: Callable[[], int]) -> tuple[Any, int | 
     return image, white
 
 
-def centre_square(image: Any, size: int) -> Tensor:
+def centre_crop(image: Any, size: Size) -> Tensor:
     vision = import_extra("torchvision.transforms.functional", "vision")
     return vision.to_tensor(vision.center_crop(vision.resize(image, size), size))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import Subset
 
 from lightning_robust.data._datasets import LabelledImages
-from lightning_robust.data._images import ImageFiles
+from lightning_robust.data._images import ImageFiles, Size
 
 CHECKPOINT_KEY = "lightning_robust"
 _VERSION = 2
@@ -58,7 +58,7 @@ class DataRecord(NamedTuple):
         probes = self.probes or {}
         return {name for at, name in enumerate(names) if name in probes and probes[name] == _hash(dataset.content(at))}
 
-    def check_image_size(self, size: int) -> None:
+    def check_image_size(self, size: Size) -> None:
         if (trained := (self.settings or {}).get("image_size", size)) != size:
             raise ValueError(
                 f"The model was trained with image_size={trained}, and this data has {size}. Give it "

@@ -2,10 +2,10 @@
 
 from lightning_robust.data._audited_folder import AuditedFolder
 from lightning_robust.data._base import ImageDataModule
-from lightning_robust.data._class_matching import ModelClasses
+from lightning_robust.data._class_matching import ModelClasses, check_new_names
 from lightning_robust.data._imagenet import ID as WORDNET_ID
 from lightning_robust.data._imagenet import imagenet_classes
-from lightning_robust.data._images import centre_square
+from lightning_robust.data._images import Size, centre_crop
 from lightning_robust.data._record import (
     DataRecord,
     as_entry,

@@ -1,5 +1,6 @@
 """`audit --data FOLDER` in each layout, for checkpoints and for the user's classes."""
 
+import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -7,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 from lightning_robust.audit import Report
 from lightning_robust.cli import main
@@ -81,7 +83,7 @@ def test_only_images_give_an_audit_of_stability(capsys):
     write_colours(".", 2, ["red"])
     Path("red/labels").mkdir()
     Path("red/labels/0.txt").write_text("no image")
-    Path("red/phone.HEIC").write_text("not for Pillow")
+    Path("red/0.HEIC").write_text("the same picture, and not for Pillow")
     report = audited(*PLAIN, "--data=red", "--fail-under=1")
     assert (report["labels"], [sample["label"] for sample in report["samples"]]) == ("predicted", [2, 2])
     printed = capsys.readouterr().out
@@ -230,3 +232,94 @@ def test_fit_takes_a_folder_too():
     training = ["--data=photos", "--data.image_size=8", "--trainer.max_epochs=1", "--trainer.logger=false"]
     assert main(["fit", model, *training, *QUIET]) == 0
     assert len(audited(*map(str, Path("checkpoints").iterdir()))["samples"]) == 1
+
+
+def resize_all(size, pattern="*/*"):
+    for path in Path("photos").glob(pattern):
+        Image.open(path).resize(size).save(path)
+
+
+def test_a_model_without_a_size_gets_that_of_the_files(capsys):
+    write_colours("photos", 1)
+    loader, settings = loader_of(*PLAIN[:2], "--data=photos")
+    said = settings["details"]["Preprocessing"]
+    assert (loader.dataset[0][0].shape, said in capsys.readouterr().out) == ((3, 8, 8), True)
+    assert re.search("8 by 8 RGB.*centre square.*not normalised.*of the files.*--data.image_size", said)
+    resize_all((9, 9), "red/*")
+    assert "Give the size of training" in refusal(capsys, *PLAIN[:2], "--data=photos")
+
+
+@pytest.mark.slow
+def test_other_sources_of_the_size(capsys):
+    def shape(*args):
+        return loader_of(*args)[0].dataset[0][0].shape[1:]
+
+    write_colours("photos", 1)
+    assert shape(*PLAIN[:2], "--data=ImageFolderDataModule", "--data.root=photos") == (224, 224)
+    resize_all((12, 8))
+    assert shape(*PLAIN[:2], "--data=photos") == (8, 12)
+    assert audited(*PLAIN[:2], "--data=photos", "--skip=[]")["clean_accuracy"]["value"] == 1
+    resize_all((256, 256))
+    capsys.readouterr()
+    assert "Give the size of training" in refusal(capsys, *PLAIN[:2], "--data=photos")
+    classes = ["--data=photos", "--model.num_classes=3"]
+    assert shape("--model=torchvision.models.squeezenet1_1", *classes) == (224, 224)
+    assert shape("--model=timm.create_model", "--model.model_name=test_resnet", *classes) == (160, 160)
+
+
+@pytest.mark.parametrize("bounds", ["[0,255]", "[-1,1]", "[[[[0]], [[0]], [[0]]], 255]"])
+def test_bounds_beyond_the_pixels_are_refused(capsys, bounds):
+    write_colours("photos", 1)
+    assert re.search("--eps 4/255.*--mean", refusal(capsys, *PLAIN, "--data=photos", f"--bounds={bounds}"))
+
+
+@pytest.mark.slow
+def test_a_hook_may_change_the_bounds():
+    write_colours("photos", 1)
+    torch.save(Normalising().state_dict(), "hook.pt")
+    assert audited("hook.pt", f"--model={__name__}.Normalising", "--data=photos", "--bounds=[-2,2]")["samples"]
+
+
+def grey_net():
+    return nn.Sequential(nn.Conv2d(1, 1, 1), nn.Flatten(), nn.Linear(64, 3))
+
+
+class Rows(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 3)
+
+    def forward(self, x):
+        return super().forward(x.view(-1, 64))
+
+
+class InAStep(Theirs):
+    def __init__(self):
+        super().__init__()
+        self.model = grey_net()
+
+
+@pytest.mark.parametrize("net", [grey_net, *(pytest.param(net, marks=pytest.mark.slow) for net in (Rows, InAStep))])
+def test_a_grey_net_of_fixed_size(capsys, net):
+    write_colours("photos", 1)
+    torch.save(net().state_dict(), "net.pt")
+    given = ["net.pt", f"--model={__name__}.{net.__name__}", "--data=photos"]
+    assert re.search(r"shape \(., 16, 16\).*--data.image_size", refusal(capsys, *given, "--data.image_size=16"))
+    assert loader_of(*given)[0].dataset[0][0].shape == (1, 8, 8)
+
+
+@pytest.mark.slow
+def test_unread_images_and_empty_classes_fail_the_gate(capsys):
+    write_colours("photos", 1)
+    Path("photos/red/0.png").rename("photos/red/0.CR3")
+    assert main(["audit", *BRIEF, *PLAIN, "--data=photos", "--fail-under=0.5"]) == 1
+    assert re.search(r"give no image.*'red'.*\n.*0\.CR3", capsys.readouterr().err)
+
+
+@pytest.mark.slow
+def test_the_options_for_classes(capsys):
+    write_colours("photos", 1)
+    assert '"[dogs, cats]"' in refusal(capsys, *PLAIN, "--data=photos", "--class-names=dogs,cats")
+    for name, number in (("blue", 1), ("green", 2), ("red", 10)):
+        Path("photos", name).rename(f"photos/{number}")
+    assert "--class-order" in refusal(capsys, *PLAIN, "--data=photos")
+    assert audited(*PLAIN, "--data=photos", "--class-order=numeric")["clean_accuracy"]["value"] == 1

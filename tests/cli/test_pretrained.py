@@ -97,7 +97,7 @@ def margins(logits, labels):
     return own - logits.scatter(1, torch.tensor(labels)[:, None], -torch.inf).amax(dim=1)
 
 
-@pytest.mark.parametrize("save", [save_timm, pytest.param(save_transformers, marks=slow)])
+@pytest.mark.parametrize("save", [save_timm, save_transformers])
 def test_one_line_gives_the_librarys_own_predictions(save):
     net, transform = save()
     write_photos()
@@ -108,6 +108,9 @@ def test_one_line_gives_the_librarys_own_predictions(save):
     assert [sample["margin"] for sample in report["samples"]] == pytest.approx(margins(logits, labels), abs=1e-4)
     assert (report["class_names"], report["name"], report["doubts"]) == (NAMES, "net", [])
     assert report["settings"]["space"] == {"bounds": [0, 1], "mean": None, "std": None}
+    mean = [0.4, 0.5, 0.6] if save is save_timm else [0.5] * 3
+    assert "32 by 32 RGB pixels" in report["details"]["Preprocessing"]
+    assert f"mean {mean}" in report["details"]["Preprocessing"]
 
 
 SHORTEST, CROP = {"size": {"shortest_edge": 40}}, {"crop_size": {"height": 32, "width": 32}}
@@ -268,6 +271,7 @@ def test_what_is_a_name_on_the_hub():
         ({"model_type": "vit", "problem_type": "regression"}, [], "trained for regression"),
         ({"lr": 0.1}, [], "neither timm's nor"),
         ({"model_type": "vit"}, ["--mean=0.5", "--std=0.5"], "Leave --mean and --std out"),
+        ({"model_type": "vit"}, ["--bounds=[0,255]"], "--eps 4/255"),
         ({"model_type": "vit"}, ["--model=ResNet"], "Leave --model out"),
         ({"model_type": "vit"}, ["--split=val"], "no val/ folder"),
     ],
@@ -279,3 +283,45 @@ def test_what_is_refused_before_the_library_is_needed(capsys, monkeypatch, confi
     for library in ("timm", "transformers"):
         monkeypatch.setitem(sys.modules, library, None)
     assert message in refusal(capsys, "net", "--data=photos", *args)
+
+
+def test_a_model_is_loaded_by_its_name_from_the_hubs_cache(monkeypatch):
+    save_timm()
+    repository, revision = Path("cache/models--someone--net").resolve(), "0" * 40
+    shutil.move("net", repository / "snapshots" / revision)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(revision)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("It went online."))
+    pretrained = load_pretrained(locate("someone/net", has_class=False), None)
+    saved = safetensors.torch.load_file(repository / "snapshots" / revision / "model.safetensors")
+    assert (pretrained.classes.names, pretrained.module.net.fc.weight.equal(saved["fc.weight"])) == (NAMES, True)
+
+
+@slow
+@pytest.mark.parametrize("names", [None, ["dog"], {"0": "dog"}])
+def test_a_timm_model_with_one_output_has_two_classes(names):
+    net, transform = save_timm(names=names, num_classes=1)
+    write_photos(["cats", "dogs"])
+    samples = audited("net", "--data=photos")["samples"]
+    first, second = net(torch.stack([transform(photo(index)) for index in range(2)])).flatten().tolist()
+    assert [sample["margin"] for sample in samples] == pytest.approx([-first, second], abs=1e-4)
+
+
+@slow
+def test_class_names_cannot_reorder_the_models_own(capsys):
+    save_timm(names=["dogs", "cats"], num_classes=2)
+    write_photos(["cats", "dogs"])
+    assert "model has for label 1" in refusal(capsys, "net", "--data=photos", "--class-names=[Cats, Hund]")
+    assert audited("net", "--data=photos", "--class-names=[Hund, Cats]")["class_names"] == ["Hund", "Cats"]
+
+
+def test_a_file_or_the_parent_of_a_models_folder_leads_to_that_folder(capsys):
+    write_photos()
+    for step in (5, 10):
+        Path(f"run/checkpoint-{step}").mkdir(parents=True)
+        Path(f"run/checkpoint-{step}/config.json").write_text('{"model_type": "vit"}')
+    safetensors.torch.save_file({"weight": torch.ones(1)}, weights := "run/checkpoint-5/model.safetensors")
+    assert f"{Path('run/checkpoint-10')} has one" in refusal(capsys, "run", "--data=photos")
+    assert f"audit {Path('run/checkpoint-5')}." in refusal(capsys, weights, "--data=photos")

@@ -101,3 +101,25 @@ def test_names_for_display_keep_the_order_of_the_training_split():
     for names, in_training in ((("Alsatian", "Cat"), folders), (("Cat", "Alsatian"), None)):
         with pytest.raises(ValueError, match=r"\['dog'\]"):
             labels(folders, named(*names, may_differ=True), in_training=in_training)
+
+
+def test_the_order_of_numbered_folders_may_be_given():
+    folders = sorted(map(str, range(1, 13)))
+    with pytest.raises(ValueError, match="--class-order numeric"):
+        labels(folders, ModelClasses(12))
+    assert labels(folders, ModelClasses(12, order="sorted")) == list(range(12))
+    assert labels(folders, ModelClasses(12, order="numeric"), in_training=folders) == [int(f) - 1 for f in folders]
+    assert labels(["3", "7"], ModelClasses(10, order="numeric")) == [3, 7]
+    for given, model, message in (
+        (["3", "7"], ModelClasses(10, order="sorted"), "a folder for each"),
+        (["cat", "dog"], ModelClasses(2, order="numeric"), "called by numbers"),
+        (folders, named(*folders, order="numeric"), "which the model has for label"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            labels(given, model)
+
+
+def test_an_id_matches_beside_a_class_for_the_background(imagenet):
+    ids = ["n01440764", "n03710637", "n03710721", "n15075141"]
+    assert labels(ids, named("background", *imagenet.names)) == [1, 639, 640, 1000]
+    assert labels(ids, named(*imagenet.names, "background")) == [0, 638, 639, 999]

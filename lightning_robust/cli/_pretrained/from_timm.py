@@ -25,16 +25,17 @@ def load_timm(location: Location, config: dict[str, Any], size: int | None) -> P
     if size is not None:
         settings["input_size"] = (settings["input_size"][0], size, size)
     preprocessing = Preprocessing(data.create_transform(**settings), settings["input_size"][0])
-    classes = _classes(net.pretrained_cfg | config, net.num_classes)
+    classes = _classes(net.pretrained_cfg | config, max(2, net.num_classes))  # one logit is read as two classes
     description = f"{config['architecture']} of timm {timm.__version__}"
-    return Pretrained(OnPixels(net, preprocessing), preprocessing, classes, description)
+    resizing = {key: settings[key] for key in ("interpolation", "crop_mode", "crop_pct")}
+    return Pretrained(OnPixels(net, preprocessing), preprocessing, classes, description, resizing)
 
 
 def _classes(config: dict[str, Any], count: int) -> ModelClasses:
     """timm leaves out ImageNet's names. Other labels are often ids, with descriptions beside them."""
     labels, descriptions = config.get("label_names"), config.get("label_descriptions") or {}
     if isinstance(labels, dict):
-        labels = [labels.get(str(label), label) for label in range(count)]
+        labels = [labels.get(str(label), label) for label in range(count)] if len(labels) > 1 else None
     ids = [str(label) for label in labels or imagenet_classes(count)]
     if len(ids) != count:
         return ModelClasses(count)

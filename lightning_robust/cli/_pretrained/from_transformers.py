@@ -32,9 +32,10 @@ def load_transformers(location: Location, config: dict[str, Any], size: int | No
     mismatched = [entry if isinstance(entry, str) else entry[0] for entry in loading["mismatched_keys"]]
     refuse_unloaded(name, [*loading["missing_keys"], *mismatched])
     channels = getattr(net.config, "num_channels", 3)
-    preprocessing, keywords = Preprocessing(_Transform(processor), channels), {}
+    preprocessing, keywords, sizes = Preprocessing(_Transform(processor), channels), {}, _own_sizes(processor)
     if size is not None and preprocessing.shape[1:] != (size, size):
-        preprocessing = Preprocessing(_Transform(processor, **_sizes(processor, preprocessing, size)), channels)
+        sizes = _scaled(sizes, preprocessing, size)
+        preprocessing = Preprocessing(_Transform(processor, **sizes), channels)
         if "interpolate_pos_encoding" in inspect.signature(net.forward).parameters:
             keywords["interpolate_pos_encoding"] = True
     count = max(2, net.config.num_labels)  # one logit is read as two classes
@@ -49,7 +50,11 @@ def load_transformers(location: Location, config: dict[str, Any], size: int | No
         for key in unused[:1]
     ]
     module = OnPixels(net.float(), preprocessing, **keywords)
-    return Pretrained(module, preprocessing, ModelClasses(count, names if has_names else None), description, doubts)
+    crop = {
+        key: value for key in ("do_center_crop", "crop_pct") if (value := getattr(processor, key, None)) is not None
+    }
+    classes = ModelClasses(count, names if has_names else None)
+    return Pretrained(module, preprocessing, classes, description, sizes | crop, doubts)
 
 
 def _check_config(name: str, config: dict[str, Any]) -> None:
@@ -87,16 +92,16 @@ def _load_processor(transformers: Any, name: str) -> Any:
     return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
 
-def _sizes(processor: Any, own: Preprocessing, size: int) -> dict[str, dict[str, int]]:
-    """The processor's sizes for images of another side, with the same share cropped away."""
+def _own_sizes(processor: Any) -> dict[str, dict[str, int]]:
     sizes = {key: dict(value) for key in ("size", "crop_size") if (value := getattr(processor, key, None))}
+    return {key: {side: length for side, length in lengths.items() if length} for key, lengths in sizes.items()}
+
+
+def _scaled(sizes: dict[str, dict[str, int]], own: Preprocessing, size: int) -> dict[str, dict[str, int]]:
+    """The processor's sizes for images of another side, with the same share cropped away."""
     _, height, width = own.shape
     return {
-        key: {
-            side: round(length * size / (width if side == "width" else height))
-            for side, length in lengths.items()
-            if length
-        }
+        key: {side: round(length * size / (width if side == "width" else height)) for side, length in lengths.items()}
         for key, lengths in sizes.items()
     }
 

@@ -36,6 +36,10 @@ def locate(text: str, has_class: bool) -> Location | None:
         return Location(text[prefix.end() :], is_local=False)
     if (path / _CONFIG).is_file():
         return Location(str(path), is_local=True)
+    if inside := [config.parent for config in path.glob(f"*/{_CONFIG}")]:
+        last = max(inside, key=lambda folder: (len(folder.name), folder.name))  # checkpoint-10 follows checkpoint-5
+        others = f" It is the last of {len(inside)} such folders." if len(inside) > 1 else ""
+        raise ValueError(f"{path} has no {_CONFIG}, and {last} has one. Name that folder.{others}")
     if path.exists() or has_class or _FILE.search(text):
         return None
     if not _HUB_NAME.fullmatch(text):
@@ -45,6 +49,18 @@ def locate(text: str, has_class: bool) -> Location | None:
     else:
         return Location(text, is_local=False)
     raise FileNotFoundError(f"There is no checkpoint {text}. Check the path{hint}.")
+
+
+def refuse_file_of_pretrained(path: Path) -> None:
+    """For weights whose class is not known."""
+    try:
+        read_config(Location(str(path.parent), is_local=True))
+    except (OSError, ValueError):
+        return
+    raise ValueError(
+        f"{path} holds only weights, and the {_CONFIG} beside it describes a model. To audit that, name the folder: "
+        f"lightning-robust audit {path.parent}. For another model, name its class with --model."
+    )
 
 
 def read_config(location: Location) -> dict[str, Any]:

@@ -1,20 +1,37 @@
 """What the loaders of both libraries return, and how they refuse."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_robust.cli._pretrained.preprocessing import OnPixels, Preprocessing
 from lightning_robust.data.internal import ModelClasses
 
 
 class Pretrained(NamedTuple):
-    """`description` names the library and the architecture, and `doubts` join those of the report."""
+    """`description` names the library and the architecture, and `resizing` its settings for scaling and cropping.
+
+    `doubts` join those of the report.
+    """
 
     module: OnPixels
     preprocessing: Preprocessing
     classes: ModelClasses
     description: str
+    resizing: dict[str, Any]
     doubts: Sequence[str] = ()
+
+    def describe_preprocessing(self) -> str:
+        own = self.preprocessing
+        channels, height, width = own.shape
+        mean, std = (
+            [round(x, 4) + 0 for x in xs.flatten().tolist()] for xs in (-own.offset / own.scale, 1 / own.scale)
+        )
+        resizing = ", ".join(f"{key}={value}" for key, value in self.resizing.items())
+        return (
+            f"The model gets {height} by {width} {'grey' if channels == 1 else 'RGB'} pixels, scaled and cropped by "
+            f"its library ({resizing}). They are normalised with mean {mean} and std {std}. --data.image_size changes "
+            "the size."
+        )
 
 
 def no_classifier(name: str, reason: str) -> ValueError:
