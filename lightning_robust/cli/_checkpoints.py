@@ -1,11 +1,14 @@
 """Reading a checkpoint without running any of it, and loading its weights."""
 
+import argparse
+import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -15,6 +18,27 @@ from lightning_robust.cli._state_dict import AVERAGED_COUNT, load_whole
 from lightning_robust.cli._weight_sets import is_from_lightning, note_on_averaging, only_weights, written
 
 _FOUND_UNDER = "lightning_robust_found_under"
+_TYPE_CODES = "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "SUMm"
+
+
+class _UnsafeArrayError(ValueError):
+    """Its text names the array."""
+
+
+def allowing_inert_types() -> AbstractContextManager[None]:
+    """Lets `weights_only=True` read the mere data that training scripts save beside their weights."""
+    # NumPy's own constructors could make arrays of objects, so a file gets narrower ones under their names.
+    named: dict[str, Any] = {"argparse.Namespace": argparse.Namespace, "numpy.dtype": _dtype}
+    named |= {"numpy.ndarray": _empty_array, "builtins.bytes": _no_bytes}
+    for module in ("numpy.core.multiarray", "numpy._core.multiarray"):  # NumPy 1 and 2
+        named |= {f"{module}._reconstruct": _empty_array, f"{module}.scalar": _scalar}
+    for module in ("pathlib", "pathlib._local"):  # the second is Python 3.13's
+        for system, pure in (("Posix", PurePosixPath), ("Windows", PureWindowsPath)):
+            is_native = (system == "Windows") == (os.name == "nt")
+            named |= {f"{module}.Pure{system}Path": pure, f"{module}.{system}Path": Path if is_native else pure}
+    # torch fills in only instances of listed types. No file can call these, since a name that it gives has a dot.
+    named |= {"ndarray": np.ndarray} | {f"dtype {code}": type(np.dtype(code)) for code in _TYPE_CODES}
+    return torch.serialization.safe_globals([(value, name) for name, value in named.items()])
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -33,7 +57,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if isinstance(content, Mapping) and is_from_lightning(content):
         return dict(content)
     keys, weights = only_weights(content, path)
-    beside = {key: value for key, value in content.items() if keys and key != "pytorch-lightning_version"}
+    entries = content.items() if keys and isinstance(content, Mapping) else ()
+    beside = {
+        key: vars(value) if isinstance(value, argparse.Namespace) else value  # settings are read as dicts
+        for key, value in entries
+        if key != "pytorch-lightning_version"
+    }
     return beside | {"state_dict": weights, _FOUND_UNDER: keys}
 
 
@@ -62,19 +91,41 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
 
 
 def _read_torch_file(path: Path) -> Any:
-    with path.open("rb") as file:  # given a path, torch would go by the suffix
+    with path.open("rb") as file, allowing_inert_types():  # given a path, torch would go by the suffix
         try:
             return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # damage shows as almost any kind
-            if found := re.search(r"GLOBAL (\S+)", str(error)):
+            found = re.search(r"GLOBAL (\S+)", str(error))
+            if found or isinstance(error, _UnsafeArrayError):
                 raise ValueError(
-                    f"{path} holds a {_object_in(path, found[1])}, and loading that could run code. Save only tensors "
-                    "and plain values, as torch.save(model.state_dict(), path) does."
+                    f"{path} holds a {_object_in(path, found[1]) if found else error}, and loading that could run "
+                    "code. Save only tensors and plain values, as torch.save(model.state_dict(), path) does."
                 ) from error
             raise ValueError(
                 f"{path} is damaged, or is no PyTorch checkpoint with the default pickle_protocol. Copy or save it "
                 "again."
             ) from error
+
+
+def _dtype(code: str, *_: Any) -> np.dtype:
+    dtype = np.dtype(code, copy=True)
+    if dtype.char not in _TYPE_CODES:
+        raise _UnsafeArrayError(f"NumPy array of {'objects' if dtype.hasobject else 'records'}")
+    return dtype
+
+
+def _empty_array(*_: Any) -> np.ndarray:
+    return np.empty(0)
+
+
+def _scalar(dtype: np.dtype, data: bytes = b"") -> np.generic:
+    dtype = _dtype(dtype.str)
+    return np.frombuffer(data, dtype)[0] if data else dtype.type()
+
+
+def _no_bytes() -> bytes:
+    """How pickle writes the data of an empty array."""
+    return b""
 
 
 def _object_in(path: Path, first_class: str) -> str:

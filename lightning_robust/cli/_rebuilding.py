@@ -1,10 +1,18 @@
 """The class and the settings of a module and of its data: those of its checkpoint, with the user's on top."""
 
+import argparse
 import inspect
 import pkgutil
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from enum import Enum
+from os import PathLike
+from pathlib import Path, PurePath
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+import numpy as np
 from jsonargparse import ArgumentParser
 
 from lightning_robust import data, modules
@@ -12,9 +20,12 @@ from lightning_robust.cli._arguments import Section, as_words
 from lightning_robust.cli._changed_settings import is_harmless, names_a_class
 from lightning_robust.cli._text_settings import full_path
 from lightning_robust.core.discovery.transfer_hooks import own_hook
+from lightning_robust.core.errors import is_ours
 from lightning_robust.data.internal import read_entry, read_record
 
 _OUR_DATA = {full_path("data", name) for name in data.__all__}
+_PLAIN = bool | int | float | str | list | tuple | np.generic | np.ndarray
+_READ_AS_DATA = (int, float, NoneType, Sequence, Mapping, PathLike, Enum)
 
 
 def with_saved_class(section: Section, checkpoint: dict[str, Any]) -> Section:
@@ -30,17 +41,14 @@ def with_saved_class(section: Section, checkpoint: dict[str, Any]) -> Section:
 def saved_settings(section: Section, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The checkpoint's arguments for the class, less those that the user gave."""
     accepted = inspect.signature(_find_class(section, "model")).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    takes_any = _takes_any(_find_class(section, "model"))
     saved = {key: value for key, value in checkpoint.get("hyper_parameters", {}).items() if not key.startswith("_")}
     whole = accepted.get(checkpoint.get("hparams_name", ""))
     if whole is not None and whole.kind is not whole.VAR_KEYWORD:  # from save_hyperparameters(config)
         saved = {whole.name: saved}
     saved = {key: value for key, value in saved.items() if (takes_any or key in accepted) and key not in section.keys}
-    if objects := [key for key, value in saved.items() if names_a_class(value)]:
-        raise ValueError(
-            f"The checkpoint's settings {objects} are objects, which are never built from a checkpoint. Give the "
-            "--config that it was trained with."
-        )
+    if objects := [key for key, value in saved.items() if _names_a_class(value)]:
+        raise _refusal_of_objects(objects)
     return saved
 
 
@@ -70,9 +78,9 @@ def saved_data_settings(section: Section, checkpoint: dict[str, Any]) -> dict[st
         saved = {
             key: value
             for key, value in hparams.items()
-            if key in accepted and not is_harmless(key) and isinstance(value, bool | int | float | str | list | tuple)
+            if key in accepted and not is_harmless(key) and isinstance(value, _PLAIN)
         }
-        saved = {key: value for key, value in saved.items() if not names_a_class(value)}
+        saved = {key: value for key, value in saved.items() if not _names_a_class(value)}
     return {key: value for key, value in saved.items() if key not in section.keys}
 
 
@@ -82,12 +90,95 @@ def build(key: str, section: Section, saved: dict[str, Any]) -> Any:
     parser.add_argument("--config", action="config")
     settings: dict[str, Any] = {"skip": set(saved), "fail_untyped": False}
     if inspect.isclass(kind):
-        parser.add_class_arguments(kind, key, instantiate=False, **settings)
+        known = parser.add_class_arguments(kind, key, instantiate=False, **settings)
     else:
-        parser.add_function_arguments(kind, key, **settings)
+        known = parser.add_function_arguments(kind, key, **settings)
+    if _takes_any(kind) and not is_ours(kind):  # the parser cannot follow **kwargs through a registry such as timm's
+        for name in section.keys - {argument.split(".")[1] for argument in known}:
+            parser.add_argument(f"--{key}.{name}", type=Any)
     config = [("--config", {key: section.settings})] if section.settings else []
     given = parser.instantiate(parser.parse_args(as_words([*config, *section.flags])))
-    return kind(**saved, **{name: given[key][name] for name in section.keys})
+    return _called(kind, saved, {name: given[key][name] for name in section.keys}, section, key)
+
+
+def for_the_parser(key: str, section: Section, saved: dict[str, Any]) -> dict[str, Any]:
+    """Lightning's commands parse saved settings too, and the parser imports what a text names if the type asks it."""
+    hints: dict[str, Any] = {}
+    for owner in reversed(getattr(_find_class(section, key), "__mro__", ())):
+        with suppress(NameError, TypeError):  # a type that is imported only for checking
+            hints |= get_type_hints(owner.__init__)
+    for name, value in saved.items():
+        types = set(_types_in(hints.get(name, Any))) - {Any}
+        if argparse.Namespace in types:
+            raise ValueError(
+                f"Lightning's command line cannot fill in {name!r}, since it is annotated with argparse.Namespace. "
+                "Remove that annotation, or call the Trainer in Python."
+            )
+        takes_objects = any(not (inspect.isclass(one) and issubclass(one, _READ_AS_DATA)) for one in types)
+        texts = _texts_in(as_written(value, namespace_class=False))
+        if any("class_path" in text or (takes_objects and ("." in text or str not in types)) for text in texts):
+            raise _refusal_of_objects([name])
+    return as_written(saved)
+
+
+def as_written(value: Any, namespace_class: bool = True) -> Any:
+    """A saved setting as a config file would have it. Without `namespace_class`, a `Namespace` is only its dict."""
+    if isinstance(value, argparse.Namespace):
+        entries = as_written(vars(value), namespace_class)
+        return {"class_path": "argparse.Namespace", "dict_kwargs": entries} if namespace_class else entries
+    if isinstance(value, dict):
+        return {as_written(key): as_written(entry, namespace_class) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_written(entry, namespace_class) for entry in value]
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return str(value) if isinstance(value, PurePath) else value
+
+
+def _names_a_class(value: Any) -> bool:
+    return names_a_class(as_written(value, namespace_class=False))
+
+
+def _refusal_of_objects(names: list[str]) -> ValueError:
+    return ValueError(
+        f"The checkpoint's settings {names} are objects, which are never built from a checkpoint. Give the "
+        "--config that it was trained with."
+    )
+
+
+def _types_in(hint: Any) -> Iterator[Any]:
+    origin = get_origin(hint)
+    if origin is Literal:
+        yield str
+    elif origin in (type, Callable) or not get_args(hint):
+        yield origin or hint
+    else:
+        yield from (one for part in get_args(hint) if part is not ... for one in _types_in(part))
+
+
+def _texts_in(value: Any) -> list[str]:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [value] if isinstance(value, str) else [text for item in items for text in _texts_in(item)]
+
+
+def _takes_any(kind: Any) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in inspect.signature(kind).parameters.values())
+
+
+def _called(kind: Any, saved: dict[str, Any], given: dict[str, Any], section: Section, key: str) -> Any:
+    """Only the call shows which names `**kwargs` takes."""
+    try:
+        return kind(**saved, **given)
+    except TypeError as error:
+        found = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if found is None or found[1] not in (saved | given).keys() - inspect.signature(kind).parameters.keys():
+            raise
+        if found[1] in given:
+            raise ValueError(
+                f"{section.class_path} has no setting {found[1]!r}. Correct --{key}.{found[1]}, or leave it out."
+            ) from error
+    # Such as the learning rate of the LightningModule that held this net.
+    return _called(kind, {name: value for name, value in saved.items() if name != found[1]}, given, section, key)
 
 
 def _find_class(section: Section, key: str) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 AVERAGED_COUNT = "n_averaged"  # what torch's AveragedModel saves beside its "module."
-_WRAPPERS = re.compile(r"((module|model)\.)*")
+_WRAPPERS = re.compile(r"((module|model|net)\.)*")
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 _KEYS_SHOWN = 3
 
@@ -36,9 +36,12 @@ def load_whole(module: nn.Module, saved: Mapping[str, Any], path: Path) -> str:
         state._metadata = getattr(own, "_metadata", None)
     # Only the module can tell whether a difference matters, since its hooks may convert older names.
     if (problem := "" if strays or clashes else _problem_in_loading(module, state)) is not None:
+        fix = "Give --model the class and settings that it was trained with."
+        if state.keys() != own.keys():
+            fix = _advice_on_prefix(saved, own) or fix
         raise ValueError(
-            f"The weights in {path} do not fit this {type(module).__name__}. Give --model the class and settings "
-            f"that it was trained with. {_differences(state, own, strays, clashes) or problem}"
+            f"The weights in {path} do not fit this {type(module).__name__}. {fix} "
+            f"{_differences(state, own, strays, clashes) or problem}"
         )
     return "" if old == new else f"The file's {old + '*'!r} were loaded as the module's {new + '*'!r}."
 
@@ -77,6 +80,27 @@ def _names_by_prefix(names: Collection[str]) -> dict[str, set[str]]:
         for prefix in itertools.accumulate((f"{wrapper}." for wrapper in wrappers), initial=""):
             found[prefix].add(name.removeprefix(prefix))
     return found
+
+
+def _advice_on_prefix(saved: Collection[str], own: Collection[str]) -> str | None:
+    """An unusual prefix is left to the user, since what held the net may have done more than call it."""
+    for (old, theirs), (new, ours) in itertools.product(_by_common_prefix(saved), _by_common_prefix(own)):
+        if theirs == ours:
+            renamed = (f"{new!r} + " if new else "") + (f"name.removeprefix({old!r})" if old else "name")
+            return (
+                f"All names match but for a prefix: the file has {old + '*'!r} and the module {new + '*'!r}. Give "
+                "--model the class that was saved. Or, if both compute the same, save the weights renamed: "
+                f"{{{renamed}: value for name, value in state_dict.items()}}."
+            )
+    return None
+
+
+def _by_common_prefix(names: Collection[str]) -> list[tuple[str, set[str]]]:
+    """Each prefix that all names have, the shortest first, with what it leaves of them."""
+    parts = next(iter(names), "").split(".")[:-1]
+    prefixes = itertools.accumulate((f"{part}." for part in parts), initial="")
+    common = (prefix for prefix in prefixes if all(name.startswith(prefix) for name in names))
+    return [(prefix, {_uncompiled(name.removeprefix(prefix)) for name in names}) for prefix in common]
 
 
 def _complete_ties(state: dict[str, Any], own: Mapping[str, Any]) -> list[str]:

@@ -4,16 +4,18 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_robust.cli._state_dict import AVERAGED_COUNT, are_equal, without_wrappers
 from lightning_robust.core.errors import warn
 
-Keys = tuple[str, ...]
-"""The way to a set of weights through nested dicts."""
+Keys = tuple[str | int, ...]
+"""The way to a set of weights through nested dicts, lists and tuples."""
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
 _NAMES_AN_AVERAGE = re.compile(r"(?<![a-z])(ema|swa)|EMA|SWA|[Aa]verag")
@@ -26,10 +28,20 @@ def is_from_lightning(content: Mapping[str, Any]) -> bool:
 
 def only_weights(content: Any, path: Path) -> tuple[Keys, Mapping[str, Any]]:
     """For a file that Lightning did not write, where nothing says which of two sets is the one in use."""
-    sets = dict(_weight_sets(content)) if isinstance(content, Mapping) else {}
+    sets = dict(_weight_sets(content))
     nested = [keys for keys in sets if keys and isinstance(_at(content, keys), Mapping)]
     # Tensors beside a state_dict are a loss, a random state or the like.
-    likely = [keys for keys in nested if set(keys) <= set(_USUAL_KEYS)] or nested or [keys for keys in sets if not keys]
+    likely = (
+        [keys for keys in nested if set(keys) <= set(_USUAL_KEYS)]
+        or [keys for keys in nested if all(isinstance(key, str) for key in keys)]  # a list may be a history of results
+        or [keys for keys in sets if not keys and isinstance(content, Mapping)]
+        or nested
+    )
+    if not likely and sets:
+        raise ValueError(
+            f"{path} holds tensors without names, in a list or tuple. If they are the weights, put them into the "
+            "model, and save it with torch.save(model.state_dict(), path)."
+        )
     if not likely:
         found = f"the keys {list(content)[:5]}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
         raise ValueError(
@@ -58,11 +70,12 @@ def note_on_averaging(checkpoint: Mapping[str, Any], module: nn.Module, path: Pa
     buffers = {without_wrappers(name) for name, _ in module.named_buffers()}
     others = []
     for keys, other in _weight_sets(checkpoint):
-        is_average = bool(_NAMES_AN_AVERAGE.search(" ".join(keys)))
+        is_average = bool(_NAMES_AN_AVERAGE.search(written(keys)))
         # Callbacks keep copies for other reasons too, such as to roll back.
         if keys[:1] in (("state_dict",), ("current_model_state",)) or (keys[:1] == ("callbacks",) and not is_average):
             continue
         holder = _at(checkpoint, keys[:-1])
+        holder = holder if isinstance(holder, Mapping) else {}
         if not keys or holder.get(AVERAGED_COUNT) == 0 or not _are_alike(other, weights):
             continue
         # StochasticWeightAveraging leaves the buffers out of its average.
@@ -93,11 +106,18 @@ def written(keys: Keys) -> str:
 
 
 def _extraction(path: Path, keys: Keys) -> str:
-    return f"torch.save(torch.load({str(path)!r}, 'cpu'){written(keys) if keys else ''}, 'weights.pt')"
+    option = ", weights_only=False"  # by now the file is known to name nothing but inert types
+    with suppress(Exception):  # it cannot list those of an older file
+        option *= bool(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    return f"torch.save(torch.load({str(path)!r}, 'cpu'{option}){written(keys) if keys else ''}, 'weights.pt')"
 
 
 def _weight_sets(value: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Mapping[str, Any]]]:
-    if isinstance(value, list):  # some averagers keep the parameters without their names
+    if isinstance(value, list | tuple):
+        for place, item in enumerate(value if len(keys) < _DEEPEST else ()):
+            if isinstance(item, Mapping | list | tuple):
+                yield from _weight_sets(item, (*keys, place))
+        # Some averagers keep the parameters without their names.
         value = {str(place): item for place, item in enumerate(value) if isinstance(item, Tensor)}
     if not isinstance(value, Mapping) or "param_groups" in value or not all(isinstance(key, str) for key in value):
         return

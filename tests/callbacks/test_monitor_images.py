@@ -154,6 +154,33 @@ def test_a_step_with_a_second_input():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stored", "used", "key", "has_names"),
+    [
+        (lambda y: 3 - y, lambda y: 3 - y, "y", False),
+        (lambda y: y + 1, lambda y: y.sub_(1), "y", False),
+        (lambda y: 3 - y, lambda y: 3 - y, "kind", False),
+        (lambda y: y, lambda y: y, "kind", True),
+        (lambda y: y[:, None].float(), lambda y: y[:, 0].long(), "y", True),
+        (lambda y: nn.functional.one_hot(y, 4), lambda y: y.argmax(dim=1), "y", True),
+        (lambda y: y, lambda y: y.masked_fill(y == 0, -100), "y", True),
+    ],
+)
+def test_names_are_dropped_if_the_step_changes_the_labels(stored, used, key, has_names):
+    class Remapping(Plain):
+        def validation_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self(batch["x"]), used(batch[key]))
+
+    class Named(list):
+        classes = ("a", "b", "c", "d")
+
+    x, y = samples(16, seed=1)
+    data = DataLoader(Named({"x": image, key: label} for image, label in zip(x, stored(y), strict=True)), 8)
+    (_, labels), _, (_, answers) = panels(drawn({"pgd": pgd()}, fitted(Remapping()), data)["val/pgd/examples"])
+    assert {caption.startswith("class ") for caption in labels + answers} == {not has_names}
+
+
+@pytest.mark.slow
 def test_another_task_has_pictures_without_classes():
     x, module = samples(8)[0], fitted(Plain()).eval()
     data = DataLoader(TensorDataset(x, (module(x) > 0).float()), 8)

@@ -4,8 +4,11 @@ import argparse
 import json
 import pickle
 import shutil
+import sys
+import zipfile
 from collections import OrderedDict
-from pathlib import Path
+from fractions import Fraction
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -18,12 +21,20 @@ from torch.optim.swa_utils import AveragedModel
 from lightning_robust import RobustnessWarning
 from lightning_robust.audit import Report
 from lightning_robust.cli import main
+from lightning_robust.cli._arguments import Arguments, Section
 from lightning_robust.cli._checkpoints import load_weights, read_checkpoint
-from tests.cli.test_cli import BRIEF, DATA, QUIET, Bare, expected_outcomes
+from lightning_robust.cli._rebuilding import build, for_the_parser
+from tests.cli.test_cli import BRIEF, DATA, QUIET, Bare, Own, Patterns, expected_outcomes
 from tests.support import Plain, assert_same, largest_gap, loader, make_trainer, samples, small_cnn, weights
 
 FILE = Path("weights.bin")
 X = samples(8)[0]
+INERT = {
+    "scalars": [np.float64(0.5), np.int32(3), np.bool_(True), np.str_("cat"), np.str_(""), np.datetime64("2020-01-01")],
+    "arrays": [np.eye(2, 3, dtype="f4").T, np.array([]), np.array(["cat", "dog"]), np.arange(3, dtype=np.uint32)],
+    "paths": [Path("runs/a"), PureWindowsPath("C:/runs")],
+    "args": [argparse.Namespace(lr=np.float32(0.1), out=Path("runs"))],
+}
 
 
 def load(module, path=FILE):
@@ -64,6 +75,11 @@ def training_state(net):
         lambda net: torch.save({"model": {"state_dict": net.state_dict()}}, FILE),
         lambda net: torch.save({"model": "cnn", "net": net.state_dict()}, FILE),
         lambda net: torch.save({"model": net.state_dict(), "net": weights(net)}, FILE),
+        lambda net: torch.save((net.state_dict(), training_state(used())["optimizer"]), FILE),
+        lambda net: torch.save([3, X, {"model": net.state_dict()}], FILE),
+        lambda net: torch.save({"nets": [net.state_dict()]}, FILE),
+        lambda net: torch.save({"best": net.state_dict(), "history": [{"recall": torch.ones(4)}]}, FILE),
+        lambda net: torch.save({"model": net.state_dict(), **INERT}, FILE, _use_new_zipfile_serialization=False),
     ],
 )
 def test_ways_to_save(save):
@@ -86,8 +102,10 @@ def test_weights_under_a_key(key):
     assert said == ("" if key == "state_dict" else f"The weights under ['{key}'] were audited.")
 
 
-@pytest.mark.parametrize("saved", ["", "module.", "model.", "_orig_mod.", "module._orig_mod.model.", "model.model."])
-@pytest.mark.parametrize("own", ["", "model.", "_orig_mod.module."])
+@pytest.mark.parametrize(
+    "saved", ["", "module.", "model.", "_orig_mod.", "module._orig_mod.model.", "model.model.", "net."]
+)
+@pytest.mark.parametrize("own", ["", "model.", "_orig_mod.module.", "net."])
 def test_prefixes_on_either_side(saved, own):
     save_file(wrapped(original := used(), saved).state_dict(), FILE)
     said = load(fresh := wrapped(small_cnn(), own))
@@ -208,6 +226,143 @@ def test_two_sets_of_weights_are_refused_with_a_fix_that_works(key, rival):
     assert_same_function(fresh, original)
 
 
+@pytest.mark.parametrize("beside", [3, INERT])
+def test_two_sets_in_a_tuple_are_refused_with_a_fix_that_works(beside):
+    torch.save(((original := used()).state_dict(), used().state_dict(), beside), FILE)
+    with pytest.raises(ValueError, match=r"under \[0\] and \[1\]") as refusal:
+        read_checkpoint(FILE)
+    assert ("weights_only" in str(refusal.value)) == (beside is INERT)
+    exec(str(refusal.value).partition("itself: ")[2].removesuffix("."))
+    load(fresh := small_cnn(), "weights.pt")
+    assert_same_function(fresh, original)
+
+
+@pytest.mark.parametrize(("saved", "own"), [("backbone.", ""), ("", "backbone."), ("_orig_mod.a.b.", "model.c.")])
+def test_another_prefix_is_named_with_a_fix_that_works(saved, own):
+    torch.save(state_dict := wrapped(original := used(), saved).state_dict(), FILE)
+    with pytest.raises(ValueError, match=rf"the file has '{saved}\*' and the module '{own}\*'") as refusal:
+        load(fresh := wrapped(small_cnn(), own))
+    fix = str(refusal.value).partition("renamed: ")[2].partition(". Missing")[0]
+    torch.save(eval(fix, {"state_dict": state_dict}), FILE)
+    load(fresh)
+    assert_same_function(fresh, original)
+
+
+@pytest.mark.parametrize(("core", "paths"), [(b"core", b"pathlib"), (b"_core", b"pathlib._local")])
+def test_inert_values_beside_the_weights_from_any_version(core, paths):
+    torch.save({"model": used().state_dict(), **INERT}, "own.pt")
+    with zipfile.ZipFile("own.pt") as own, zipfile.ZipFile(FILE, "w") as other:
+        for name in own.namelist():
+            data = own.read(name).replace(b"numpy._core", b"numpy.core").replace(b"pathlib._local", b"pathlib")
+            data = data.replace(b"numpy.core", b"numpy." + core).replace(b"pathlib", paths)
+            other.writestr(name, data.replace(b"PureWindowsPath", b"WindowsPath") if sys.platform != "win32" else data)
+    allowed, checkpoint = set(torch.serialization.get_safe_globals()), read_checkpoint(FILE)
+    assert repr({key: checkpoint[key] for key in INERT}) == repr(INERT)
+    assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def from_registry(name, **settings):
+    return {"linear": nn.Linear, "dict": dict}[name](**settings)
+
+
+def built(*words, **saved):
+    return build("model", Arguments(list(words)).take_section("model"), saved)
+
+
+def test_settings_pass_through_kwargs():
+    registry, named = f"--model={__name__}.from_registry", {"class_path": "torch.nn.Tanh"}
+    given = ["--model.name=dict", "--model.a=2", "--model.b=1/4", "--model.c=false", "--model.d=max", "--model.e=[1]"]
+    assert built(registry, *given, f=named) == {"a": 2, "b": 0.25, "c": False, "d": "max", "e": [1], "f": named}
+    linear = [registry, "--model={init_args: {name: linear}, dict_kwargs: {in_features: 3}}"]
+    assert built(*linear, out_features=2, lr=0.1).weight.shape == (2, 3)
+    with pytest.raises(ValueError, match=r"has no setting 'bais'\. Correct --model\.bais"):
+        built(*linear, "--model.bais=false", out_features=2)
+    with pytest.raises(argparse.ArgumentError, match=r"model\.widht"):
+        built("--model=StandardCNN", "--model.widht=3")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [
+        "--model timm.create_model --model.model_name resnet18 --model.num_classes 2",
+        "--model timm.models.resnet18 --model.num_classes 2",
+        "--config run.yaml",
+    ],
+)
+def test_fine_tuned_timm_weights(model):
+    original = pytest.importorskip("timm").create_model("resnet18", num_classes=2)
+    torch.save(original.state_dict(), FILE)
+    Path("run.yaml").write_text(
+        "model: {class_path: timm.create_model, init_args: {model_name: resnet18}, dict_kwargs: {num_classes: 2}}"
+    )
+    load(fresh := built(*model.split()))
+    assert_same(weights(fresh), weights(original))
+
+
+class Typed:
+    def __init__(self, layer: nn.Module, kind: type[nn.Module], net: str | nn.Module, args: argparse.Namespace, free):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ({"layer": "Tanh"}, "are objects"),
+        ({"kind": np.str_("torch.nn.Tanh")}, "are objects"),
+        ({"net": Path("net.yaml")}, "are objects"),
+        ({"free": ["{class_path: torch.nn.Tanh}"]}, "are objects"),
+        ({"args": argparse.Namespace()}, "Remove that annotation"),
+    ],
+)
+def test_the_trainers_parser_gets_no_saved_name_to_import(saved, message):
+    section, plain = Section(f"{__name__}.Typed", {}, []), {"layer": None, "net": "small", "free": "a.b"}
+    assert for_the_parser("model", section, plain) == plain
+    with pytest.raises(ValueError, match=message):
+        for_the_parser("model", section, saved)
+
+
+class WithInertValues(Own):
+    def __init__(self, width: int, notes: Path, args, scales=None):
+        assert (notes, args) == (Path("notes"), argparse.Namespace(depth=2))
+        super().__init__(int(width))
+        self.save_hyperparameters(logger=False)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint.update(INERT)
+
+    def on_load_checkpoint(self, checkpoint):
+        assert repr({key: checkpoint[key] for key in INERT}) == repr(INERT)
+
+    def validation_step(self, batch, batch_idx):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    test_step = validation_step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["audit", "run.ckpt", *BRIEF],
+        ["fit", "--ckpt_path=run.ckpt", "--trainer.max_epochs=2", *DATA, *QUIET],
+        ["validate", "--ckpt_path=run.ckpt", *DATA, *QUIET],
+        ["test", "--ckpt_path=run.ckpt", "--trainer.strategy=ddp_spawn", "--trainer.devices=1", *DATA, *QUIET],
+    ],
+    ids=lambda words: words[0],
+)
+def test_every_command_takes_a_checkpoint_with_inert_values(words, capsys):
+    module = WithInertValues(np.int64(7), Path("notes"), argparse.Namespace(depth=np.int64(2)), np.ones(2))
+    (trainer := make_trainer(limit_val_batches=0)).fit(module, Patterns().train_dataloader())
+    trainer.save_checkpoint("run.ckpt")
+    assert main(command := [*words, f"--model={__name__}.WithInertValues"]) == 0
+    checkpoint = read_checkpoint(Path("run.ckpt"))
+    checkpoint["hyper_parameters"]["args"].depth = {"class_path": "torch.nn.Tanh"}
+    torch.save(checkpoint, "run.ckpt")
+    assert main(command) == 2
+    assert "['args'] are objects" in capsys.readouterr().err
+
+
 def fit(module, *callbacks):
     trainer = make_trainer(ModelCheckpoint(".", "during"), *callbacks, max_epochs=3)
     trainer.fit(module, loader(16))
@@ -316,7 +471,12 @@ INDEX = {"metadata": {"total_size": 8}, "weight_map": {"0.weight": "model-00001-
         (lambda: cut(save_file), "damaged safetensors file"),
         (lambda: torch.save(Bare(), FILE), r"whole pickled module \(tests.cli.test_cli.Bare\)"),
         (lambda: torch.save({"model": used()}, FILE, _use_new_zipfile_serialization=False), "whole pickled module"),
-        (lambda: torch.save({"args": argparse.Namespace()}, FILE), "holds a argparse.Namespace"),
+        (lambda: torch.save({"args": argparse.Namespace(eps=Fraction(1))}, FILE), "holds a fractions.Fraction"),
+        (lambda: torch.save({"a": np.array([1, None])}, FILE), "holds a NumPy array of objects"),
+        (lambda: torch.save({"a": np.zeros(1, [("b", object)])}, FILE), "holds a NumPy array of records"),
+        (lambda: torch.save({"a": np.random.default_rng()}, FILE), "holds a numpy.random"),
+        (lambda: torch.save(list(used().parameters()), FILE), "tensors without names"),
+        (lambda: torch.save((1, "a"), FILE), "no weights, but a tuple"),
         (lambda: torch.save({"epoch": 1, "loss": torch.tensor(0.1)}, FILE), r"no weights, but the keys \['epoch'"),
         (lambda: torch.save(X, FILE), "no weights, but a Tensor"),
         (lambda: torch.jit.save(torch.jit.trace(nn.Linear(4, 4), X), FILE), "TorchScript"),

@@ -101,8 +101,11 @@ class Examples:
 
     def of_all_ranks(self, world_size: int) -> list[Example]:
         """Every rank has to call it. A sampler deals samples out one by one, so these are the ones of one device."""
-        ranks = objects_from_each_rank(self._kept) if world_size > 1 else [self._kept]
-        return self._first(example for kept in ranks for example in kept)
+        own = self._kept, bool(self.class_names)
+        ranks = objects_from_each_rank(own) if world_size > 1 else [own]
+        if not all(has_names for _, has_names in ranks):  # only one rank may have met a label that the step changes
+            self.class_names = []
+        return self._first(example for kept, _ in ranks for example in kept)
 
     def _first(self, examples: Iterable[Example]) -> list[Example]:
         counts: Counter[int | None] = Counter()

@@ -1,16 +1,19 @@
 """Handing the monitor's pictures to the loggers that take images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.utils.data import Subset
 from torchmetrics import Metric
 
 from lightning_robust.callbacks._monitor.drawing import draw_examples, new_figure, rendered
 from lightning_robust.callbacks._monitor.examples import Examples
+from lightning_robust.core.discovery.batch_reader import BatchReader
+from lightning_robust.core.discovery.batch_view import BatchView
 from lightning_robust.core.errors import import_extra, warn
 from lightning_robust.core.frameworks import is_lightning
 from lightning_robust.core.random_state import forked_random_state
@@ -74,6 +77,28 @@ def class_names(trainer: Trainer, loader: Any) -> list[str]:
         if isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names):
             return list(names)
     return []
+
+
+def keeps_labels(view: BatchView, batch: Any, reader: BatchReader) -> bool:
+    """Whether the step's labels are the batch's, which are those that the data has names for."""
+    try:
+        candidates = [reader.read(batch)[1]]
+    except (TypeError, ValueError):  # the step finds them in an unusual place
+        candidates = _tensors_in(batch)
+    rows = view.labelled_rows()
+    used = _as_classes(view.labels.values)[rows].tolist()
+    return any(y.shape[:1] == view.inputs.shape[:1] and _as_classes(y)[rows].tolist() == used for y in candidates)
+
+
+def _as_classes(labels: Tensor) -> Tensor:
+    """One side may be one-hot, or a column."""
+    columns = labels.reshape(len(labels), -1)
+    return columns.float().argmax(dim=1) if columns.shape[1] > 1 else columns.flatten()
+
+
+def _tensors_in(batch: Any) -> list[Tensor]:
+    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    return [batch] if isinstance(batch, Tensor) else [tensor for item in items for tensor in _tensors_in(item)]
 
 
 def _writers(trainer: Trainer) -> list[Callable[[str, np.ndarray, int], None]]:

@@ -12,7 +12,13 @@ from torchmetrics import Metric
 
 from lightning_robust.callbacks._base import RobustCallback, callbacks_of
 from lightning_robust.callbacks._monitor.examples import Examples, finds_examples
-from lightning_robust.callbacks._monitor.image_logging import can_log_images, class_names, has_curve, log_images
+from lightning_robust.callbacks._monitor.image_logging import (
+    can_log_images,
+    class_names,
+    has_curve,
+    keeps_labels,
+    log_images,
+)
 from lightning_robust.callbacks._monitor.sample_window import SampleWindow
 from lightning_robust.core.discovery.batch_reader import BatchReader
 from lightning_robust.core.discovery.follower import StepFollower, own_step, skip_step
@@ -206,6 +212,9 @@ class RobustnessMonitor(RobustCallback):
         if not view.count(rows):
             return
         examples = {} if trainer.sanity_checking else examples
+        if any(kept.class_names for kept in examples.values()) and not keeps_labels(view, batch, self._reader):
+            for kept in examples.values():
+                kept.class_names = []
         for name, metric in metrics.items():
             is_ours = isinstance(metric, RobustnessMetric)
             view.require(classes=isinstance(metric, RobustnessMetric) and metric._needs_classes, user=repr(name))
