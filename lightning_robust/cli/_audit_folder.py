@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_robust.cli._pretrained.model import Pretrained
+from lightning_robust.cli._rebuilding import as_written
 from lightning_robust.data.internal import DataRecord, ModelClasses, check_new_names
 
 
@@ -31,7 +32,7 @@ def classes_of(
 def training_paths(*settings: Any) -> list[Path]:
     """The folders among a training run's settings that may hold its training images."""
     found: list[Path] = []
-    for entries in (entry for entry in settings if isinstance(entry, Mapping)):
+    for entries in (entry for entry in as_written(settings, namespace_class=False) if isinstance(entry, Mapping)):
         for key, value in entries.items():
             words = str(key).lower().split("_")
             if not any(word.startswith(("val", "test", "eval", "log", "out", "default", "save")) for word in words):

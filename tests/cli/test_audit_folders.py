@@ -1,5 +1,6 @@
 """`audit --data FOLDER` in each layout, for checkpoints and for the user's classes."""
 
+import argparse
 import re
 import shutil
 from pathlib import Path
@@ -174,9 +175,10 @@ def test_without_a_record_the_signs_of_a_training_folder_are_doubts():
     for data in ("--data=pets", "--data=pets/train", "--config=run.yaml"):
         (doubt,) = loader_of(data, *PLAIN)[1]["caveats"]
         assert "may have been trained on" in doubt
-    saved = {"hyper_parameters": {"data_dir": "photos"}, "pytorch-lightning_version": "2.6.0"}
-    torch.save({"state_dict": ByColour().state_dict(), **saved}, "plain.pt")
-    assert loader_of("--data=photos", *PLAIN)[1]["caveats"]
+    for settings in ({"args": argparse.Namespace(root=Path("photos"))}, {"data_dir": "photos"}):
+        saved = {"hyper_parameters": settings, "pytorch-lightning_version": "2.6.0"}
+        torch.save({"state_dict": ByColour().state_dict(), **saved}, "plain.pt")
+        assert loader_of("--data=photos", *PLAIN)[1]["caveats"]
     write_colours("others", 1)
     assert not loader_of("--data=others", *PLAIN)[1]["caveats"]
 

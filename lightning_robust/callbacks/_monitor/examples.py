@@ -4,7 +4,6 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,6 @@ from lightning_robust.core.collectives import objects_from_each_rank
 from lightning_robust.core.discovery.model import find_model
 from lightning_robust.core.errors import warn
 from lightning_robust.core.guard import evaluation_guard
-from lightning_robust.core.image_layout import looks_channels_last
 from lightning_robust.core.lockstep import lockstep, on_any_rank
 from lightning_robust.core.logits import Model
 from lightning_robust.core.probe.probed_model import ProbedModel
@@ -93,7 +91,7 @@ class Examples:
             for row, (example, _) in found.items()
             if not has_classes or predictions.get(row, example.label) != example.label
         ]
-        space, kept = _space_of(metric.attack, x), []
+        space, kept = next(nested_attacks(metric.attack)).space, []  # a wrapper leaves it to the attack inside
         for example in self._first([*self._kept, *new]):
             row = example.position - self._seen
             kept.append(example if row < 0 else _pictured(example, x[row, None], found[row][1][None], space))
@@ -128,11 +126,6 @@ def _predictions(model: Model, x: Tensor, results: dict[int, Tensor], is_wanted:
             for row, result in results.items():
                 inputs[row] = result
             return dict(enumerate(probed.logits(inputs).argmax(dim=1).tolist()))
-
-
-def _space_of(attack: Attack, x: Tensor) -> InputSpace:
-    space = next(nested_attacks(attack)).space  # a wrapper leaves it to the attack inside
-    return replace(space, channel_axis=-1) if space.mean is None and looks_channels_last(x) else space
 
 
 def _pictured(example: Example, x: Tensor, result: Tensor, space: InputSpace) -> Example:
