@@ -126,7 +126,7 @@ class AuditInputs:
             shape = self._pretrained.preprocessing.shape
             folder.read_as(folder.image_size, self._pretrained.preprocessing)
         else:
-            size = choose_size(folder, module, self._model, self._data, self._saved_data, self._path is not None)
+            size = choose_size(folder, module, self._model, self._data, self._saved_data, self._checkpoint)
             self._preprocessing = OwnPreprocessing(folder, module, self._options, *size)
             shape = self._preprocessing.shape
         if "batch_size" not in self._data.keys:

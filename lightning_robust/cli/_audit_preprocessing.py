@@ -33,22 +33,29 @@ def check_bounds(bounds: Any) -> None:
 
 
 def choose_size(
-    folder: AuditedFolder, module: nn.Module, model: Section, data: Section, saved: dict[str, Any], has_file: bool
+    folder: AuditedFolder,
+    module: nn.Module,
+    model: Section,
+    data: Section,
+    saved: dict[str, Any],
+    checkpoint: dict[str, Any],
 ) -> tuple[Size, str]:
     """The size, and where it comes from. A net that pools takes any size, and only loses accuracy at a wrong one."""
     if "image_size" in data.keys:
         return folder.image_size, "The size is that of --data.image_size."
     if "image_size" in saved:
         return folder.image_size, "The size is that of training."
-    hparams, usual = getattr(module, "hparams", {}), _usual_size(module)
-    own = [hparams[key] for key in ("image_size", "img_size") if type(hparams.get(key)) is int]
-    has_published_weights = not has_file and str(model.class_path).startswith(_LIBRARIES)
+    holders = getattr(module, "hparams", {}), checkpoint.get("datamodule_hyper_parameters", {})
+    own = [each[key] for each in holders for key in ("image_size", "img_size") if type(each.get(key)) is int]
+    has_published_weights = not checkpoint and str(model.class_path).startswith(_LIBRARIES)
+    usual = _usual_size(module)
+    is_settled = usual and (has_published_weights or _has_fixed_size(module))
     size: Size
     if data.is_named:
         size, origin = folder.image_size, "the default of ImageFolderDataModule"
     elif own:
-        size, origin = own[0], "that of the module's hyperparameters"
-    elif not (usual and has_published_weights) and (shared := folder.shared_size(at_most=_USUAL_SIZE)):
+        size, origin = own[0], "that of the hyperparameters"
+    elif not is_settled and (shared := folder.shared_size(at_most=_USUAL_SIZE)):
         size, origin = shared, "that of the files"
     elif usual:
         size, origin = usual, "the usual one for this architecture"
@@ -64,10 +71,21 @@ def _usual_size(module: nn.Module) -> int | None:
     """Of a net of timm or torchvision, anywhere in the module."""
     for net in module.modules():
         if isinstance(config := getattr(net, "pretrained_cfg", None), dict) and "input_size" in config:
-            return config["input_size"][-1]
+            # One that was built for another size keeps the configuration of its name.
+            return (getattr(getattr(net, "patch_embed", None), "img_size", None) or config["input_size"])[-1]
         if type(net).__module__.startswith("torchvision.models."):
             return getattr(net, "image_size", 299 if type(net).__name__ == "Inception3" else _USUAL_SIZE)
     return None
+
+
+def _has_fixed_size(module: nn.Module) -> bool:
+    """As a vision transformer of those libraries has."""
+    return any(
+        hasattr(net, "image_size")
+        if type(net).__module__.startswith("torchvision.models.")
+        else isinstance(config := getattr(net, "pretrained_cfg", None), dict) and config.get("fixed_input_size")
+        for net in module.modules()
+    )
 
 
 class OwnPreprocessing:

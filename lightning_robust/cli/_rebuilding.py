@@ -2,11 +2,14 @@
 
 import argparse
 import inspect
+import os
 import pkgutil
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from dataclasses import is_dataclass
 from enum import Enum
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path, PurePath
 from types import NoneType
@@ -105,10 +108,9 @@ def for_the_parser(key: str, section: Section, saved: dict[str, Any]) -> dict[st
     """Lightning's commands parse saved settings too, and the parser imports what a text names if the type asks it."""
     hints: dict[str, Any] = {}
     for owner in reversed(getattr(_find_class(section, key), "__mro__", ())):
-        with suppress(NameError, TypeError):  # a type that is imported only for checking
-            hints |= get_type_hints(owner.__init__)
+        hints |= _hints_of(owner.__init__)
     for name, value in saved.items():
-        types = set(_types_in(hints.get(name, Any))) - {Any}
+        types = set(_types_in(hints.get(name, Any))) - {Any, object}
         if argparse.Namespace in types:
             raise ValueError(
                 f"Lightning's command line cannot fill in {name!r}, since it is annotated with argparse.Namespace. "
@@ -116,7 +118,9 @@ def for_the_parser(key: str, section: Section, saved: dict[str, Any]) -> dict[st
             )
         takes_objects = any(not (inspect.isclass(one) and issubclass(one, _READ_AS_DATA)) for one in types)
         texts = _texts_in(as_written(value, namespace_class=False))
-        if any("class_path" in text or (takes_objects and ("." in text or str not in types)) for text in texts):
+        if any(
+            "class_path" in text or (takes_objects and (str not in types or _may_be_imported(text))) for text in texts
+        ):
             raise _refusal_of_objects([name])
     return as_written(saved)
 
@@ -127,12 +131,24 @@ def as_written(value: Any, namespace_class: bool = True) -> Any:
         entries = as_written(vars(value), namespace_class)
         return {"class_path": "argparse.Namespace", "dict_kwargs": entries} if namespace_class else entries
     if isinstance(value, dict):
-        return {as_written(key): as_written(entry, namespace_class) for key, entry in value.items()}
+        return {_as_key(key): as_written(entry, namespace_class) for key, entry in value.items()}
     if isinstance(value, list | tuple):
         return [as_written(entry, namespace_class) for entry in value]
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     return str(value) if isinstance(value, PurePath) else value
+
+
+def _as_key(key: Any) -> Any:
+    return key if isinstance(key, tuple) else as_written(key)
+
+
+def _may_be_imported(text: str) -> bool:
+    """As the path of a class, or by way of a config file. Looking for a top-level module does not run it."""
+    package, dot, rest = text.strip().partition(".")
+    is_a_config = rest.lower().endswith(("yaml", "yml", "json")) or os.path.isfile(text)
+    is_a_package = package.isidentifier() and (package in sys.modules or find_spec(package) is not None)
+    return is_a_config or (bool(dot) and is_a_package)
 
 
 def _names_a_class(value: Any) -> bool:
@@ -146,14 +162,25 @@ def _refusal_of_objects(names: list[str]) -> ValueError:
     )
 
 
-def _types_in(hint: Any) -> Iterator[Any]:
+def _types_in(hint: Any, around: tuple[Any, ...] = ()) -> Iterator[Any]:
+    """A dataclass stands for its fields."""
     origin = get_origin(hint)
     if origin is Literal:
         yield str
+    elif is_dataclass(hint):
+        fields = () if hint in around else _hints_of(hint).values()
+        yield from (one for field in fields for one in _types_in(field, (*around, hint)))
     elif origin in (type, Callable) or not get_args(hint):
         yield origin or hint
     else:
-        yield from (one for part in get_args(hint) if part is not ... for one in _types_in(part))
+        yield from (one for part in get_args(hint) if part is not ... for one in _types_in(part, around))
+
+
+def _hints_of(owner: Any) -> dict[str, Any]:
+    try:
+        return get_type_hints(owner)
+    except (NameError, TypeError):  # a type that is imported only for checking
+        return {}
 
 
 def _texts_in(value: Any) -> list[str]:

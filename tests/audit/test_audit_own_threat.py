@@ -18,7 +18,7 @@ from lightning_robust.geometric import Affine, BoxSearch, Brightness, GeometricA
 from lightning_robust.tasks import Regression, Segmentation
 from tests.audit.test_audit import attacks_of, stop_in_batch
 from tests.audit.test_audit_samples import X, Y, errs_in_a_corner, near_the_corner, run, threshold
-from tests.support import CLASSES, Flat, samples, trace_of
+from tests.support import CLASSES, Flat, Function, samples, trace_of
 from tests.tasks.test_task_of_the_step import WITH_VOID, maps
 from tests.tasks.test_task_of_the_step import X as IMAGES
 
@@ -72,7 +72,9 @@ def test_so_do_nested_ones_transforms_and_our_metrics():
     def audited(**settings):
         return run(lambda x: threshold(4 * x.mean(dim=(2, 3))), data, space=space, **settings)
 
-    for attack in (WorstCase([PGD(0.1), PGD(0.1, norm="l2"), lambda model, x, y: x]), GeometricAttack(Brightness(0.1))):
+    series = WorstCase([PGD(0.1), PGD(0.1, norm="l2"), lambda model, x, y: x])
+    twin = Function(nn.Linear(1, 1), lambda _, x: threshold(4 * x.mean(dim=(2, 3))))
+    for attack in (series, Transfer(series, twin), GeometricAttack(Brightness(0.1))):
         assert audited(attacks=[attack]).robust_accuracy == 0.8
     found = audited(metrics=[metrics.AdversarialAccuracy(eps=0.1), metrics.AdversarialDistance("linf")]).extra_metrics
     assert list(found.values()) == pytest.approx([0.8, 0.2375], rel=0.01)
@@ -95,6 +97,13 @@ class Shift(nn.Module):
         return (x + self.size).clamp(0, 1)
 
 
+def with_settings(size, targeted=False):
+    settings = {"size": size}
+    if targeted:
+        sign = -1
+    return lambda model, x, y: (x + settings["size"] * (sign if targeted else 1)).clamp(0, 1)
+
+
 def with_surrogate(size):
     surrogate = nn.Linear(1, 2)
     surrogate.load_state_dict({"weight": torch.tensor([[-size], [size]]), "bias": torch.tensor([size, -size]) / 2})
@@ -109,13 +118,15 @@ def with_surrogate(size):
         pytest.param(lambda size: functools.partial(Shift(size).forward), marks=slow),
         pytest.param(lambda size: TorchAttack(lambda model, x, y: (x + size).clamp(0, 1), eps=0.1), marks=slow),
         pytest.param(with_surrogate, marks=slow),
+        pytest.param(lambda size: Shift(nn.Parameter(torch.tensor(size))), marks=slow),
+        pytest.param(lambda size: Shift(np.float32(size)), marks=slow),
+        with_settings,
     ],
 )
 def test_a_comparison_sees_the_settings_that_an_attack_does_not_show(make):
     strong, again, weak = (run(threshold, LINE, attacks={"mine": make(size)}) for size in (0.1, 0.1, 0.01))
     assert compare(strong, again).failures == []
-    with pytest.raises(ValueError, match="their mine differs"):
-        compare(strong, weak)
+    assert ["'mine' held other numbers" in failure for failure in compare(strong, weak).failures] == [True]
 
 
 @slow

@@ -325,3 +325,20 @@ def test_the_options_for_classes(capsys):
         Path("photos", name).rename(f"photos/{number}")
     assert "--class-order" in refusal(capsys, *PLAIN, "--data=photos")
     assert audited(*PLAIN, "--data=photos", "--class-order=numeric")["clean_accuracy"]["value"] == 1
+
+
+@pytest.mark.slow
+def test_a_size_that_training_or_the_net_fixes_comes_before_that_of_the_files():
+    write_colours("photos", 1)
+    saved = {"datamodule_hyper_parameters": {"img_size": 12}, "pytorch-lightning_version": "2.6.0"}
+    torch.save({"state_dict": ByColour().state_dict(), **saved}, "run.ckpt")
+    torch.save(small_vit().state_dict(), "vit.pt")
+    for words, size in (
+        (["run.ckpt", f"--model={HERE}.ByColour"], 12),
+        (["vit.pt", f"--model={__name__}.small_vit"], 32),
+    ):
+        assert loader_of(*words, "--data=photos")[0].dataset[0][0].shape == (3, size, size)
+
+
+def small_vit():
+    return pytest.importorskip("torchvision").models.VisionTransformer(32, 16, 1, 1, 4, 4, num_classes=3)

@@ -1,6 +1,7 @@
 """Weights as people save them, and files that hold something else."""
 
 import argparse
+import dataclasses
 import json
 import pickle
 import shutil
@@ -300,8 +301,28 @@ def test_fine_tuned_timm_weights(model):
     assert_same(weights(fresh), weights(original))
 
 
+@dataclasses.dataclass
+class Config:
+    activation: str = "relu"
+
+
+@dataclasses.dataclass
+class ConfigWithALayer:
+    layer: nn.Module
+
+
 class Typed:
-    def __init__(self, layer: nn.Module, kind: type[nn.Module], net: str | nn.Module, args: argparse.Namespace, free):
+    def __init__(
+        self,
+        layer: nn.Module,
+        kind: type[nn.Module],
+        net: str | nn.Module,
+        args: argparse.Namespace,
+        free,
+        config: Config,
+        nested: ConfigWithALayer,
+        names: dict[int, object],
+    ):
         pass
 
 
@@ -311,13 +332,16 @@ class Typed:
         ({"layer": "Tanh"}, "are objects"),
         ({"kind": np.str_("torch.nn.Tanh")}, "are objects"),
         ({"net": Path("net.yaml")}, "are objects"),
+        ({"net": "torch.nn.Tanh"}, "are objects"),
+        ({"nested": {"layer": "Tanh"}}, "are objects"),
         ({"free": ["{class_path: torch.nn.Tanh}"]}, "are objects"),
         ({"args": argparse.Namespace()}, "Remove that annotation"),
     ],
 )
 def test_the_trainers_parser_gets_no_saved_name_to_import(saved, message):
     section, plain = Section(f"{__name__}.Typed", {}, []), {"layer": None, "net": "small", "free": "a.b"}
-    assert for_the_parser("model", section, plain) == plain
+    usual = {"net": "resnet18.a1_in1k", "config": {"activation": "gelu"}, "names": {0: "cat"}, "free": {(0, 1): 2.0}}
+    assert [for_the_parser("model", section, each) for each in (plain, usual)] == [plain, usual]
     with pytest.raises(ValueError, match=message):
         for_the_parser("model", section, saved)
 

@@ -86,11 +86,6 @@ def _require_the_same_attacks(a: Row, b: Row) -> None:
     if own_a != own_b:
         of_a, of_b = ("; ".join(own) or "the audit's default attacks" for own in (own_a, own_b))
         raise ValueError(f"A and B faced other attacks: A faced {of_a}, and B {of_b}. Give both the same attacks=.")
-    if changed := [name for name in _changed_unseen(a, b) if not name.startswith(EXTRA)]:
-        raise ValueError(
-            f"A and B faced other attacks: their {changed[0]} differs in the numbers that it holds, or in the weights "
-            "of its surrogate. Give both the same attacks=."
-        )
     if missing := _lacks_extra_attacks(b, a):
         raise ValueError(
             f"Only A faced the extra attack {missing[0]}, which would flatter B. Give B's audit the same extra_attacks."
@@ -146,9 +141,10 @@ def _on_attacks(a: Row, b: Row) -> Iterator[Remark]:
     if _has_older_attacks(a) and _has_older_attacks(b):
         yield Remark("Both audits ran the weaker attacks of an older release, so new ones may give lower results.")
     if names := ", ".join(turn["name"] for turn in a["parts"]["attacks"]["turns"] if is_a_function(turn)):
-        yield Remark(f"A function is known only by its name and its numbers. Check that both ran the same: {names}.")
+        yield Remark(f"A function is known only by its name. Check that both audits ran the same: {names}.")
     for name in _changed_unseen(a, b):
-        yield Remark(f"The attack {name!r} had other numbers or another surrogate for B, so it may be weaker.", "b")
+        # No refusal, since what changed may be a mere counter.
+        yield Remark(f"The attack {name!r} held other numbers or another surrogate for B, so it may be weaker.", "b")
     sides: tuple[tuple[Literal["a", "b"], Row, Row], ...] = (("a", a, b), ("b", b, a))
     for side, report, other in sides:
         name = side.upper()

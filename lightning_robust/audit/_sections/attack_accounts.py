@@ -1,12 +1,15 @@
 """What a report records of an attack, so that a reader knows its threat and a comparison can tell it from another."""
 
+import dis
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from types import CodeType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from lightning_robust.attacks import Attack, Transfer
@@ -68,7 +71,9 @@ def _hidden_settings(attack: Attack) -> Iterator[object]:
 
 def _numbers_in(value: Any, depth: int) -> Iterator[object]:
     """What sets a callable's strength. Lists are left out, since they may be logs, and so are the models it holds."""
-    if isinstance(value, int | float | Tensor):
+    if isinstance(value, np.generic | np.ndarray):
+        yield repr(value.tolist())
+    elif isinstance(value, int | float | Tensor):
         yield value
     elif isinstance(value, Attack):
         yield written(value)
@@ -80,6 +85,8 @@ def _numbers_in(value: Any, depth: int) -> Iterator[object]:
 def _held_by(value: Any) -> list[Any]:
     if isinstance(value, tuple):
         return list(value)
+    if isinstance(value, Mapping):
+        return list(value.values())
     if isinstance(value, CodeType):
         return list(value.co_consts)
     if isinstance(value, partial):
@@ -87,8 +94,16 @@ def _held_by(value: Any) -> list[Any]:
     if inspect.ismethod(value):
         return [value.__func__, *_held_by(value.__self__)]
     if inspect.isfunction(value):
-        outside, defaults = inspect.getclosurevars(value), (value.__kwdefaults__ or {}).values()
-        return [value.__code__, value.__defaults__, *defaults, *outside.nonlocals.values(), *outside.globals.values()]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_variables_of(value)]
     if inspect.ismodule(value) or inspect.isclass(value):
         return []
     return [held for name, held in getattr(value, "__dict__", {}).items() if name != "training"]
+
+
+def _variables_of(function: Any) -> Iterator[Any]:
+    """Those from outside. `inspect.getclosurevars` fails on one without a value, and takes attributes for globals."""
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):
+            yield cell.cell_contents
+    names = (step.argval for step in dis.get_instructions(function) if step.opname == "LOAD_GLOBAL")
+    yield from map(function.__globals__.get, dict.fromkeys(names))

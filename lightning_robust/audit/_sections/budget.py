@@ -12,6 +12,7 @@ from lightning_robust.attacks.internal import (
     AttackWrapper,
     Outcome,
     evaluation_attack,
+    nested_attacks,
     run_attack,
     threat_model_of,
     untargeted_attack,
@@ -36,6 +37,10 @@ def in_space(attack: Attack, space: InputSpace) -> Attack:
         series = copy.copy(attack)
         series.attacks = {name: in_space(part, space) for name, part in attack.attacks.items()}
         return series
+    if isinstance(attack, AttackWrapper) and any(isinstance(part, WorstCase) for part in nested_attacks(attack)):
+        wrapper = copy.copy(attack)
+        wrapper.attack = in_space(attack.attack, space)
+        return wrapper
     if space == InputSpace() or set(spaces_in(attack)) != {InputSpace()}:
         return attack
     return attack._replace(space=replace(space, mask=None) if isinstance(attack, GeometricAttack) else space)
