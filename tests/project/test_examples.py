@@ -22,6 +22,7 @@ from lightning_robust.geometric import BoxSearch, validate
 from lightning_robust.metrics import AdversarialAccuracy
 from lightning_robust.modules import StandardCNN
 from lightning_robust.nets import standard_cnn
+from tests.cli.test_pretrained import save_timm, write_photos
 from tests.support import ROOT, assert_same, weights
 
 IMAGES = ROOT / "docs/images"
@@ -56,7 +57,10 @@ def test_the_readmes_commands_run():
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copytree(ROOT / "callbacks", "callbacks")
     commands = re.findall(r"^lightning-robust (.*)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
-    fit, audit = (command.split() for command in commands)
+    one_line, fit, audit = (command.partition("#")[0].split() for command in commands)
+    save_timm()  # as the folder "net", in place of a download
+    write_photos()
+    assert main([one_line[0], "net", *one_line[2:], "--out=first"]) == 0
     assert main(fit) == main([*audit, "--max-samples=16"]) == 0
     assert Path("audit/report.html").exists()
 
