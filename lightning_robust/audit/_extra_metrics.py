@@ -68,10 +68,10 @@ class ExtraMetrics:
 
     def update(self, view: BatchView, x: Tensor, y: Tensor) -> None:
         for number, (name, metric) in enumerate(self._all):
-            is_ours = isinstance(metric, RobustnessMetric)
+            takes_copies = isinstance(metric, RobustnessMetric)
             view.require(classes=isinstance(metric, RobustnessMetric) and metric._needs_classes, user=repr(name))
             with progress_of_part(number, len(self._all)):
-                metric.update(view.model, *((x, y) if is_ours else (x.clone(), y.clone())))
+                metric.update(view.model, *((x, y) if takes_copies else (x.clone(), y.clone())))
 
     def results(self, ranks: Ranks) -> list[Row]:
         """Over the samples of all ranks, which all have to call it."""

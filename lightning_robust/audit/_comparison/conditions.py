@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from lightning_robust.audit._comparison.attack_settings import is_a_function, without_normalisation, without_settings
 from lightning_robust.audit._comparison.pairing import Pairing
-from lightning_robust.audit._report.attack_settings import is_a_function, without_normalisation, without_settings
 from lightning_robust.audit._report.formatting import as_percent, briefly, counted, radius
 from lightning_robust.audit._sections.base import Row
 from lightning_robust.audit._settings import EXTRA

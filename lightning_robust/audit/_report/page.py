@@ -36,9 +36,7 @@ def render_page(report: Row) -> str:
         "metric_titles": wording.METRIC_TITLES,
         "metric_meanings": wording.METRIC_MEANINGS,
     }
-    return render(
-        "report.html.jinja", report | derived, {"png": _png, "mask_png": _mask_png, "changes_of": wording.changes_of}
-    )
+    return render("report.html.jinja", report | derived, {"png": _png, "mask_png": _mask_png})
 
 
 def _features(settings: Row) -> list[tuple[Any, ...]]:
